@@ -21,6 +21,29 @@ _STRUCTURE = ("status", "kind", "path", "session", "profile", "runner")
 """Fields that programs read, and that hold nothing of the user's."""
 _LOGIN = re.compile(r"://(?:([^/:\s]*):)?([^/\s]+)@")
 _PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"]+)")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SAYS_SECRET = re.compile(
+    rf"({SECRET_WORDS}|pass(wd|words|phrase)|secrets|credentials?|(access|private|signing)_key)_"
+    r"|(_(keys?|pat|auth|authorization|jwt|sig|pass)|_access_key_id|(access|private)key|._pwd)_$"
+)
+_ORDINARY = re.compile(
+    r"_(pub(lic)?|cache|sort|primary|foreign|partition|lookup|input|output|value)_keys?(?=_)"
+    r"|_(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|next|per)_token(?=_)|_(must|to)_pass"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"_(variables?|vars?|env|names?|files?|paths?|dirs?|folders?|url|uri|endpoint|command|helper"
+    r"|type|kind|format|mode|method|source|provider|header|count|limit|budget|length|size|ids?)_$"
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable, a setting, a URL's parameter or a file of this name holds a secret.
+
+    `api_token` and `CACHE_SIGNING_KEY` do. `token_variable`, `public_key` and `max_tokens` do not.
+    """
+    words = _ORDINARY.sub("", f"_{'_'.join(_WORD.findall(name))}_".lower())
+    about = _ABOUT_A_SECRET.search(words) and not words.endswith("_access_key_id_")
+    return bool(_SAYS_SECRET.search(words)) and not about
 
 
 class Secrets:
@@ -60,6 +83,11 @@ class Secrets:
                 self.add(unquote(value))
             elif named or len(value) >= 8:  # Alone, it could be any word.
                 self.add(f"{name}={value}")
+
+    def found_in(self, data: bytes) -> bool:
+        """Whether a file's content holds one of the secrets, or any private key."""
+        known = (each.encode(errors="surrogateescape") for each in self.values)
+        return b"PRIVATE KEY" in data or any(each in data for each in known)
 
     def mask(self, value: Any) -> Any:
         """Text, or JSON data, with every secret replaced."""
