@@ -287,6 +287,7 @@ class _RemoteCall:
         yield Line(
             [(f"{wording.outcome(record)} on {self.call.options.on}. On this machine:", "bold")]
         )
+        yield from (labelled("warning", warning, "yellow") for warning in record.warnings)
         for name in record.artifacts:
             yield labelled("artifact", shown(workdir / "artifacts" / name), wrap=False)
         yield labelled("report", shown(workdir / "runs" / record.id / "report.html"), wrap=False)

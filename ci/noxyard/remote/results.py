@@ -33,18 +33,20 @@ def bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:
         known = [f"--copy-dest={target}"] if target.is_dir() else []
         connection.fetch(f"work/artifacts/{name}", copy, *known)
         with locks.beside(target).held():
-            _deliver(copy, target)
+            _deliver(copy, target, record.warnings)
         if sum(each.size for each in Manifest.read(copy).files) > GIB:  # As for a run here.
             remove_tree(copy)
         record.artifacts[name] = str(copy)
     return record
 
 
-def _deliver(copy: Path, target: Path) -> None:
-    """Replace the earlier artifact's files, and keep any that the user has put among them."""
+def _deliver(copy: Path, target: Path, warnings: list[str]) -> None:
+    """Replace the earlier artifact's files, and keep any that the user has added or edited."""
     ours: set[str] = set()
+    delivered: dict[str, str] = {}
     if (target / manifest.NAME).is_file():
-        ours = {manifest.NAME, *(each.path for each in Manifest.read(target).files)}
+        delivered = Manifest.read(target).checksums
+        ours = {manifest.NAME, *delivered}
     there = set(walk(target)) if target.is_dir() else set()
     clash = there.intersection(walk(copy)) - ours
     if clash or target.is_symlink() or (there and not ours):
@@ -52,9 +54,11 @@ def _deliver(copy: Path, target: Path) -> None:
             f"{target / min(clash, default='')} is in the way, and noxyard did not make it.",
             f"Move it. This run's artifact is in {copy}.",
         )
+    if rescued := manifest.rescue_edits(target, delivered, Manifest.read(copy).checksums):
+        warnings.append(rescued)
     # In this order, an interruption leaves no file of ours that the manifest does not list.
     for name in (there & ours) - {manifest.NAME}:
-        (target / name).unlink()
+        (target / name).unlink(missing_ok=True)
     target.mkdir(parents=True, exist_ok=True)
     shutil.copy(copy / manifest.NAME, target)
     shutil.copytree(copy, target, dirs_exist_ok=True)

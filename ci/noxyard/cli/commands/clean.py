@@ -107,6 +107,8 @@ def _show_kinds(items: list[Item], work: Store, cache: Store, call: Invocation) 
         unseen = kind == "images" and not call.facts.docker
         unknown = f" (unknown: {call.facts.docker_problem})" if unseen else ""
         print(f"  {kind:<10}{len(sizes):>5}{size_text(sum(sizes)):>12}  {about}{unknown}")
+    if (edited := work.base / manifest.EDITED).is_dir():
+        print(f"\nYour edits to artifacts are in {edited}, which clean never removes.")
     print()
 
 
@@ -176,10 +178,23 @@ def _in_workdir(work: Store) -> Iterator[Item]:
     yield from (_folder("outputs", work, each) for each in ownership.outputs(work))
     for file in work.base.glob(f"artifacts/*/{manifest.NAME}"):
         with contextlib.suppress(NoxyardError):
-            made = {manifest.NAME, *(each.path for each in Manifest.read(file.parent).files)}
             if not file.parent.is_symlink():
-                yield _files("artifacts", work, file.parent, made.__contains__)
+                yield _artifact(work, file.parent)
     yield from (_folder("state", work, each) for each in ownership.locked_folders(work, "state"))
+
+
+def _artifact(work: Store, folder: Path) -> Item:
+    made = Manifest.read(folder).checksums
+    item = _files("artifacts", work, folder, {manifest.NAME, *made}.__contains__)
+
+    def remove() -> bool:
+        if leases.any_live(work):
+            return False
+        if rescued := manifest.rescue_edits(folder, made):
+            print(f"Warning: {rescued}")
+        return item.remove()
+
+    return dataclasses.replace(item, remove=remove)
 
 
 def _in_cache(cache: Store) -> Iterator[Item]:

@@ -51,7 +51,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
             if (
                 not target.is_dir()
                 or _files(target, names, active.inputs) != made.files
-                or self._obsolete(active, target, made)
+                or set(self._delivered(active, target)) - set(names)
             ):
                 self._replace(active, source, target, made)
             elif dataclasses.replace(made, run="") != _manifest_without_run(target):
@@ -90,18 +90,13 @@ class ArtifactAction(StepAction[MakeArtifact]):
         """The file that lists what was last put in the artifact, in case its manifest is lost."""
         return active.work_lease.store.slot(self.step.slot) / "published"
 
-    def _obsolete(self, active: ActiveRun, target: Path, made: Manifest) -> set[str]:
-        """The files that an earlier run put there, and this one has not."""
+    def _delivered(self, active: ActiveRun, target: Path) -> dict[str, str]:
+        """The checksums of the files that an earlier run put there."""
         earlier = _manifest_without_run(target)
-        names = (
-            [each.path for each in earlier.files]
-            if earlier
-            else read_own_json(self._receipt(active))
-        )
-        return set(names) - {each.path for each in made.files}
+        return earlier.checksums if earlier else read_own_json(self._receipt(active))
 
     def _replace(self, active: ActiveRun, source: Path, target: Path, made: Manifest) -> None:
-        receipt, names = self._receipt(active), [each.path for each in made.files]
+        receipt, names = self._receipt(active), made.checksums
         if target.is_symlink() or (
             target.exists() and not receipt.exists() and not (target / manifest.NAME).exists()
         ):
@@ -109,10 +104,13 @@ class ArtifactAction(StepAction[MakeArtifact]):
                 f"{target} is there, and noxyard did not make it.",
                 "Move it, or choose another --workdir.",
             )
-        earlier = _manifest_without_run(target)
-        ours = (
-            {each.path for each in earlier.files} if earlier else {*names, *read_own_json(receipt)}
-        )
+        new, old = (active.work_lease.store.new_attempt(self.step.slot) for _ in range(2))
+        active.work_lease.make(new, old)
+        shutil.copytree(source, new)
+        made.write(new)
+        # The copy may take minutes, so only now is it known what the user has saved there.
+        delivered = self._delivered(active, target)
+        ours = {*delivered, *(() if _manifest_without_run(target) else names)}
         theirs = sorted(set(walk(target)) - ours - {"", manifest.NAME})
         theirs = [
             name for name in theirs if (target / name).is_symlink() or (target / name).is_file()
@@ -121,16 +119,14 @@ class ArtifactAction(StepAction[MakeArtifact]):
             raise NoxyardError(
                 f"{target / clash} is in the way, and noxyard did not make it.", "Move it."
             )
-        new, old = (active.work_lease.store.new_attempt(self.step.slot) for _ in range(2))
-        active.work_lease.make(new, old)
-        shutil.copytree(source, new)
-        made.write(new)
         for name in theirs:
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(target / name, new / name, follow_symlinks=False)
         if theirs:
             active.warn(f"{target} keeps files that noxyard did not make: {', '.join(theirs[:5])}.")
-        write_json(receipt, dict.fromkeys(names))
+        if rescued := manifest.rescue_edits(target, delivered, made.checksums):
+            active.warn(rescued)
+        write_json(receipt, made.checksums)
         target.parent.mkdir(exist_ok=True)
         if target.exists():
             move(target, old)
