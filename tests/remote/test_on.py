@@ -156,6 +156,30 @@ def test_a_call_runs_there_and_a_second_sends_only_what_changed(box, laptop):
     assert laptop.record("job")["origin"]["dirty"]
 
 
+def test_an_edit_to_an_artifact_is_kept(laptop):
+    laptop.passes("job", "--on", "gpu")
+    (laptop.artifact("seen") / "seen.json").write_text("my edit")
+    output = laptop.passes("job", "--on", "gpu").output
+    [copy] = laptop.workdir.glob("edited/seen/*/seen.json")
+    assert (copy.read_text(), seen(laptop)[1]) == ("my edit", "from the machine")
+    assert str(copy.parent) in output.split("On this machine")[1]
+
+
+def test_untracked_secrets_stay_here_and_an_earlier_copy_goes(box, laptop):
+    def there():
+        files = (box / "a folder").glob("*/files/**/*")
+        return {each.name for each in files} & {".env", "notes.md"}
+
+    made = [laptop.write(".env", "A=1"), laptop.write("notes.md", "declared-secret")]
+    laptop.passes("job", made[0], "--on", "gpu")
+    assert (there(), seen(laptop)[3]) == ({".env", "notes.md"}, ["A=1"])
+    result = laptop.passes("job", "--on", "gpu", env={"DECLARED_TOKEN": "declared-secret"})
+    assert "untracked and look secret: .env, notes.md." in result.stderr
+    assert there() == set()
+    for file in made:
+        file.unlink()
+
+
 def test_a_failure_there_is_one_here(laptop):
     output = laptop.fails("job", "--on", "gpu", "--set", "job.fail=true").output
     assert "--on gpu" in output.split("On this machine")[1]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from noxyard.config.coerce import leaves
 from noxyard.config.sources import load_table
 from noxyard.reproduce import policy
 from noxyard.runners.host import HostRunner
-from noxyard.util.files import sha256_file
+from noxyard.util.files import remove_tree, sha256_file
 from tests.support.desk import PYTHON, Desk
 
 
@@ -55,6 +56,11 @@ def essay(plan, cfg):
         plan.call("send", send, Secret("PATH"), remember=False)
 
 
+def track(folder, *names):
+    for words in (["init"], ["add", *names]):
+        subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
+
+
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(catalog.OWN, "essay", essay)
@@ -70,6 +76,9 @@ def red_job(tmp_path, monkeypatch):
         job.write("made/check.txt", "pass")
         job.write("made/a-1-py3-none-any.whl", "a wheel")
         job.write("noxyard.toml", '[essay]\ntext = "made/essay.txt"\nword = "two"')
+        track(job.folder, "made/essay.txt", "made/check.txt")
+        job.write("made/new.txt", "untracked")
+        job.write("made/newer.txt", "untracked too")
         with monkeypatch.context() as in_ci:
             for name, value in {"NOXYARD_ESSAY_AT_LEAST": "5", **variables}.items():
                 in_ci.setenv(name, value)
@@ -80,7 +89,7 @@ def red_job(tmp_path, monkeypatch):
             edit(data := json.loads(file.read_bytes()))
             file.write_text(json.dumps(data))
         zipped = shutil.make_archive(tmp_path / "reports", "zip", job.workdir / "runs")
-        shutil.rmtree(tmp_path / "ci")
+        remove_tree(tmp_path / "ci")
         return zipped
 
     return run
@@ -151,6 +160,7 @@ def test_the_reports_hold_no_secret(red_job):
 @pytest.mark.parametrize("name", ["credentials.json", "credentials.prod.json"])
 def test_a_file_that_is_named_like_a_secret_is_not_stored(desk, name):
     desk.write(name, "one hunter2")
+    track(desk.folder, name)
     record = desk.run(essay, "--profile", "lite", "--set", f"essay.text={name}").record
     [member] = record.inputs["files"][0]["members"]
     assert (member["name"], member["sha256"]) == (name, "")
@@ -162,6 +172,23 @@ def test_a_file_that_was_not_stored_is_asked_for(desk, red_job):
     assert "essay.txt is not in the reports. Pass --set essay.text=PATH" in again(desk, zipped)
     desk.write("made/essay.txt", "one two three")
     assert again(desk, zipped) == "essay failed."
+
+
+def test_each_untracked_file_of_a_folder_is_asked_for(desk, red_job):
+    error = again(desk, red_job("--set", "essay.script=made"))
+    assert "made/new.txt, made/newer.txt are not in the reports. Pass --set essay.script" in error
+    assert "check.txt" not in error
+
+
+def test_a_record_cannot_choose_what_is_copied_here(desk, red_job):
+    def wants_a_copy(data):
+        data["inputs"]["settings"]["runs.copy_inputs"] = ["<root>/made"]
+        data["inputs"]["given"].append("runs.copy_inputs")
+
+    zipped = red_job(edit=wants_a_copy)
+    desk.write("made/essay.txt", "one two three")
+    assert again(desk, zipped, "--set", "reproduce.trust=true") == "essay failed."
+    assert desk.record("essay")["inputs"]["copied"] == []
 
 
 def test_a_wheel_that_ci_built_is_named_and_checked(desk, red_job):

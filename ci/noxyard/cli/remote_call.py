@@ -30,7 +30,7 @@ from noxyard.remote import connection, files, link, options, results
 from noxyard.remote.settings import Machines, words_of
 from noxyard.report import console, wording, write_reports
 from noxyard.report.reproduce import command_line
-from noxyard.report.summary import Line, labelled
+from noxyard.report.summary import Line, copied_inputs, labelled
 from noxyard.transfer import lockfile
 from noxyard.transfer.bundle import Bundle
 from noxyard.util.cancel import on_signals, signals_interrupt
@@ -159,13 +159,24 @@ class _RemoteCall:
         read = {name for plan in self.plans for name in plan.tables} | {own._table if own else ""}
         values = [value for key, value in self.given.items() if key.partition(".")[0] in read]
         named = set(options.paths_in(values))
+        for plan in self.plans:
+            call.state.add_secrets_of(plan)
+        noxfile = call.root / nox_internals.noxfile_name()
         self.to_send = to_send = files.gather(
-            call.inputs, self.plans, named, self.wheel, call.secrets
+            call.inputs, self.plans, named, self.wheel, call.secrets, noxfile, ready["sent"]
         )
-        now = to_send.in_trees | to_send.in_inputs
-        gone = [name for name in ready["sent"] if name not in now and not os.path.lexists(name)]
+        if to_send.held_back:
+            self._say(
+                "held back, since they are untracked and look secret: "
+                f"{', '.join(map(call.shown, to_send.held_back))}. "
+                "To send one, `git add` it, or name it in a step."
+            )
+        now, gone = to_send.in_trees | to_send.in_inputs, sorted(to_send.to_remove)
         listed = sorted(now.union(ready["sent"]).difference(gone))
-        talk.say(files=listed, gone=gone, folders=["bundle", *map(self._there, to_send.trees)])
+        # A folder that a step reads must be there, even if all of its files are held back.
+        parents = {folder for file in to_send.held_back for folder in file.parents}
+        folders = [*to_send.trees, *parents.intersection(to_send.inputs)]
+        talk.say(files=listed, gone=gone, folders=["bundle", *map(self._there, folders)])
         talk.until("cleared", self.output.relay)
         top = Path("/")
         count = line.send(top, to_send.in_trees, "files", "--links")
@@ -290,6 +301,7 @@ class _RemoteCall:
         yield from (labelled("warning", warning, "yellow") for warning in record.warnings)
         for name in record.artifacts:
             yield labelled("artifact", shown(workdir / "artifacts" / name), wrap=False)
+        yield from copied_inputs(record)
         yield labelled("report", shown(workdir / "runs" / record.id / "report.html"), wrap=False)
         if record.status != "passed":
             yield labelled("reproduce", command_line(record.reproduce), wrap=False)

@@ -185,6 +185,8 @@ class Runs(Settings, table="runs", shorthand="show"):
 
     keep: int = 20
     """How many runs of each session to keep."""
+    copy_inputs: tuple[Path, ...] = ()
+    """Input files, or folders of them, to copy into the reports though git does not track them."""
     show: str = ""
     """The run to show: its id, the start of its id, or a session's name for its newest run."""
     step: str = ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +12,8 @@ from pathlib import Path
 from noxyard.cache import ownership
 from noxyard.plan import Plan
 from noxyard.plan.inputs import Inputs
+from noxyard.plan.refs import Match, Ref
+from noxyard.reproduce.disclosure import TrackedFiles, looks_secret
 from noxyard.transfer import checkouts, lockfile
 from noxyard.transfer.git import Git
 from noxyard.util import shipped
@@ -28,6 +31,10 @@ class FilesToSend:
     """Their files. A link among them stays a link, unless it leads out of its tree."""
     inputs: list[Path] = field(default_factory=list)
     in_inputs: set[str] = field(default_factory=set)
+    held_back: list[Path] = field(default_factory=list)
+    """The untracked files among them that stay here, since they look secret."""
+    to_remove: set[str] = field(default_factory=set)
+    """What an earlier call sent, and has since been deleted here or would now be held back."""
 
     def holds(self, path: Path) -> bool:
         tops = (*self.trees, *self.inputs)
@@ -40,6 +47,8 @@ def gather(
     named: Collection[Path],
     wheel: Path | None,
     secrets: Secrets,
+    noxfile: Path,
+    sent_before: Collection[str],
 ) -> FilesToSend:
     """`named` are the paths in the settings. Any other path outside the project is not sent."""
     root, to_send = inputs.root, FilesToSend()
@@ -75,11 +84,34 @@ def gather(
         to_send.in_inputs.update(_through_links(top, own))
     to_send.in_inputs -= to_send.in_trees
 
-    settings = root / "noxyard.toml"  # Its values travel as options, less those with a secret.
-    if settings.is_file() and secrets.mask(text := read_text(settings)) != text:
-        to_send.in_trees.discard(str(settings))
-        to_send.in_inputs.discard(str(settings))
+    # With no plan to ask, a file that a setting names is taken for one that a step reads.
+    by_name = [path for ref in refs for path in _paths_of(ref)] if plans else named
+    needed = {os.path.realpath(path) for path in (*by_name, noxfile, wheel) if path}
+    tracked, settings = TrackedFiles([root, *trees]), root / "noxyard.toml"
+
+    def stays_here(file: Path) -> bool:
+        if not file.is_file() or (file.is_symlink() and str(file) in to_send.in_trees):
+            return False  # A folder, or a link that is sent as a link, has no content.
+        if file == settings:  # Its values travel as options, less those with a secret.
+            return secrets.mask(text := read_text(file)) != text
+        unasked = file not in tracked and os.path.realpath(file) not in needed
+        return unasked and looks_secret(file, secrets)
+
+    now = to_send.in_trees | to_send.in_inputs
+    held = {name for name in now.union(sent_before) if stays_here(Path(name))}
+    to_send.in_trees -= held
+    to_send.in_inputs -= held
+    to_send.held_back = sorted(map(Path, (held & now) - {str(settings)}))
+    to_send.to_remove = {e for e in sent_before if e in held or not os.path.lexists(e)}
     return to_send
+
+
+def _paths_of(ref: Ref) -> list[Path]:
+    """The paths on this machine that a reference names."""
+    if not ref.root.path or not ref.parts:
+        return [ref.root.path] if ref.root.path else []
+    parts = (each.pattern if isinstance(each, Match) else glob.escape(each) for each in ref.parts)
+    return list(ref.root.path.glob("/".join(parts)))
 
 
 def _leads_out(link: Path, tree: Path) -> bool:

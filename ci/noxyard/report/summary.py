@@ -24,6 +24,7 @@ STYLES = {
 _DIFF = {"same": ("{}", ""), "removed": ("[-{}-]", "red"), "added": ("{{+{}+}}", "green")}
 UNDER_STEP = " " * 15
 _CASES_SHOWN = 20
+_FILES_SHOWN = 10
 
 
 class Line(NamedTuple):
@@ -71,6 +72,7 @@ def closing(
     for name, copy in run.artifacts.items():
         path = Path(copy) if earlier else folder.parent.parent / "artifacts" / name
         yield labelled("artifact", _short(path, here), wrap=False)
+    yield from copied_inputs(run)
     yield labelled("report", _short(folder / "report.html", here), wrap=False)
     for step in wording.failures(run):
         yield from _failure(run, step, folder, here)
@@ -83,6 +85,14 @@ def closing(
     if run.status != "passed":
         for label, text, is_command in reproduce.instructions(run):
             yield labelled(label, text, wrap=not is_command)
+
+
+def copied_inputs(run: RunRecord) -> Iterator[Line]:
+    """Name the user's files that whoever is given the run's folder gets too."""
+    if isinstance(names := run.inputs.get("copied"), list) and names:
+        shown, rest = ", ".join(map(str, names[:_FILES_SHOWN])), len(names) - _FILES_SHOWN
+        more = f", and {rest} more that run.json lists" if rest > 0 else ""
+        yield labelled("copied", f"into the reports: {shown}{more}")
 
 
 def step_row(step: StepRecord, name_width: int, time_width: int) -> Line:

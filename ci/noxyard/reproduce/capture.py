@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import os
@@ -11,14 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from noxyard.config.settings import Packages, Sources
+from noxyard.config.settings import Packages, Runs, Sources
 from noxyard.plan import Plan
 from noxyard.plan.refs import Ref, stand_ins
 from noxyard.report import reproduce as instructions
 from noxyard.reproduce import policy
-from noxyard.reproduce.values import portable, typed_values
+from noxyard.reproduce.disclosure import TrackedFiles, looks_secret
+from noxyard.reproduce.values import ROOT, portable, typed_values
 from noxyard.util.files import MIB, write_atomically
-from noxyard.util.masking import MASK, SECRET_WORDS, Secrets
+from noxyard.util.masking import MASK, Secrets, is_secret_name
 
 FOLDER = "inputs"
 """In a run's folder. Each file there is named by its SHA-256."""
@@ -27,13 +29,10 @@ MOST_FILES = 200
 
 _ALL_FILES = 16 * MIB
 _SCRIPT = r".*\.(py|sh|cmake|dockerfile)|dockerfile|(requirements|constraints).*\.txt"
-_SECRET_NAME = re.compile(
-    f"{SECRET_WORDS}|passwd|credential|(^|[._])(key|pat|auth)s?([._]|$)", re.I
-)
 
 
 def describe(plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path) -> dict[str, Any]:
-    """The record's `inputs`. The small files that settings name are copied to `run_folder`."""
+    """The record's `inputs`. Small tracked files that settings name are copied to `run_folder`."""
     for name in {secret.variable for step in plan.steps.values() for secret in step.secrets}:
         secrets.add(os.environ.get(name, ""))
     now: dict[str, Any] = {}
@@ -42,7 +41,13 @@ def describe(plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path) 
         now |= typed_values(plan.inputs.config.apply(defaults))
         usual |= typed_values(defaults)
     now = {key: value for key, value in now.items() if policy.belongs_to_the_run(key)}
-    hidden = {key for key, value in now.items() if _is_secret(key, value)}
+    hidden = {
+        key
+        for key, value in now.items()
+        if value and not isinstance(value, int | float)  # No number is a secret.
+        for name in (key.rpartition(".")[2], *(value if isinstance(value, dict) else ()))
+        if is_secret_name(name)
+    }
     root = plan.inputs.root
     named = {
         ref.root.path
@@ -50,39 +55,48 @@ def describe(plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path) 
         if isinstance(ref, Ref) and ref.root.path
     }
     passed = sorted({n for step in plan.steps.values() for n in step.pass_env if n in os.environ})
+    copier = _Copier(plan, secrets, run_folder)
     described = {
         "folder": str(plan.inputs.invoked_from),
         "python": platform.python_version(),
         "wheel": wheel,
         "settings": [[k, MASK if k in hidden else portable(v, root)] for k, v in now.items()],
         "given": [key for key, value in now.items() if value != usual[key]],
-        "variables": [[n, MASK if _named_like_a_secret(n) else os.environ[n]] for n in passed],
-        "files": list(_Copier(secrets, run_folder).entries(plan, named)),
+        "variables": [[n, MASK if is_secret_name(n) else os.environ[n]] for n in passed],
+        "files": list(copier.entries(named)),
+        "copied": copier.copied,
         **instructions.of_this_job(),
     }
     masked = secrets.mask(described)  # As pairs: the mask skips a mapping's keys such as `path`.
     return {**masked, "settings": dict(masked["settings"]), "variables": dict(masked["variables"])}
 
 
-def _named_like_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(re.sub("(?i)tokens|tokenizer", "", name)))
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    """Whether a setting is named like a secret, or has an entry that is. No number is one."""
-    names = [key.rpartition(".")[2], *(value if isinstance(value, dict) else ())]
-    named = any(map(_named_like_a_secret, names))
-    return named and bool(value) and not isinstance(value, int | float)
-
-
 class _Copier:
-    def __init__(self, secrets: Secrets, run_folder: Path) -> None:
-        self._secrets = [each.encode(errors="surrogateescape") for each in secrets.values]
+    """Describes a run's input files, and copies those that anyone who reads its reports may see."""
+
+    def __init__(self, plan: Plan, secrets: Secrets, run_folder: Path) -> None:
+        self.copied: list[str] = []
+        self._plan, self._secrets = plan, secrets
         self._folder, self._room = run_folder / FOLDER, _ALL_FILES
 
-    def entries(self, plan: Plan, named: set[Path]) -> Iterator[dict[str, Any]]:
+    @functools.cached_property
+    def _tracked(self) -> TrackedFiles:
+        checkouts = (each.path for each in self._plan.checkouts if each.path)
+        return TrackedFiles([self._plan.inputs.root, *checkouts])
+
+    @functools.cached_property
+    def _asked_for(self) -> list[Path]:
+        return [path.resolve() for path in self._plan.inputs.config.apply(Runs()).copy_inputs]
+
+    def _may_copy(self, file: Path, data: bytes) -> bool:
+        if any(map(file.resolve().is_relative_to, self._asked_for)):
+            return True
+        usable = policy.is_data(file.name) or re.fullmatch(_SCRIPT, file.name.lower())
+        return bool(usable) and self._tracked.has_content(file, data)
+
+    def entries(self, named: set[Path]) -> Iterator[dict[str, Any]]:
         """One for each path that a setting names, and for each other file that a step reads."""
-        root = plan.inputs.root
+        plan, root = self._plan, self._plan.inputs.root
         places = (ref.root for step in plan.steps.values() for ref in step.refs)
         inputs = {each.path for each in places if each.kind == "input" and each.path}
         read = {path for path in inputs if "<noxyard" not in portable(path, root)}
@@ -109,15 +123,14 @@ class _Copier:
     def _member(self, file: Path, base: Path, copy: bool) -> dict[str, Any]:
         size = file.stat().st_size
         member = {"name": file.relative_to(base).as_posix(), "size": size, "sha256": ""}
-        harmless = policy.is_data(file.name) or re.fullmatch(_SCRIPT, file.name.lower())
         if size > min(LARGEST_FILE, self._room) or not os.access(file, os.R_OK):
             return member
-        data = file.read_bytes()
-        holds_a_secret = any(each in data for each in (b"PRIVATE KEY", *self._secrets))
-        if holds_a_secret or _named_like_a_secret(file.stem):
+        if looks_secret(file, self._secrets):
             return member
+        data = file.read_bytes()
         self._room -= size
         sha256 = hashlib.sha256(data).hexdigest()
-        if copy and harmless:
+        if copy and self._may_copy(file, data):
             write_atomically(self._folder / sha256, data)
+            self.copied.append(portable(file, self._plan.inputs.root).removeprefix(f"{ROOT}/"))
         return {**member, "sha256": sha256}

@@ -69,7 +69,12 @@ class Replay:
         if value == here and not changed:
             return None
         if lost := [place for place in changed if not self._unpack(place)]:
-            self.missing.append(f"{lost[0]} is not in the reports. Pass --set {key}=PATH.")
+            names = [name for place in lost for name in self._not_stored(place)]
+            self.missing.append(
+                f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} not in the reports. "
+                f"Pass --set {key}=PATH. Reports hold the small files that git tracks, "
+                "and those in the job's runs.copy_inputs."
+            )
             return None
         text = assignment(key, value, self._place)
         if (self.trust and (given or changed)) or policy.is_plain(key, kind, value):
@@ -124,6 +129,12 @@ class Replay:
         if not self.trust and not (place.startswith(f"{ROOT}/") and ".." not in path.parts):
             return False
         return path.exists() and all(_is_same(path.parent / each.name, each) for each in members)
+
+    def _not_stored(self, place: str) -> list[str]:
+        """Name the files of a recorded place that the reports have no copy of."""
+        members, folder = self.reported.inputs.files[place], PurePosixPath(place).parent
+        paths = [str(folder / each.name) for each in members if self.reported.content(each) is None]
+        return [path.removeprefix(f"{ROOT}/") for path in paths or [place]]
 
     def _unpack(self, place: str) -> bool:
         members = self.reported.inputs.files[place]
