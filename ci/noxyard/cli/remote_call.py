@@ -169,7 +169,7 @@ class _RemoteCall:
             self._say(
                 "held back, since they are untracked and look secret: "
                 f"{', '.join(map(call.shown, to_send.held_back))}. "
-                "To send one, `git add` it, or name it in a step."
+                "To send one, name it in a step; or `git add` it, if it holds no secret."
             )
         now, gone = to_send.in_trees | to_send.in_inputs, sorted(to_send.to_remove)
         listed = sorted(now.union(ready["sent"]).difference(gone))
