@@ -93,7 +93,7 @@ def gather(
         if not file.is_file() or (file.is_symlink() and str(file) in to_send.in_trees):
             return False  # A folder, or a link that is sent as a link, has no content.
         if file == settings:  # Its values travel as options, less those with a secret.
-            return secrets.mask(text := read_text(file)) != text
+            return bool(secrets.mask(text := read_text(file)) != text)
         unasked = file not in tracked and os.path.realpath(file) not in needed
         return unasked and looks_secret(file, secrets)
 
