@@ -1,11 +1,25 @@
+import hashlib
+import http.server
+import math
+import os
+import re
+import subprocess
+import threading
+from pathlib import Path
+from typing import Literal
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard import Secret
+from noxyard import Measure, Secret, Settings, Verdict
+from noxyard.config import settings
+from noxyard.config.sources import Config
+from noxyard.transfer.lockfile import entry_name
 from noxyard.util.masking import Secrets, StreamMask
 from tests.support import steps
 from tests.support.desk import PYTHON
+from tests.support.yard import write_files
 
 DRIP = """
 import os, sys, time
@@ -96,3 +110,209 @@ def test_a_short_secret_leaves_the_records_structure_alone(desk, monkeypatch):
 def test_a_long_value_in_a_query_is_masked_unless_its_name_is_harmless(query, shown):
     url = f"https://example.com/file?{query}"
     assert Secrets({}, [url]).mask(url) == f"https://example.com/file?{shown}"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "api_token",
+        "CACHE_SIGNING_KEY",
+        "PGPASSWORD",
+        "AWS_ACCESS_KEY_ID",
+        "AWSAccessKeyId",
+        "X-Amz-Signature",
+        "credentials",
+        "secrets.prod",
+        "GH_PAT",
+        "apiKey",
+        "DEPLOY_KEY",
+        "HF_TOKEN_2",
+        "Authorization",
+    ],
+)
+def test_a_name_says_that_it_holds_a_secret(name):
+    assert Secrets({name: "0123-abcd"}).mask("is 0123-abcd") == "is ***"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("token_variable", "BENCH_GIT_TOKEN"),
+        ("cache_secrets", "CACHE_SIGNING_KEY"),
+        ("public_key", "ssh-ed25519 AAAA0123"),
+        ("token_file", "/run/secrets/one"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", __file__),
+        ("max_tokens", "123456789"),
+        ("tokenizer", "openai/whisper-tiny"),
+        ("pad_token", "<|endoftext|>"),
+        ("metric_key", "accuracy"),
+        ("USE_AUTH", "true"),
+        ("SSH_AUTH_SOCK", "/tmp/agent.1234"),
+        ("OLDPWD", "/no/such/folder"),
+    ],
+)
+def test_what_only_sounds_like_a_secret_is_none(name, value):
+    assert Secrets({name: value}).values == []
+
+
+def test_a_path_or_a_choice_is_no_secret_whatever_its_setting_is_called(monkeypatch, tmp_path):
+    monkeypatch.setitem(settings.TABLES, "deploy", None)  # Forgotten afterwards.
+
+    class Deploy(Settings, table="deploy"):
+        signing_key: Path | None = None
+        auth: Literal["none", "oauth2"] = "oauth2"
+
+    assert Config.load(None, {}, ["deploy.signing_key=keys/0.pem"], tmp_path).secrets.values == []
+
+
+def test_a_value_as_short_as_a_word_is_masked_beside_its_name():
+    secrets = Secrets({"DB_PASSWORD": "test", "OTHER_PASSWORD": "hunter2"})
+    assert secrets.mask("test DB_PASSWORD=test hunter2") == "test DB_PASSWORD=*** ***"
+
+
+def test_a_short_secret_leaves_a_dry_run_and_a_verdict_whole(desk, monkeypatch, capfd):
+    monkeypatch.setenv("DECLARED", "an")
+
+    def job(plan):
+        plan.run("plan", *PYTHON, "pass", env={"DECLARED": Secret("DECLARED")})
+        plan.gate("judge", steps.gives, Verdict(True, "an", (Measure("x", math.nan),)))
+
+    desk.launch(job, options=["--dry-run"])
+    assert "#   plan   will run" in capfd.readouterr().out
+    verdict = desk.run(job)["judge"].verdict
+    assert verdict.summary == "***"
+    assert math.isnan(verdict.measures[0].value)
+
+
+def test_a_file_is_searched_for_secrets_and_private_keys():
+    secrets = Secrets({"HF_TOKEN": "hf_0123456789"})
+    files = (b"x = 'hf_0123456789'", b"-----BEGIN PRIVATE KEY-----", b"hf_")
+    assert list(map(secrets.found_in, files)) == [True, True, False]
+
+
+def test_the_locks_names_do_not_follow_the_rule_for_secrets():
+    url = "https://example.com/file"
+    assert entry_name(f"{url}?sv=1&sig=2&X-Goog-Date=3&my_token=4&jwt=5&apikey=6") == url
+    for name in ("key", "passwd", "credential", "token_2"):
+        digest = hashlib.sha256(f"{name}=1".encode()).hexdigest()[:12]
+        assert entry_name(f"{url}?{name}=1") == f"{url} (query {digest})"
+
+
+CACHES = ("CACHE_TOKEN", "CACHE_SIGNING_KEY", "AWS_SECRET_ACCESS_KEY", "NOXYARD_CACHE_REMOTE")
+NAMES = f"import os; print(*(name for name in {CACHES} if name in os.environ))"
+
+
+def starts_children(ctx, token=None):
+    ctx.run([*PYTHON, NAMES])
+    ctx.log(subprocess.check_output([*PYTHON, NAMES], text=True))
+    ctx.log(token or "")
+
+
+@pytest.mark.parametrize(
+    ("remote", "inherited"),
+    [
+        ("s3://team/cache", ["NOXYARD_CACHE_REMOTE"]),
+        ("https://me:a-password@127.0.0.1:9/cache", ["AWS_SECRET_ACCESS_KEY"]),
+    ],
+)
+def test_the_caches_credentials_reach_only_steps_that_ask(desk, monkeypatch, remote, inherited):
+    values = dict(zip(CACHES, ("token-0123", "key-012345", "aws-012345", remote), strict=True))
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    show = "import os; print(os.environ['CACHE_SIGNING_KEY'], len(os.environ['OWN']))"
+
+    def job(plan):
+        plan.use_shared_cache = False
+        plan.run("command", *PYTHON, NAMES)
+        plan.call("function", starts_children)
+        own = {"OWN": Secret("CACHE_TOKEN")}
+        plan.run("asks", *PYTHON, show, env=own, pass_env=["CACHE_SIGNING_KEY"])
+        plan.call("takes", starts_children, Secret("CACHE_TOKEN"))
+
+    outcome = desk.run(job)
+    assert outcome.log("command").split() == inherited
+    assert outcome.log("function").split() == inherited * 2
+    assert outcome.log("asks").split() == ["***", "10"]
+    assert outcome.log("takes").split() == [*inherited * 2, "***"]
+    assert {name: os.environ[name] for name in CACHES} == values
+
+
+def test_a_function_that_passes_a_credential_gives_it_to_no_command(desk, monkeypatch):
+    monkeypatch.setenv("CACHE_TOKEN", "token-0123")
+
+    def job(plan):
+        plan.call("function", starts_children, pass_env=["CACHE_TOKEN"])
+        plan.run("command", *PYTHON, NAMES)
+
+    outcome = desk.run(job)
+    assert outcome.log("function").split().count("CACHE_TOKEN") == 2
+    assert "CACHE_TOKEN" not in outcome.log("command")
+
+
+class Empty(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.tokens.append(self.headers["X-Amz-Security-Token"])
+        self.send_response(404)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+def test_no_library_logs_and_the_team_still_does(yard, tmp_path):
+    pytest.importorskip("boto3")
+    write_files(
+        tmp_path / "elsewhere",
+        {
+            "chatty.py": """
+            import logging
+            log = logging.getLogger("chatty")
+            log.addHandler(logging.StreamHandler())
+            def work():
+                log.critical("from a library")
+            """
+        },
+    )
+    yard.write(
+        "noxfile.py",
+        """
+        import logging, os
+        import chatty, noxyard
+
+        @noxyard.pipeline()
+        def go(plan):
+            chatty.work()
+            logging.getLogger("team").info("ours, with %s", os.environ["AWS_SESSION_TOKEN"])
+            plan.call("nothing", work)
+
+        def work(ctx):
+            chatty.work()
+
+        @noxyard.pipeline()
+        def crash(plan):
+            raise ValueError(os.environ["AWS_SESSION_TOKEN"])
+
+        noxyard.register(go, crash)
+        """,
+    )
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
+        server.tokens = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": "MADEUPKEYID",
+            "AWS_SECRET_ACCESS_KEY": "made-up-secret-0123",
+            "AWS_SESSION_TOKEN": "made-up-session-0123",
+            "no_proxy": "127.0.0.1",
+            "PYTHONPATH": str(tmp_path / "elsewhere"),
+        }
+        try:
+            output = yard.nox("go crash", "--set", "cache.remote=s3://team/cache", env=env).output
+        finally:
+            server.shutdown()
+    assert set(server.tokens) == {"made-up-session-0123"}
+    assert set(re.findall(r"(?m)^([\w.]+) > ", output)) == {"nox", "team"}
+    assert "Session go was successful" in output
+    assert "team > ours, with ***" in output
+    assert "ValueError: ***" in output
+    assert not re.search("from a library|made-up|MADEUP", output)

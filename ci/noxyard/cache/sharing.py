@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from noxyard.cache import signing
 from noxyard.cache.archive import BadArchive
 from noxyard.cache.backends import Folder, Refused, Unreachable, backend_for
+from noxyard.cache.credentials import TOKEN
 from noxyard.cache.remote import RemoteStore
 from noxyard.cache.store import CacheEntry
 from noxyard.config.settings import CacheSettings
@@ -24,7 +25,6 @@ from noxyard.util.files import GIB, read_own_json
 from noxyard.util.masking import Secrets
 
 T = TypeVar("T")
-TOKEN = "CACHE_TOKEN"
 LOOK_UP_S = 8
 """How long a look-up may take in all: a server may answer a byte at a time."""
 

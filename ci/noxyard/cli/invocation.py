@@ -66,10 +66,7 @@ class Invocation:
         default = self.root / "noxyard.toml"
         file = self.options.config or (default if default.exists() else None)
         variables = option_parser.setting_variables(os.environ)
-        config = Config.load(file, variables, self.options.set, self.invoked_from)
-        for layer in config.layers:
-            self.secrets.add_from_urls(repr(layer.value))
-        return config
+        return Config.load(file, variables, self.options.set, self.invoked_from, self.secrets)
 
     @cached_property
     def bare_inputs(self) -> Inputs:
@@ -146,6 +143,7 @@ class Invocation:
         inputs = WatchedInputs(**{**vars(self.inputs), "config": config})
         runner = "host" if self.options.python else self.options.runner
         plan = pipeline.plan(profile, runner, variant, inputs)
+        self.state.add_secrets_of(plan)
         if switches.provider_setting(pipeline):
             inputs.read.add("provider")
         if not plan.steps and not plan.problems:

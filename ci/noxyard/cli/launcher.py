@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from noxyard.report.reproduce import command_line
 from noxyard.reproduce import capture
 from noxyard.util.cancel import signals_interrupt
 from noxyard.util.loggers import silence_libraries
+from noxyard.util.masking import Secrets
 
 _shared_call = functools.cache(Invocation)
 _ALONE = Siblings()
@@ -37,8 +39,8 @@ def launch(
     others: Siblings = _ALONE,
 ) -> bool:
     """Whether the session passed. Raises `NoxyardError` for what no summary has shown."""
-    silence_libraries()
-    call = _shared_call(args, root, cwd).with_argument_as(main_setting(target))
+    call = _call(args, root, cwd).with_argument_as(main_setting(target))
+    silence_libraries(root, call.secrets)
     options = call.options
     guards = contextlib.ExitStack()
     try:
@@ -81,6 +83,15 @@ def launch(
         call.checkouts.release()
         guards.close()
     return True
+
+
+def _call(args: tuple[str, ...], root: Path, cwd: Path) -> Invocation:
+    try:
+        return _shared_call(args, root, cwd)
+    except NoxyardError as error:  # It may quote a setting that lacks its --set.
+        secrets = Secrets(os.environ, args)
+        secrets.add_assignments(args)
+        raise NoxyardError(*secrets.mask([error.message, error.remedy])) from None
 
 
 def main_setting(target: Pipeline | CommandSession) -> str:

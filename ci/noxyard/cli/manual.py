@@ -21,6 +21,7 @@ from noxyard.config.coerce import describe, field_types, is_table
 from noxyard.config.settings import Settings
 from noxyard.plan import Pipeline
 from noxyard.util import shipped
+from noxyard.util.masking import Secrets
 
 MARK = "<!-- The rest is written by `nox -s docs`. -->"
 
@@ -53,8 +54,10 @@ def session_help(name: str, target: Pipeline | CommandSession) -> str:
         tables = [{None: table()} for table in COMMAND_TABLES.get(target, ())]
     if tables:
         lines += ["", "Settings (--set KEY=VALUE, a NOXYARD_* variable, or noxyard.toml):"]
+    secrets = Secrets({})
+    config.add_secrets(secrets, "", tuple(each for forms in tables for each in forms.values()))
     for row in (row for forms in tables for row in rows(forms)):
-        lines += _entry(row.key, f"{row.help} Default: {row.default}".strip())
+        lines += _entry(row.key, f"{row.help} Default: {secrets.mask(row.default)}".strip())
     shared = "cache, docker, downloads, gpu, images, packages, runs and sources"
     return "\n".join(
         [*lines, "", f"The tables {shared} serve every session: see docs/settings.md."]

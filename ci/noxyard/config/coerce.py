@@ -215,5 +215,6 @@ def _wrong(kind: Any, value: Any, origin: ValueSource, key: str) -> NoxyardError
         remedy = "Give it a value, or leave it out."
     elif isinstance(value, str) and not origin.is_text and kind in (bool, int, float):
         remedy = "Leave out the quotes."
-    shown = repr(value)[:80]
+    # Cut only between words, since the start of a secret could not be masked.
+    shown = repr(value) if len(repr(value)) <= 80 else repr(value)[:80].rpartition(" ")[0] + "..."
     return NoxyardError(f"{origin.name}: {key} must be {describe(kind)}, not {shown}.", remedy)

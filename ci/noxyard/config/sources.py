@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_origin
 
 from noxyard import catalog
 from noxyard.config import settings
@@ -20,9 +21,10 @@ from noxyard.config.coerce import (
     normal,
     unknown_key,
 )
-from noxyard.config.settings import Settings
+from noxyard.config.settings import Location, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.util.files import parse_toml, read_text
+from noxyard.util.masking import Secrets, is_secret_name
 
 FORMAT = 1
 PREFIX = "NOXYARD_"
@@ -47,24 +49,48 @@ class Layer:
     assignment: str = ""
     """For a variable, the argument of `--set` that would do the same."""
 
+    def alone(self) -> Any:
+        """Its table with nothing else set; or its plain values, where they make no sound table."""
+        table = settings.TABLES[self.table]
+        try:
+            return merge(table, table(), [(self.value, self.origin)], self.table)
+        except NoxyardError:
+            return self.value
+
 
 @dataclass(frozen=True)
 class Config:
     """The user's settings, weakest first."""
 
     layers: tuple[Layer, ...] = ()
+    secrets: Secrets = field(default_factory=lambda: Secrets({}), compare=False, repr=False)
+    """Learns the secrets in each table that is read, whether given or a default."""
 
     @classmethod
     def load(
-        cls, file: Path | None, variables: Mapping[str, str], assignments: Sequence[str], cwd: Path
+        cls,
+        file: Path | None,
+        variables: Mapping[str, str],
+        assignments: Sequence[str],
+        cwd: Path,
+        secrets: Secrets | None = None,
     ) -> Config:
         """Every key and type is checked here, in tables that this run does not read too."""
+        secrets = secrets or Secrets({})
         from_file = _file_layers(file) if file else ()
         from_variables = (_variable_layer(*each, cwd) for each in sorted(variables.items()))
-        layers = (*from_file, *from_variables, *(_set_layer(each, cwd) for each in assignments))
-        config = cls(layers)
-        for name in dict.fromkeys(layer.table for layer in layers):
-            config.apply(settings.TABLES[name]())
+        layers: list[Layer] = []
+        try:
+            layers += chain(from_file, from_variables, (_set_layer(e, cwd) for e in assignments))
+            config = cls(tuple(layers), secrets)
+            for name in dict.fromkeys(layer.table for layer in layers):
+                config.apply(settings.TABLES[name]())
+        except NoxyardError:  # The message, and the command that repeats the call, quote them.
+            secrets.add_assignments((*assignments, *map("=".join, variables.items())))
+            raise
+        finally:
+            for layer in layers:  # A value that a stronger layer replaces is a secret still.
+                add_secrets(secrets, layer.table, layer.alone())
         return config
 
     def apply(self, defaults: S) -> S:
@@ -76,7 +102,24 @@ class Config:
             return defaults  # The user's values are for a team's table of the same name.
         given = [(each.value, each.origin) for each in self.layers if each.table == table]
         result: S = merge(type(defaults), defaults, given, table) if given else defaults
+        add_secrets(self.secrets, table, result)
         return result
+
+
+def add_secrets(secrets: Secrets, name: str, value: Any) -> None:
+    """Add the secrets in a table, or in one setting. A path or a fixed choice is none."""
+    if isinstance(value, Settings):
+        table: Any = type(value)
+        for key in (each.name for each in fields(table)):
+            kind: Any = get_origin(field_types(table)[key]) if is_secret_name(key) else None
+            if kind is not Literal:
+                add_secrets(secrets, key, getattr(value, key))
+    elif isinstance(value, Mapping | tuple):
+        secrets.add_named(name, value)
+        for each in value.values() if isinstance(value, Mapping) else value:
+            add_secrets(secrets, "", each)  # It may be a table.
+    elif not (isinstance(value, Location) and value.path):
+        secrets.add_named(name, value)
 
 
 def table_names() -> list[str]:
@@ -156,10 +199,10 @@ def _variable_layer(name: str, value: str, cwd: Path) -> Layer:
 
 def _variable_path(table: Any, rest: str) -> list[str] | None:
     """The fields that a variable names: an underscore may be a dot, or part of a name."""
-    fields = field_types(table)
-    if rest.lower() in fields:
+    kinds = field_types(table)
+    if rest.lower() in kinds:
         return [rest.lower()]
-    for name, kind in fields.items():
+    for name, kind in kinds.items():
         if rest.lower().startswith(f"{name}_"):
             tail = rest[len(name) + 1 :]
             if is_table(kind) and (parts := _variable_path(kind, tail)):

@@ -84,8 +84,8 @@ class Attempts:
         prepare(paths, self.inputs)
         processes = action_of(step).processes(paths)
         self._mark_cache_folders()  # uv's are named only now.
-        for value in (each for spec in processes for each in spec.hidden_env.values()):
-            self.secrets.add_from_urls(value)
+        for spec in processes:
+            self.options.call.add_secrets_of_process(spec)
         record.command = self.secrets.mask(" && ".join(map(quoting.command_line, processes)))
         with contextlib.closing(logs.StepLog(step, log, self.secrets, listener)) as output:
             record.log = str(log)
@@ -114,7 +114,8 @@ class Attempts:
         if verdict is None:
             return None
         kept = pictures.copied(verdict, Path(), pictures_of(execution.out))
-        return Verdict.from_json(self.secrets.mask(kept.to_json()))
+        masked: Verdict = self.secrets.mask(Verdict.from_json(kept.to_json()))
+        return masked
 
     def _entry(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ def keep_download(execution: Execution, step: str) -> None:
         if (folder / each).is_file():
             files.append(bundle.put(folder / each, f"downloads/{name}/{each}"))
     verdict = entry and entry.verdict and entry.verdict.summary
-    bundle.add(name, files, holds=results.plan[step].fetches, verdict=verdict)
+    holds = execution.active.options.call.secrets.mask(results.plan[step].fetches)
+    bundle.add(name, files, holds=holds, verdict=verdict)
 
 
 def restore_download(execution: Execution) -> Verdict | None:
@@ -98,8 +100,20 @@ def keep_clone(execution: Execution, clone: Path) -> None:
     import tarfile
 
     bundle, name = bundle_of(execution), clone_name(execution.paths.plan.inputs, clone)
+    # git keeps each remote's URL there, and a token may stand in place of its user's name.
+    configs = {
+        f"./{each.relative_to(clone).as_posix()}"
+        for each in clone.glob(".git/**/config")
+        if each.is_file()
+    }
     with tarfile.open(archive := execution.tmp / "clone.tar", "w") as tar:
-        tar.add(clone, ".")
+        tar.add(clone, ".", filter=lambda each: None if each.name in configs else each)
+        for config in sorted(configs):
+            text = execution.active.options.call.secrets.mask(
+                os.fsdecode((clone / config).read_bytes())
+            )
+            (masked := execution.tmp / "config").write_bytes(os.fsencode(text))
+            tar.add(masked, config)
     bundle.add(name, [bundle.put(archive, f"sources/{name}.tar", keep=False)])
 
 

@@ -94,6 +94,7 @@ class Executor:
             if by_its_status:
                 record.cause = logs.cause(Path(record.log), record.first_error)
         record.error, record.reason = self.secrets.mask([record.error, record.reason])
+        record.hints, record.verdict = self.secrets.mask([record.hints, record.verdict])
         record.seconds = round(time.monotonic() - started, 3)
 
     def _skip_or_run(self, step: Step, record: StepRecord) -> None:

@@ -23,13 +23,14 @@ from noxyard.plan.refs import Ref, Root, Secret, Unkeyed, input_ref, stand_ins
 from noxyard.plan.steps import Step
 from noxyard.plan.values import PLAIN, is_named, members
 from noxyard.util import shipped
+from noxyard.util.variables import asked_variable
 
 
 def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
     paths, action, plan = results.paths(step), action_of(step), results.plan
     needs, facts = step.needs, plan.facts
     env = {n: v for n, v in sorted(step.env.items()) if not isinstance(v, Secret | Unkeyed)}
-    passed = {name: os.environ.get(name) for name in step.pass_env}
+    passed = {name: asked_variable(name) for name in step.pass_env}
     values: dict[str, Any] = {
         "its arguments": [step.action, step.cwd, step.mounts, step.stdout, step.check, step.reads],
         "its variables": [env, step.python_path, passed, step.python, step.exports],

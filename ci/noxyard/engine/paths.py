@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ from noxyard.plan.refs import (
 )
 from noxyard.plan.steps import Step
 from noxyard.util.files import read_text
+from noxyard.util.variables import asked_variable
 
 if TYPE_CHECKING:
     from noxyard.runners.images import LocalImage
@@ -106,7 +106,7 @@ class StepPaths:
             if isinstance(each, Unkeyed):
                 return substitute(each.value, resolve)
             if isinstance(each, Secret):
-                return os.environ.get(each.variable) or None
+                return asked_variable(each.variable) or None
             if isinstance(each, ExitCode):
                 return exit_code
             return self.text(each, lambda ref: str(self.path(ref)))

@@ -26,6 +26,10 @@ def dry_run(plan: Plan, options: RunOptions, profile_reason: str, *, as_json: bo
     steps = decider.selection.steps
     options.call.add_secrets_of(plan)
     decisions = decider.predict()
+    for step in steps:
+        for spec in action_of(step).processes(_paths(decider, step)):
+            options.call.add_secrets_of_process(spec)
+    described = [_describe(decider, step, decisions[step.name]) for step in steps]
     data = {
         "format": FORMAT,
         "session": plan.session,
@@ -35,12 +39,17 @@ def dry_run(plan: Plan, options: RunOptions, profile_reason: str, *, as_json: bo
         "runner": plan.runner,
         "notes": [*plan.notes, *preflight.warnings(plan, steps)],
         "missing": [str(each) for each in preflight.problems(plan, steps, lambda: decisions)],
-        "steps": [_describe(decider, step, decisions[step.name]) for step in steps],
     }
-    data = secrets.mask(data)
+    data = {**secrets.mask(data), "steps": [_masked(each, secrets) for each in described]}
     text = json.dumps(data) if as_json else _as_text(data, decider, secrets)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _masked(step: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    """Steps are found by their names, and a variable may be called like a field of the plan."""
+    env = {name: secrets.mask(value) for name, value in step["env"].items()}
+    return {**secrets.mask(step), "name": step["name"], "after": step["after"], "env": env}
 
 
 def _as_text(data: dict[str, Any], decider: Decider, secrets: Secrets) -> str:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
+from noxyard.cache.credentials import cache_credentials
 from noxyard.config.settings import Docker
 from noxyard.engine.mounts import Mounts
 from noxyard.engine.paths import StepPaths
@@ -19,6 +20,8 @@ from noxyard.runners.images import DEFAULT_PATH
 from noxyard.runners.protocol import ProcessSpec
 from noxyard.transfer import git, offline
 from noxyard.util.files import GIB
+from noxyard.util.masking import is_secret
+from noxyard.util.variables import asked_variable
 
 if TYPE_CHECKING:
     from noxyard.runners.indexes import Indexes
@@ -74,6 +77,7 @@ class _Process:
         self.env = {_TELEMETRY: os.environ.get(_TELEMETRY, "1")}
         self.hidden: dict[str, str] = {}
         self.unset = [*git.hook_variables(), *(_FOREIGN_PYTHON if self.step.python else ())]
+        self.unset += cache_credentials(self.plan.inputs.config)
         self.path: list[str] = []
         self.python_path = [self.text(each) for each in self.step.python_path]
 
@@ -151,12 +155,15 @@ class _Process:
             env["PYTHONPATH"] = (";" if self.windows else ":").join(self.python_path)
         for name in step.exports:
             env |= _exports(self.paths.outputs[name] / "exports")
-        env |= {name: os.environ[name] for name in step.pass_env if name in os.environ}
+        for name in step.pass_env:
+            if (passed := asked_variable(name)) is not None:
+                env.pop(name, None)
+                (hidden if is_secret(name, passed) else env)[name] = passed
         for name, value in step.env.items():
             if not isinstance(value, Secret):
                 env[name] = self.text(value)
-            elif os.environ.get(value.variable) or not value.optional:
-                hidden[name] = os.environ.get(value.variable, "")
+            elif asked_variable(value.variable) or not value.optional:
+                hidden[name] = asked_variable(value.variable) or ""
         env |= offline.VARIABLES if self.plan.inputs.offline else {}
         hidden = {name: value for name, value in hidden.items() if name not in env}
         words, cwd, path = tuple(self.words), self.text(step.cwd or TMP), tuple(self.path)

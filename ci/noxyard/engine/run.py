@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from noxyard.cache import leases, ownership, pruning
+from noxyard.cache.credentials import cache_credentials
 from noxyard.cache.hashing import digest_of
 from noxyard.cache.leases import Lease
 from noxyard.cache.store import Store
@@ -38,6 +39,8 @@ from noxyard.transfer import checkouts, git
 from noxyard.util import locks
 from noxyard.util.cancel import CancelToken, Task, on_signals
 from noxyard.util.files import GIB
+from noxyard.util.masking import Secrets
+from noxyard.util.variables import withheld_variables
 
 
 def run_plan(plan: Plan, options: RunOptions | None = None) -> RunRecord:
@@ -123,6 +126,7 @@ def _run_steps(active: ActiveRun, began: float) -> None:
         with contextlib.ExitStack() as held:
             for wanted in _folder_locks(active):
                 held.enter_context(executor.holding(*wanted))
+            held.enter_context(withheld_variables(_unasked_credentials(active)))
             Scheduler(executor).run()
         executor.finish()
     finally:
@@ -134,6 +138,13 @@ def _run_steps(active: ActiveRun, began: float) -> None:
             for step in steps
         ]
         _mark_steps(active)
+
+
+def _unasked_credentials(active: ActiveRun) -> set[str]:
+    """Functions share this process's variables, and what they start inherits them."""
+    functions = (step for step in active.selection.steps if step.kind in ("function", "gate"))
+    asked = {name for step in functions for name in step.pass_env}
+    return set(cache_credentials(active.results.plan.inputs.config)) - asked
 
 
 def _mark_steps(active: ActiveRun) -> None:
@@ -173,8 +184,7 @@ def _preflight(active: ActiveRun, decider: Decider) -> None:
         raise preflight.as_error(found)
     announced = (step.announce for step in steps if step.announce and predict()[step.name].run)
     for text in (*preflight.warnings(plan, steps), *announced):
-        active.record.warnings.append(text)
-        active.options.listener.warning(text)
+        active.warn(text)
 
 
 def _folder_locks(active: ActiveRun) -> Iterator[tuple[locks.Lock, str, str]]:
@@ -214,6 +224,7 @@ def _finish(plan: Plan, options: RunOptions, record: RunRecord) -> None:
     if record.status == "cancelled":
         record.error = record.error or "The run was cancelled."
     record.facts = plan.facts.found()
+    _mask(record, options.call.secrets)
     folder = plan.inputs.workdir / "runs" / record.id
     try:
         records.save(plan.inputs.workdir, record, options.call.records)
@@ -222,6 +233,15 @@ def _finish(plan: Plan, options: RunOptions, record: RunRecord) -> None:
         record.status = "failed" if record.status == "passed" else record.status
         record.error = f"{record.error} The record cannot be written: {error.strerror}.".strip()
     options.listener.run_finished(record, folder)
+
+
+def _mask(record: RunRecord, secrets: Secrets) -> None:
+    """Mask the record's free text, whoever wrote it and however late a secret became known."""
+    for name in ("error", "profile_reason", "notes", "warnings", "reproduce"):
+        setattr(record, name, secrets.mask(getattr(record, name)))
+    for step in record.steps:
+        for name in ("reason", "error", "cause", "first_error", "hints", "command", "verdict"):
+            setattr(step, name, secrets.mask(getattr(step, name)))
 
 
 class _OneAtATime:

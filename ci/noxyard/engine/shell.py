@@ -35,7 +35,9 @@ def open_shell(plan: Plan, options: RunOptions, pattern: str) -> None:
     paths = decider.results.paths(step, out)
     prepare(paths, decider.inputs)
     (spec,) = action_of(step).processes(paths)
-    command = quoting.words(spec.argv, windows=spec.windows and not spec.image)
+    options.call.add_secrets_of_process(spec)
+    argv = options.call.secrets.mask(spec.argv)
+    command = quoting.words(argv, windows=spec.windows and not spec.image)
     reader = "" if asked == step.name else f", whose output {asked} reads"
     print(f"You are in the step {step.name}{reader}. Its command:\n  {command}", file=sys.stderr)
     try:

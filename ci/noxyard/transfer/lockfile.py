@@ -15,19 +15,12 @@ from urllib.parse import SplitResult, urlsplit
 
 from noxyard.errors import NoxyardError
 from noxyard.util.files import MIB, read_text, write_json
-from noxyard.util.masking import SECRET_WORDS
+from noxyard.util.masking import grants_access
 
 FORMAT = 1
 NAME = "noxyard.lock"
 SHA256 = re.compile("[0-9a-fA-F]{64}")
 _SECTIONS = {"downloads": ("sha256", SHA256), "models": ("revision", re.compile("[0-9a-fA-F]{40}"))}
-
-# Query parameters that grant access to a file (Azure, S3, Google, CloudFront) and do not name it.
-_ACCESS = re.compile(
-    r"s(ig|[eiprstv]|ip|pr|rt|k[a-z]+)|x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid"
-    rf"|.*({SECRET_WORDS})|jwt|auth",
-    re.IGNORECASE,
-)
 
 
 def is_remote(url: str) -> bool:
@@ -57,7 +50,7 @@ def split_url(url: str) -> SplitResult:
 def entry_name(url: str) -> str:
     """What the lock calls `url`. It holds no secret, and stays the same when a token is renewed."""
     query = url.partition("#")[0].partition("?")[2].split("&")
-    naming = sorted(each for each in query if each and not _ACCESS.fullmatch(each.split("=")[0]))
+    naming = sorted(each for each in query if each and not grants_access(each.split("=")[0]))
     if not naming:
         return shown(url)
     return f"{shown(url)} (query {hashlib.sha256('&'.join(naming).encode()).hexdigest()[:12]})"

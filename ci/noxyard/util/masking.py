@@ -1,17 +1,42 @@
-"""Keeps secrets out of logs, records and the console."""
+"""Says what is a secret, and keeps secrets out of logs, records and the console."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import json
+import os
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
 
+# noxyard.lock names its entries by these two, so they may never change. Add words further down.
 SECRET_WORDS = "token|signature|password|secret|api_?key|accesskeyid"
-"""A variable or a URL's parameter whose name ends in one of these holds a secret."""
-_SECRET_NAME = re.compile(f"({SECRET_WORDS}|passwd|_pat|access_key)$", re.I)
+_SIGNED_URL = (  # Azure, S3, Google and CloudFront.
+    r"s(ig|[eiprstv]|ip|pr|rt|k[a-z]+)|x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid"
+    r"|jwt|auth"
+)
+
+# These four read a name as lower-case words, each between underscores.
+_SAYS_SECRET = re.compile(
+    rf"({SECRET_WORDS}|pass(wd|words|phrase)|secrets|credentials?|authorization"
+    r"|(access|api|private|signing)_?keys?|(access|api|auth)_tokens)_"
+)
+_MAY_SAY_SECRET = re.compile(r"(_(keys?|pat|auth|jwt|sig|pass)|._pwd)_$")
+_ORDINARY = re.compile(
+    r"_(pub(lic)?|cache|sort|primary|foreign|partition|lookup|input|output|value)_keys?(?=_)"
+    r"|_(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|next|per)_token(?=_)|_(must|to)_pass(?=_)"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"_(variables?|vars?|env|names?|files?|paths?|dirs?|folders?|url|uri|endpoint|command|helper"
+    r"|type|kind|format|mode|method|source|provider|header|count|limit|budget|length|size"
+    r"|(?<!access_key_)ids?)_$"
+)
+
 _HARMLESS = re.compile(
     r"(api-)?version|(artifact|file)?name|(sub)?path|arch|branch|download|file|format|package"
     r"|platform|project|ref|rev(ision)?|sha256|subdirectory|tag",
@@ -21,46 +46,98 @@ _STRUCTURE = ("status", "kind", "path", "session", "profile", "runner")
 """Fields that programs read, and that hold nothing of the user's."""
 _LOGIN = re.compile(r"://(?:([^/:\s]*):)?([^/\s]+)@")
 _PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"]+)")
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SAYS_SECRET = re.compile(
-    rf"({SECRET_WORDS}|pass(wd|words|phrase)|secrets|credentials?|(access|private|signing)_key)_"
-    r"|(_(keys?|pat|auth|authorization|jwt|sig|pass)|_access_key_id|(access|private)key|._pwd)_$"
-)
-_ORDINARY = re.compile(
-    r"_(pub(lic)?|cache|sort|primary|foreign|partition|lookup|input|output|value)_keys?(?=_)"
-    r"|_(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|next|per)_token(?=_)|_(must|to)_pass"
-)
-_ABOUT_A_SECRET = re.compile(
-    r"_(variables?|vars?|env|names?|files?|paths?|dirs?|folders?|url|uri|endpoint|command|helper"
-    r"|type|kind|format|mode|method|source|provider|header|count|limit|budget|length|size|ids?)_$"
-)
+_ENTRY = re.compile(r"""([\w-]+)["']?\s*=\s*["']?([^\s"',{}]+)""")
+_ADDING = threading.Lock()
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     """Whether a variable, a setting, a URL's parameter or a file of this name holds a secret.
 
     `api_token` and `CACHE_SIGNING_KEY` do. `token_variable`, `public_key` and `max_tokens` do not.
     """
-    words = _ORDINARY.sub("", f"_{'_'.join(_WORD.findall(name))}_".lower())
-    about = _ABOUT_A_SECRET.search(words) and not words.endswith("_access_key_id_")
-    return bool(_SAYS_SECRET.search(words)) and not about
+    words = _words(name)
+    says = _SAYS_SECRET.search(words) or _MAY_SAY_SECRET.search(words)
+    return bool(says) and not _ABOUT_A_SECRET.search(words)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether `value` is a secret under this name, and no switch, path or variable's name."""
+    if not is_secret_name(name) or value.lower() in ("", "0", "1", "true", "false", "yes", "no"):
+        return False
+    names_a_variable = re.fullmatch("[A-Z]+(_[A-Z]+)+", value) and is_secret_name(value)
+    # A `key` or an `auth` may be a column or a method, such as `hidden_states` or `kerberos`.
+    a_term = re.fullmatch("[a-z]{1,12}([_.][a-z]+)*", value) and not _SAYS_SECRET.search(
+        _words(name)
+    )
+    a_path = re.search(r"[/\\.]", value) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111 (never raise)
+    return not (names_a_variable or a_term or a_path)
+
+
+def grants_access(parameter: str) -> bool:
+    """Whether a URL's parameter belongs to a grant, which is renewed, and not to a file's name."""
+    return bool(re.fullmatch(f"{_SIGNED_URL}|.*({SECRET_WORDS})", parameter, re.I))
+
+
+def _words(name: str) -> str:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return _ORDINARY.sub("_plain", f"_{'_'.join(words)}_".lower())
 
 
 class Secrets:
-    """The declared secrets, variables that are named like one, and the passwords in URLs."""
+    """The secrets that a call has met: declared ones, named ones, and those in URLs."""
 
     def __init__(self, variables: Mapping[str, str], texts: Iterable[str] = ()) -> None:
-        self.values: list[str] = []
+        self.masks: dict[str, str] = {}
+        """Each text to hide, longest first, and what is shown in its place."""
         for name, value in variables.items():
-            if len(value) >= 8 and _SECRET_NAME.search(name):
-                self.add(value)
-        for text in (*variables.values(), *texts):
+            self.add_named(name, value)
+        for text in texts:
             self.add_from_urls(text)
 
-    def add(self, value: str) -> None:
+    @property
+    def values(self) -> list[str]:
+        return list(self.masks)
+
+    def add(self, value: str, shown: str = MASK) -> None:
+        """Hide `value`, also as a URL, a shell, JSON or Python would quote it."""
         lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= 8]
-        forms = {value, quote(value, safe="", errors="replace"), *lines} - {""}
-        self.values = sorted({*self.values, *forms}, key=len, reverse=True)
+        quoted = (
+            quote(value, safe="", errors="replace"),
+            json.dumps(value)[1:-1],
+            repr(value)[1:-1],
+        )
+        in_shells = (value.replace("'", each) for each in ("'\"'\"'", "''"))
+        forms = dict.fromkeys(filter(None, (value, *lines, *quoted, *in_shells)), shown)
+        with _ADDING:
+            self.masks = dict(sorted((forms | self.masks).items(), key=lambda e: -len(e[0])))
+
+    def add_named(self, name: str, value: object) -> None:
+        """Add the secrets in a variable or a setting, which may be a list or a mapping."""
+        if isinstance(value, Mapping):
+            for key, each in value.items():
+                self.add_named(str(key), each)
+                if is_secret_name(name):
+                    self.add_named(name, each)
+        elif isinstance(value, list | tuple):
+            for each in value:
+                self.add_named(name, each)
+        elif isinstance(value, str):
+            self.add_from_urls(value)
+            if not is_secret(name, value := value.strip()):
+                return
+            if len(value) >= 8 or re.fullmatch(r"(?=.*[a-zA-Z])(?=.*\d).{6,}", value):
+                self.add(value)
+                self.add(re.sub(r"(?i)^(bearer|basic|token) +(?=\S{8})", "", value))
+            else:  # Alone, it could be any word.
+                self.add(f"{name}={value}", f"{name}={MASK}")
+
+    def add_assignments(self, texts: Iterable[str]) -> None:
+        """Add the secrets in each `KEY=VALUE` that could not be read as a setting."""
+        for text in texts:
+            key, _, value = text.partition("=")
+            for name, each in [(key.rpartition(".")[2], value), *_ENTRY.findall(value)]:
+                self.add_named(name, each)
 
     def add_from_urls(self, text: str) -> None:
         if "://" not in text:
@@ -77,7 +154,7 @@ class Secrets:
         for name, value in _PARAMETER.findall(text):
             if _HARMLESS.fullmatch(name):
                 continue
-            named = _SECRET_NAME.search(name)
+            named = is_secret(name, value)
             if len(value) >= (8 if named else 12):
                 self.add(value)
                 self.add(unquote(value))
@@ -86,20 +163,22 @@ class Secrets:
 
     def found_in(self, data: bytes) -> bool:
         """Whether a file's content holds one of the secrets, or any private key."""
-        known = (each.encode(errors="surrogateescape") for each in self.values)
-        return b"PRIVATE KEY" in data or any(each in data for each in known)
+        return b"PRIVATE KEY" in data or any(_bytes(each) in data for each in self.masks)
 
     def mask(self, value: Any) -> Any:
-        """Text, or JSON data, with every secret replaced."""
+        """Text, JSON data or a dataclass, with every secret replaced."""
         if isinstance(value, str):
-            for secret in self.values:
-                value = value.replace(secret, MASK)
+            for secret, shown in self.masks.items():
+                value = value.replace(secret, shown)
         elif isinstance(value, dict):
             return {
                 key: each if key in _STRUCTURE else self.mask(each) for key, each in value.items()
             }
         elif isinstance(value, list | tuple):
-            return [self.mask(each) for each in value]
+            masked = map(self.mask, value)
+            return list(masked) if isinstance(value, list) else tuple(masked)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.replace(value, **self.mask(vars(value)))
         return value
 
 
@@ -107,7 +186,7 @@ class StreamMask:
     """Masks bytes, though a secret may be split between chunks."""
 
     def __init__(self, secrets: Secrets) -> None:
-        self._secrets = [each.encode(errors="surrogateescape") for each in secrets.values]
+        self._secrets = {_bytes(each): _bytes(shown) for each, shown in secrets.masks.items()}
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
@@ -130,9 +209,13 @@ class StreamMask:
         return self._masked(held)
 
     def _masked(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
+        for secret, shown in self._secrets.items():
+            data = data.replace(secret, shown)
         return data
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _unfinished(data: bytes, secret: bytes) -> int:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+_withheld: dict[str, str] = {}
 
 
 @contextlib.contextmanager
@@ -16,6 +18,24 @@ def changed_variables(values: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         _apply(before)
+
+
+@contextlib.contextmanager
+def withheld_variables(names: Iterable[str]) -> Iterator[None]:
+    """Inside, no child process inherits these variables. `asked_variable` still gives them."""
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    _withheld.update(values)
+    try:
+        with changed_variables(dict.fromkeys(values)):
+            yield
+    finally:
+        for name in values:
+            del _withheld[name]
+
+
+def asked_variable(name: str) -> str | None:
+    """A variable's value for a step that names it, even while it is withheld from the others."""
+    return os.environ.get(name, _withheld.get(name))
 
 
 def _apply(values: Mapping[str, str | None]) -> None:

@@ -52,7 +52,7 @@ class ImageAction(StepAction[MakeImage]):
         # The daemon writes the arguments into the image's history, all but those for a proxy.
         secrets, facts = Secrets({**os.environ, **self.wanted.build_args}), plan.facts
         for name, value in self.wanted.build_args.items():
-            if secrets.mask(value) != value and not re.fullmatch(
+            if plan.inputs.config.secrets.mask(secrets.mask(value)) != value and not re.fullmatch(
                 "(?i)(https?|ftp|all)_proxy", name
             ):
                 yield NoxyardError(
