@@ -18,10 +18,11 @@ parameters:
     values: [Debug, Release, RelWithDebInfo, MinSizeRel]
   - {name: publish, displayName: 'Publish the wheels, after an approval', type: boolean, default: "false"}
   - name: index
-    displayName: Where to publish
+    displayName: Where to publish; only TestPyPI, unless from a branch rel-* or a tag v*
     type: string
     default: https://upload.pypi.org/legacy/
     values: [https://upload.pypi.org/legacy/, https://test.pypi.org/legacy/]
+  - {name: partial, displayName: Publish even if some wheels are turned off, type: boolean, default: "false"}
 
 trigger: none
 
@@ -39,6 +40,7 @@ variables:
   NOXYARD_PACKAGE_BUILD_PY_PARAMETERS: ${{ parameters.build_py_parameters }}
   NOXYARD_PACKAGE_CMAKE_BUILD_TYPE: ${{ parameters.cmake_build_type }}
   NOXYARD_RELEASE_REPOSITORY_URL: ${{ parameters.index }}
+  NOXYARD_RELEASE_PARTIAL: ${{ parameters.partial }}
 
 jobs:
   - job: legs
@@ -188,7 +190,7 @@ jobs:
 
   - job: publish_approval
     dependsOn: [release_check]
-    condition: and(not(canceled()), in(dependencies.release_check.result, 'Succeeded', 'SucceededWithIssues'), eq('${{ parameters.publish }}', 'true'))
+    condition: and(not(canceled()), in(dependencies.release_check.result, 'Succeeded', 'SucceededWithIssues'), eq('${{ parameters.publish }}', 'true'), or(startsWith(variables['Build.SourceBranch'], 'refs/heads/rel-'), startsWith(variables['Build.SourceBranch'], 'refs/tags/v'), eq('${{ parameters.index }}', 'https://test.pypi.org/legacy/')))
     pool: server
     timeoutInMinutes: "4320"
     steps:

@@ -21,10 +21,11 @@ on:
         default: Release
       publish: {description: 'Publish the wheels, after an approval', type: boolean, default: false}
       index:
-        description: Where to publish
+        description: Where to publish; only TestPyPI, unless from a branch rel-* or a tag v*
         type: choice
         options: [https://upload.pypi.org/legacy/, https://test.pypi.org/legacy/]
         default: https://upload.pypi.org/legacy/
+      partial: {description: Publish even if some wheels are turned off, type: boolean, default: false}
 
 permissions: {contents: read}
 
@@ -40,6 +41,7 @@ env:
   NOXYARD_PACKAGE_BUILD_PY_PARAMETERS: ${{ inputs.build_py_parameters }}
   NOXYARD_PACKAGE_CMAKE_BUILD_TYPE: ${{ inputs.cmake_build_type }}
   NOXYARD_RELEASE_REPOSITORY_URL: ${{ inputs.index }}
+  NOXYARD_RELEASE_PARTIAL: ${{ inputs.partial }}
 
 jobs:
   legs:
@@ -209,7 +211,7 @@ jobs:
 
   publish:
     needs: [release_check]
-    if: ${{ !cancelled() && needs.release_check.result == 'success' && inputs.publish }}
+    if: ${{ !cancelled() && needs.release_check.result == 'success' && inputs.publish && (startsWith(github.ref, 'refs/heads/rel-') || startsWith(github.ref, 'refs/tags/v') || inputs.index == 'https://test.pypi.org/legacy/') }}
     runs-on: ubuntu-24.04
     environment: pypi
     timeout-minutes: 240

@@ -7,7 +7,8 @@ import configparser
 import os
 from typing import Any
 
-from simple_index import Refused
+from requests.utils import get_environ_proxies
+from simple_index import Refused, require_private
 from twine import settings, utils
 
 
@@ -15,6 +16,7 @@ class Login:
     """A user's stored credentials, or tokens minted by trusted publishing."""
 
     def __init__(self, url: str, trusted: bool = False) -> None:
+        require_private(url, get_environ_proxies(url))
         self._where = ["--repository-url", url] if trusted else _section_of(url)
         self._trusted = trusted
         self._stored = self._parse()

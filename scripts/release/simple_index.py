@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import ipaddress
 from collections.abc import Callable, Iterable
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 import requests
 from packaging.utils import parse_wheel_filename
+from requests.adapters import HTTPAdapter
+from requests.utils import select_proxy
+from urllib3.util import parse_url
 
 TIMEOUT_S = 60
 MOST_REDIRECTS = 5
@@ -19,6 +23,39 @@ CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or the ke
 
 class Refused(Exception):
     """Ends the program with a message."""
+
+
+def require_private(url: str, proxies: dict[str, str] | None) -> None:
+    """Refuse an address to which a login would cross the network unencrypted."""
+    if urlsplit(url).scheme == "https":
+        return
+    if not _is_loopback(url):
+        raise Refused(
+            f"A login is never sent to {_server(url)}, which is not encrypted. Use its https:// "
+            "address, or a tunnel to localhost. REQUESTS_CA_BUNDLE names a private authority."
+        )
+    if (proxy := select_proxy(url, proxies)) and not _is_loopback(proxy):
+        raise Refused(
+            f"A login for {_server(url)} would reach your proxy unencrypted. "
+            f"Add {urlsplit(url).hostname} to no_proxy."
+        )
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = parse_url(url).host or ""  # The parser that decides where a request goes.
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+class PlainHttp(HTTPAdapter):
+    """Sees each request last: requests adds a login from ~/.netrc, also after a redirect."""
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> Any:
+        if "Authorization" in request.headers:
+            require_private(request.url or "", options.get("proxies"))
+        return super().send(request, *args, **options)
 
 
 class IndexFile(NamedTuple):
@@ -104,7 +141,9 @@ class Index:
 
     def get(self, url: str, **options: Any) -> requests.Response:
         login = self.login() if _server(url) == _server(self.repository_url) else {}
-        return requests.get(url, timeout=TIMEOUT_S, **login, **options)
+        with requests.Session() as session:
+            session.mount("http://", PlainHttp())
+            return session.get(url, timeout=TIMEOUT_S, **login, **options)
 
     def _download(self, url: str) -> str:
         digest = hashlib.sha256()

@@ -121,6 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["upload", "verify"])
     parser.add_argument("--sums", type=Path, required=True)
+    parser.add_argument("--approved", help="the SHA-256 that the file of sums must have")
     parser.add_argument("--repository-url", required=True)
     parser.add_argument("--index-url", required=True)
     parser.add_argument("--output", type=Path, required=True)
@@ -134,6 +135,8 @@ def main(argv: list[str] | None = None) -> None:
     sums = {name: digest for digest, name in (line.split("  ", 1) for line in lines)}
     found: object
     try:
+        if args.approved not in (None, hashlib.sha256(args.sums.read_bytes()).hexdigest()):
+            raise Refused(f"The last check was of another approval. {NOTHING} Run all of publish.")
         login = Login(args.repository_url, args.trusted_publishing)
         index = Index(args.index_url, args.repository_url, login.for_requests)
         if args.action == "upload":

@@ -17,6 +17,7 @@ from tests.release.wheels import make_wheel, unpack
 from tests.transfer.gitserver import git
 
 TWO_LEGS = "package.legs = ['linux_cpu_cp311', 'windows_cpu_cp311']\nrelease.dist = 'dist'\n"
+PARTIAL = ("--set", "release.partial=true")
 AZURE_TEST = "onnxruntime_test_python_azure.py"
 INSTALLED_TEST = """
 import os, onnxruntime
@@ -63,9 +64,11 @@ def test_old_wheels_do_not_stand_in_for_a_failed_build(yard):
 def test_publishing_on_a_bad_day(warm_yard, tmp_path):
     wheels = two_wheels(warm_yard)
     with running(tmp_path / "index") as index:
-        where = ("--set", f"release.repository_url={index.url}")
-        stray = make_wheel(warm_yard.folder / "dist", abi="cp312")
+        where = ("--set", f"release.repository_url={index.url}", *PARTIAL)
         results = [warm_yard.fails("publish", *where, env=LOGIN)]
+        warm_yard.passes("release_check")
+        stray = make_wheel(warm_yard.folder / "dist", abi="cp312")
+        results.append(warm_yard.fails("publish", *where, env=LOGIN))
         assert (warm_yard.statuses("publish")["upload"], index.posts) == ("blocked", 0)
 
         stray.unlink()
@@ -79,7 +82,7 @@ def test_publishing_on_a_bad_day(warm_yard, tmp_path):
         assert (index.posts, index.names) == (1, [wheel.name for wheel in wheels])
 
         make_wheel(wheels[0].parent, files={"onnxruntime/rebuilt.py": b""})
-        results.append(warm_yard.fails("publish", *where, env=LOGIN))
+        results.append(warm_yard.fails("release_check publish", *where, env=LOGIN))
         assert "holds a different file" in " ".join(results[-1].output.split())
         assert index.posts == 1
 
@@ -119,7 +122,7 @@ def test_from_a_compiled_tree_to_pip_install(warm_yard, checkout, tmp_path):
             "noxyard.toml",
             f"""
             build = {{ccache = false, tools = ["packaging", "setuptools==78.1.1", "wheel==0.45.1"]}}
-            release = {{require_origin = true, repository_url = "{index.url}"}}
+            release = {{require_origin = true, partial = true, repository_url = "{index.url}"}}
             ort_tests.suites = ["{AZURE_TEST}", "test_installed.py"]
             [package]
             tests = true

@@ -156,6 +156,7 @@ def test_the_session_publishes_an_approved_release_with_the_jobs_identity(warm_y
         f"""
         package.legs = ["linux_cpu_cp311"]
         release.dist = "dist"
+        release.partial = true
         release.trusted_publishing = true
         release.repository_url = "{services.url}legacy/"
         """,

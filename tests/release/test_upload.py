@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import socket
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,59 @@ def test_credentials_go_to_the_repository_alone(call, index, wheels):
         index.rewrite = lambda page: re.sub(r'"/packages/(.*?)#.*?"', rf'"{url}\1"', page)
         assert call("verify", index.url) == [sha256_file(wheel) for wheel in wheels]
     assert seen == [None] * 3
+
+
+def test_sums_of_another_approval_keep_all_here(call, index, tmp_path):
+    with pytest.raises(SystemExit, match="another approval"):
+        call("upload", index.url, "--approved", "a" * 64)
+    assert index.posts == 0
+    approved = sha256_file(tmp_path / "SHA256SUMS")
+    assert call("upload", index.url, "--approved", approved) == ["uploaded"] * 3
+
+
+@pytest.fixture
+def other_host(monkeypatch):
+    """A server of this test under another host's name. It wants a login, and notes any."""
+    logins, resolve = [], socket.getaddrinfo
+
+    def app(environ, start_response):
+        logins.extend(filter(None, [environ.get("HTTP_AUTHORIZATION")]))
+        start_response("401 Unauthorized", [])
+        return [b""]
+
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *more: resolve("127.0.0.1", *more))
+    monkeypatch.setenv("no_proxy", "*")
+    with serve(app) as url:
+        yield url.replace("127.0.0.1", "localhost.invalid")
+    assert logins == []
+
+
+@pytest.mark.parametrize("words", [["upload"], ["verify"], ["upload", "--trusted-publishing"]])
+def test_no_login_goes_to_another_host_over_http(call, other_host, words):
+    with pytest.raises(SystemExit, match=r"not encrypted\. Use its https://"):
+        call(words[0], other_host, *words[1:])
+
+
+def test_nor_when_the_previous_release_is_read(call, other_host, tmp_path):
+    main = runpy.run_path(str(PROGRAM.with_name("outline.py")))["main"]
+    words = ["--index-url", other_host, "--repository-url", other_host, "--version", "1"]
+    with pytest.raises(SystemExit, match="not encrypted"):
+        main([*words, "--abis", "cp311", "--output", str(tmp_path / "out"), "onnxruntime"])
+
+
+def test_nor_one_from_netrc(call, index, other_host, home, monkeypatch):
+    (home / "netrc").write_text("machine localhost.invalid login me password mine\n")
+    monkeypatch.setenv("NETRC", str(home / "netrc"))
+    with pytest.raises(SystemExit, match="not encrypted"):
+        call("upload", index.url, "--index-url", other_host)
+
+
+def test_nor_through_a_proxy_on_another_host(call, index, other_host, monkeypatch):
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", other_host)
+    with pytest.raises(SystemExit, match=r"Add 127\.0\.0\.1 to no_proxy"):
+        call("upload", index.url)
 
 
 def test_verify_waits_for_a_slow_index(call, index):

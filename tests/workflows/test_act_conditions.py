@@ -83,7 +83,7 @@ def test_a_fixed_matrix_then_a_job_that_needs_it_on_tags(noted):
     assert noted("own", "push", payload=tag, nox='echo "$*"; [ "$2" != "llama2(int4)" ]') == legs
 
 
-def test_publish_runs_only_when_asked_and_after_a_passed_check(noted):
+def test_publish_runs_only_when_asked_after_a_passed_check_and_from_a_release(noted):
     commit_generated(noted.repository, "py-packaging")
     nox = """echo "$2"; out=.noxyard/artifacts; case $2 in
         package_matrix) echo 'legs_linux_arm64=[{"id":"a"}]' >>"$GITHUB_OUTPUT" ;;
@@ -91,11 +91,18 @@ def test_publish_runs_only_when_asked_and_after_a_passed_check(noted):
         release_check) mkdir -p $out/release; touch $out/release/SHA256SUMS; [ -z "$BAD" ] ;;
         publish) ls "$NOXYARD_RELEASE_APPROVED"; ls "$NOXYARD_RELEASE_DIST/wheel-a" ;;
     esac"""
-    checked, asked = ["package", "package_matrix", "release_check"], ("--input", "publish=true")
-    start = ("py-packaging", "workflow_dispatch")
-    assert noted(*start, nox=nox) == checked
-    assert noted(*start, *asked, nox=nox) == sorted([*checked, "publish", "SHA256SUMS", "a.whl"])
-    assert noted(*start, *asked, "--env", "BAD=1", nox=nox) == checked
+    checked = ["package", "package_matrix", "release_check"]
+    published = sorted([*checked, "publish", "SHA256SUMS", "a.whl"])
+
+    def run(ref, *options, **inputs):
+        payload = {"ref": f"refs/{ref}", "inputs": {"publish": "true", **inputs}}
+        return noted("py-packaging", "workflow_dispatch", *options, nox=nox, payload=payload)
+
+    assert run("heads/rel-1.21", publish="false") == checked
+    assert run("heads/rel-1.21") == published
+    assert run("heads/rel-1.21", "--env", "BAD=1") == checked
+    assert run("heads/topic") == checked
+    assert run("heads/topic", index="https://test.pypi.org/legacy/") == published
 
 
 def test_a_fork_s_pull_request_gets_no_secret_and_does_not_push(noted):

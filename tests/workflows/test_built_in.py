@@ -150,7 +150,9 @@ def test_publishing_on_github_is_off_approved_and_needs_no_secret(files):
     assert "secrets" not in str(document)
     job = document["jobs"]["publish"]
     assert job["if"] == (
-        "${{ !cancelled() && needs.release_check.result == 'success' && inputs.publish }}"
+        "${{ !cancelled() && needs.release_check.result == 'success' && inputs.publish"
+        " && (startsWith(github.ref, 'refs/heads/rel-') || startsWith(github.ref, 'refs/tags/v')"
+        " || inputs.index == 'https://test.pypi.org/legacy/') }}"
     )
     assert (job["environment"], job["permissions"]["id-token"]) == ("pypi", "write")
     env = nox_step(job)["env"]
@@ -163,7 +165,11 @@ def test_publishing_on_azure_waits_for_a_person_after_the_check(folder):
     jobs = jobs_of(expanded(folder / "ci/azure/py-packaging.yml"))
     approval, job = jobs["publish_approval"], jobs["publish"]
     assert "dependencies.release_check.result" in approval["condition"]
-    assert approval["condition"].endswith("eq('False', 'true'))")
+    assert approval["condition"].endswith(
+        "eq('False', 'true'), or(startsWith(variables['Build.SourceBranch'], 'refs/heads/rel-'),"
+        " startsWith(variables['Build.SourceBranch'], 'refs/tags/v'),"
+        " eq('https://upload.pypi.org/legacy/', 'https://test.pypi.org/legacy/')))"
+    )
     assert kinds(approval) == ["ManualValidation"]
     assert job["dependsOn"] == ["publish_approval"]
     assert "in(dependencies.publish_approval.result, 'Succeeded'" in job["condition"]

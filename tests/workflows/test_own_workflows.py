@@ -154,6 +154,8 @@ def one(**fields):
         (one(needs=["on"]), "needs on, which is not another job"),
         (one(needs="two"), "`needs` must be a list"),
         (one(only_on_tags=["v*.0"]), "in `only_on_tags`"),
+        (one(or_with={"index": "test"}), "for its `or_with`"),
+        (one(only_on=["main"], or_with={"index": "test"}), "maps text parameters"),
         (one(only_if="publish"), "not a boolean parameter"),
         (one(matrix={"python": "3.11"}), "maps names to lists"),
         (one(matrix={"python": [3.10]}), "3.10 as text"),

@@ -188,6 +188,7 @@ def test_a_parameter_s_default_follows_the_settings_file(tmp_path):
     assert [name for name, each in inputs.items() if not each["default"]] == [
         "enable_mac_cpu",
         "publish",
+        "partial",
     ]
     assert (
         inputs["index"]["default"]

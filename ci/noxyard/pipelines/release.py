@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+
 from noxyard.plan import OUT, Arg, Plan, Secret, StepOptions, pipeline, script
 from noxyard.release import approval
 from noxyard.release.index import index_matches
 from noxyard.release.settings import Package, Release
-from noxyard.release.steps import OWN_PYTHON, PASSWORD, TWINE, UNAPPROVED, ReleaseSteps
+from noxyard.release.steps import OWN_PYTHON, PASSWORD, TWINE, ReleaseSteps
 
 SIGNER = "pypi-attestations==0.0.31"
 # GitHub gives a job these two when it has the permission `id-token: write`.
@@ -16,22 +18,16 @@ OIDC_URL, OIDC_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST
 @pipeline(Release(), also_reads=(Package,))
 def release_check(plan: Plan, cfg: Release) -> None:
     """Check that the release wheels are whole and sound."""
-    plan.artifact("release", ReleaseSteps(plan, cfg).check().out)
+    plan.artifact("release", ReleaseSteps(plan, cfg).approve().out)
 
 
 @pipeline(Release(), also_reads=(Package,))
 def publish(plan: Plan, cfg: Release) -> None:
-    """Check the release wheels, then upload them."""
+    """Upload the wheels that release_check approved."""
     _require_access(plan, cfg)
     release = ReleaseSteps(plan, cfg)
-    if approved := release.approved_sums():
-        plan.note(f"Only the files of {approved} may go up.")
-        checked = release.check(approved=approval.read_sums(approved))
-    else:
-        plan.note("No release was approved, so what passes the check now goes up.")
-        checked = release.check(tolerated=UNAPPROVED)
-    if not (approved and approved.parent == release.artifacts / "release"):
-        plan.artifact("release", checked.out)
+    approved = release.approved()
+    checked = release.check_against(approved)
 
     sums, program = checked.out / approval.SUMS, script("release/upload.py")
     where: list[Arg] = [
@@ -46,15 +42,22 @@ def publish(plan: Plan, cfg: Release) -> None:
         timeout_s=4 * 3600 + cfg.index_wait_s,
     )
     files = [plan.folder(release.wheels[name]) for name in sorted(release.wheels)]
+    # With --only, the sums may be those that a check of an earlier approval left.
+    sending: list[Arg] = [
+        "--approved",
+        hashlib.sha256(approval.sums_text(approved).encode()).hexdigest(),
+    ]
     if cfg.attestations:
         twine = plan.environment("signer", OWN_PYTHON, [TWINE, SIGNER])
-        upload = twine.run("upload", program, "upload", "--attestations", *where, *files, **options)
-        plan.artifact("attestations", upload.out)
+        sending.append("--attestations")
     else:
         twine = release.twine()
-        upload = twine.run("upload", program, "upload", *where, *files, **options)
+    options["publishes"] = True
+    upload = twine.run("upload", program, "upload", *sending, *where, *files, **options)
+    if cfg.attestations:
+        plan.artifact("attestations", upload.out)
 
-    options["after"] = [upload]
+    options["after"], options["publishes"] = [upload], False
     wait = ("--wait", f"{cfg.index_wait_s:g}")
     listed = twine.run("list", program, "verify", *where, *wait, **options)
     plan.gate("index", index_matches, sums, upload.out / "upload.json", listed.out / "verify.json")

@@ -27,7 +27,6 @@ from noxyard.util.files import sha256_file, size_text, write_atomically, write_j
 from noxyard.util.text import plural
 
 FORMAT = 1
-MANIFEST = "release-manifest.json"
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class Wanted:
     """The number after `.dev`, where the settings fix it."""
     require_origin: bool = False
     waivers: Mapping[str, str] = field(default_factory=dict)
-    tolerated: Mapping[str, str] = field(default_factory=dict)
-    """Waivers of noxyard's own, which need not match anything."""
     other_legs: tuple[str, ...] = ()
     """The release's legs that this check leaves out. A waiver may name them."""
+    lacking: tuple[str, ...] = ()
+    """The legs of the whole matrix that have no wheel here, for whatever reason."""
     approved: Mapping[str, str] | None = None
     """The digest that each file must have."""
 
@@ -70,10 +69,12 @@ def check_release(
     wanted: Wanted,
     changes: Path | None = None,
     deps: Path | None = None,
+    approvals: approval.Approvals | None = None,
 ) -> Verdict:
     """Report every finding. With none, write the sums, the release manifest and the SBOM.
 
     `changes` is the comparison with the previous release, and `deps` the checkout's deps.txt.
+    The verdict is entered in `approvals`, if they are given.
     """
     paths = {path: folder for folder in folders for path in find_wheels(folder)}
     names = {path: name for path in paths if (name := Name.of(path.name))}
@@ -101,23 +102,29 @@ def check_release(
     if wanted.approved is not None:
         findings += approval.differences(wanted.approved, {w.path.name: w.sha256 for w in wheels})
 
-    reasons = {**wanted.tolerated, **wanted.waivers}
+    reasons = wanted.waivers
     standing, waived = waive(findings, reasons)
-    standing += idle_waivers({n: waived[n] for n in wanted.waivers}, standing, wanted.other_legs)
+    standing += idle_waivers(waived, standing, wanted.other_legs)
     waived = {name: found for name, found in waived.items() if found}
     _warn(ctx, wheels, wanted)
     for waiver, found in waived.items():
         ctx.warn(f"Waived {waiver} ({plural(len(found), 'finding')}): {reasons[waiver]}")
     if standing or not wheels:
+        if approvals:
+            approvals.withdraw(wheel.sha256 for each in copies.values() for wheel in each)
         for finding in standing:
             ctx.log(f"{finding.where}: {finding.fault.text} [{finding.fault.name}]")
         summary = f"{plural(len(standing), 'finding')} in {plural(len(wheels), 'wheel')}"
         return Verdict(False, summary, table=table(standing))
 
     since = json.loads(changes.read_bytes())["previous"] if changes else None
-    _write(ctx.out, wheels, [_waiver_json(n, reasons[n], waived[n]) for n in waived], since, deps)
+    waivers: list[object] = [_waiver_json(n, reasons[n], waived[n]) for n in waived]
+    _write(ctx.out, wheels, wanted.lacking, waivers, since, deps)
+    if approvals:
+        approvals.passed(str(wheels[0].name.version), [wheel.sha256 for wheel in wheels])
     rows = tuple((w.path.name, size_text(w.path.stat().st_size), w.origin.text) for w in wheels)
-    state = f"passed with {plural(len(waived), 'waiver')}" if waived else "whole and sound"
+    sound = "sound, and part of the release" if wanted.lacking else "whole and sound"
+    state = f"passed with {plural(len(waived), 'waiver')}" if waived else sound
     summary = f"{plural(len(wheels), 'wheel')} of {wheels[0].name.version}, {state}"
     return Verdict(True, summary, table=Table(("Wheel", "Size", "Origin"), rows))
 
@@ -235,7 +242,12 @@ def _waiver_json(name: str, reason: str, found: list[WheelFinding]) -> dict[str,
 
 
 def _write(
-    out: Path, wheels: list[_Wheel], waivers: list[object], since: str | None, deps: Path | None
+    out: Path,
+    wheels: list[_Wheel],
+    lacking: Sequence[str],
+    waivers: list[object],
+    since: str | None,
+    deps: Path | None,
 ) -> None:
     commits = {wheel.origin.commit for wheel in wheels}
     commit = commits.pop() if len(commits) == 1 else None
@@ -246,7 +258,9 @@ def _write(
         for w in wheels
     ]
     write_json(out / sbom.SBOM, sbom.bill_of_materials(listed, commit, deps))
-    write_atomically(out / approval.SUMS, "".join(f"{w.sha256}  {w.path.name}\n" for w in wheels))
+    write_atomically(
+        out / approval.SUMS, approval.sums_text({w.path.name: w.sha256 for w in wheels})
+    )
     entries = [
         {
             "file": wheel.path.name,
@@ -262,7 +276,9 @@ def _write(
         "version": str(wheels[0].name.version),
         "commit": commit,
         "wheels": entries,
+        "partial": bool(lacking),
+        "lacking": list(lacking),
         "previous": since,
         "waivers": waivers,
     }
-    write_json(out / MANIFEST, release)
+    write_json(out / approval.MANIFEST, release)

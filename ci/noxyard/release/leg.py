@@ -155,6 +155,7 @@ def _sign(plan: Plan, leg: Leg, cfg: Package, built: ort.Built, here: Needs) -> 
         after=[built.step],
         needs=here,
         remember=False,
+        publishes=True,
     )
 
 

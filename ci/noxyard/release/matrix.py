@@ -81,8 +81,13 @@ class Matrix:
             )
             if before != after
         ]
-        others = [leg.id for leg in _legs(replace(cfg, python=()), version) if leg not in legs]
+        others = [leg.id for leg in whole(cfg, version) if leg not in legs]
         return cls(tuple(legs), tuple(left_out), tuple(others))
+
+
+def whole(cfg: Package, version: str) -> list[Leg]:
+    """Every leg of the version. Only `package.targets` changes what that means."""
+    return _legs(replace(cfg, python=()), version)
 
 
 def _legs(cfg: Package, version: str) -> list[Leg]:

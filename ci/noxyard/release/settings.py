@@ -207,6 +207,8 @@ class Release(Settings, table="release"):
     """The findings to excuse: each one's name, and the reason."""
     approved: Path | None = None
     """The `release` artifact or `SHA256SUMS` that `publish` must match; by default, the last."""
+    partial: bool = False
+    """Let `publish` send less than the whole matrix."""
     trusted_publishing: bool = False
     """Upload with a short-lived token, minted from the GitHub Actions job's identity."""
     attestations: bool = False

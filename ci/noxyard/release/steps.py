@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,24 +10,19 @@ from pathlib import Path
 from packaging.version import Version
 
 from noxyard.errors import NoxyardError
-from noxyard.model.manifest import NAME, Manifest
 from noxyard.ort import checkout
-from noxyard.plan import OUT, Environment, Plan, Ref, Secret, Step, script
+from noxyard.plan import OUT, Environment, Plan, Ref, Secret, Step, Unkeyed, script
 from noxyard.release import approval, check, matrix, previous, sbom
-from noxyard.release.contents import NO_PYTHON
+from noxyard.release.findings import abridged
 from noxyard.release.settings import PYPI, Package, Release, is_version
 from noxyard.release.targets import Leg
 from noxyard.release.wheel import WheelRules
-from noxyard.release.wheel_name import common_version, find_wheels
+from noxyard.release.wheel_name import Name, common_version, find_wheels
 from noxyard.util.files import read_own_json
 
 TWINE = "twine==7.0.0"
 OWN_PYTHON = f"3.{sys.version_info.minor}"  # One that is sure to be installed.
 PASSWORD = {"TWINE_PASSWORD": Secret("TWINE_PASSWORD", optional=True)}
-# The one finding that release_check refuses and publish, given no approved release, lets pass.
-UNAPPROVED = {
-    NO_PYTHON.name: "No release was approved, and this wheel's contents cannot be checked."
-}
 
 
 class ReleaseSteps:
@@ -44,9 +40,72 @@ class ReleaseSteps:
             plan.note(f"This is not the whole release: {sentence}")
         self.folders = self._folders()
         self.wheels = {path.name: path for each in self.folders for path in find_wheels(each)}
+        self.lacking = self._lacking()
+        self.approvals = approval.Approvals(plan.inputs.workdir)
 
-    def check(
-        self, approved: Mapping[str, str] | None = None, tolerated: Mapping[str, str] | None = None
+    def approve(self) -> Step:
+        """The check that approves the wheels, or withdraws their approval."""
+        places = [self.plan.folder(folder) for folder in self.folders]
+        arguments = (Unkeyed(self.approvals), places, sorted(self.approvals.withdrawn()))
+        first = self.plan.call("suspend", approval.suspend, *arguments, remember=False)
+        if self.lacking:
+            self.plan.note(f"{self._partial()} publish will need release.partial=true.")
+        return self._check(None, self.approvals, first)
+
+    def check_against(self, approved: Mapping[str, str]) -> Step:
+        """The same check, which also wants exactly these digests, and approves nothing."""
+        return self._check(approved, None, None)
+
+    def approved(self) -> dict[str, str]:
+        """The digests of the wheels that may go up. Preflight fails if none may."""
+        plan, cfg = self.plan, self.cfg
+        version = common_version(self.wheels.values())
+        if self.lacking and cfg.partial:
+            plan.note(f"{self._partial()} release.partial allows that.")
+        elif self.lacking:
+            plan.lack(
+                self._partial(),
+                "Approve the whole release, with no package.legs, package.python or "
+                "package.enable_* that narrows it. To publish a part, set release.partial=true.",
+            )
+        dist = f" -- --set {shlex.quote(f'release.dist={cfg.dist}')}" if cfg.dist else ""
+        call = f"nox -s release_check{dist}"
+        if cfg.approved:
+            file: Path | None = approval.find_sums(cfg.approved)
+        else:
+            file = self.approvals.find(version, cfg.dist)
+        if file is None or approval.left_by_publish(file.parent):
+            plan.lack(
+                f"No release_check has approved {version or 'a release'}.",
+                f"Run {call}, or name its artifact `release` in release.approved.",
+            )
+            return {}
+        sums, withdrawn = approval.read_sums(file), self.approvals.withdrawn()
+        if failed := [name for name in sums if sums[name] in withdrawn]:
+            plan.lack(
+                f"The approval is withdrawn: the last release_check of "
+                f"{', '.join(abridged(failed))} did not pass.",
+                f"Fix what it found, and run {call}.",
+            )
+        plan.note(f"Only the files of {file} may go up.")
+        return sums
+
+    def _lacking(self) -> tuple[str, ...]:
+        """The wheels decide, since a waiver or another version's checkout can hide a gap too."""
+        if not (version := common_version(self.wheels.values())):
+            return ()
+        whole = matrix.whole(self.package, version)
+        present = {name.leg(whole) for name in map(Name.of, self.wheels) if name}
+        return tuple(leg.id for leg in whole if leg not in present)
+
+    def _partial(self) -> str:
+        return f"This is part of a release: it lacks {', '.join(abridged(self.lacking))}."
+
+    def _check(
+        self,
+        approved: Mapping[str, str] | None,
+        approvals: approval.Approvals | None,
+        after: Step | None,
     ) -> Step:
         plan, cfg, package = self.plan, self.cfg, self.package
         nightly = matrix.is_nightly(package, plan.facts)
@@ -60,27 +119,14 @@ class ReleaseSteps:
             dev=matrix.dev_number(number) if number else None,
             require_origin=cfg.require_origin,
             waivers=dict(cfg.waivers),
-            tolerated=tolerated or {},
             other_legs=self.matrix.others,
+            lacking=self.lacking,
             approved=approved,
         )
         places = [plan.folder(folder) for folder in self.folders]
-        changes = self._compare(places).out / previous.CHANGES if cfg.previous else None
-        arguments = (places, wanted, changes, self._deps())
-        return plan.call("check", check.check_release, *arguments, remember=False)
-
-    def approved_sums(self) -> Path | None:
-        """The SHA256SUMS that was named, else one of release_check's for these wheels' version."""
-        if self.cfg.approved:
-            return approval.find_sums(self.cfg.approved)
-        version = common_version(self.wheels.values())
-        beside = sorted(self.cfg.dist.rglob(check.MANIFEST)) if self.cfg.dist else []
-        for folder in (*(each.parent for each in beside), self.artifacts / "release"):
-            # publish leaves the same files, and approves nothing by that.
-            by_publish = (folder / NAME).exists() and Manifest.read(folder).session == "publish"
-            if read_own_json(folder / check.MANIFEST).get("version") == version and not by_publish:
-                return folder / approval.SUMS
-        return None
+        changes = self._compare(places, after).out / previous.CHANGES if cfg.previous else None
+        arguments = (places, wanted, changes, self._deps(), Unkeyed(approvals))
+        return plan.call("check", check.check_release, *arguments, remember=False, after=[after])
 
     def twine(self) -> Environment:
         return self.plan.environment("twine", OWN_PYTHON, [TWINE])
@@ -115,7 +161,7 @@ class ReleaseSteps:
         )
         return None
 
-    def _compare(self, places: list[Ref]) -> Step:
+    def _compare(self, places: list[Ref], after: Step | None) -> Step:
         plan, cfg = self.plan, self.cfg
         folder = cfg.previous.path
         version = common_version(find_wheels(folder)) if folder else str(cfg.previous)
@@ -126,12 +172,15 @@ class ReleaseSteps:
             )
         version = str(Version(version))
         legs = matrix.Matrix.select(self.package, plan.facts, version).legs
-        old = plan.folder(folder) if folder else self._outline(version, [*self.matrix.legs, *legs])
+        both = [*self.matrix.legs, *legs]
+        old = plan.folder(folder) if folder else self._outline(version, both, after)
         earlier = previous.EarlierRelease(version, legs, cfg.max_size_change_percent)
         arguments = (places, self.matrix.legs, old, earlier)
-        return plan.call("previous", previous.compare_releases, *arguments, remember=False)
+        return plan.call(
+            "previous", previous.compare_releases, *arguments, remember=False, after=[after]
+        )
 
-    def _outline(self, version: str, legs: list[Leg]) -> Ref:
+    def _outline(self, version: str, legs: list[Leg], after: Step | None) -> Ref:
         cfg = self.cfg
         index = cfg.simple_url if cfg.index_url or cfg.repository_url else PYPI
         where = ["--index-url", index, f"--repository-url={cfg.repository_url}"]
@@ -144,6 +193,8 @@ class ReleaseSteps:
             OUT / "wheels.json",
             env=PASSWORD,
             remember=False,
+            publishes=False,
+            after=[after],
         )
         return step.out / "wheels.json"
 

@@ -211,6 +211,7 @@ class _AzureJob:
                 ways.append(f"eq(variables['{job.or_if}'], '1')")
             if jobs.has_switch(workflow, job.or_if):
                 ways.append(_is_on(job.or_if))
+            ways += [f"eq('{given(name)}', '{text}')" for name, text in job.or_with.items()]
             parts.append(_joined("or", ways))
         return "" if parts == ["succeeded()"] else _joined("and", parts)
 

@@ -92,7 +92,7 @@ _BUILDERS: dict[str, str | Pool] = {
     "macos-arm64": "macos-15",
     "macos-x86_64": Pool(github=["macos-15-intel"], azure="macos-15"),
 }
-_INDEXES = ["https://upload.pypi.org/legacy/", "https://test.pypi.org/legacy/"]
+_PYPI, _TEST_PYPI = "https://upload.pypi.org/legacy/", "https://test.pypi.org/legacy/"
 _PACKAGING_PARAMETERS = [
     *(
         Parameter(toggle, f"Build the {wheels} wheels", True, setting=f"package.{toggle}")
@@ -116,7 +116,14 @@ _PUBLISHING_PARAMETERS = [
     Parameter("publish", "Publish the wheels, after an approval", False),
     # A menu, since the job's credentials go to this address.
     Parameter(
-        "index", "Where to publish", _INDEXES[0], setting="release.repository_url", choices=_INDEXES
+        "index",
+        "Where to publish; only TestPyPI, unless from a branch rel-* or a tag v*",
+        _PYPI,
+        setting="release.repository_url",
+        choices=[_PYPI, _TEST_PYPI],
+    ),
+    Parameter(
+        "partial", "Publish even if some wheels are turned off", False, setting="release.partial"
     ),
 ]
 _GATHERED: dict[str, bool | str] = {"release.dist": "{incoming}", "release.require_origin": True}
@@ -156,6 +163,9 @@ def _py_packaging(machines: Iterable[str], can_publish: bool) -> Workflow:
         profile="full",
         needs=["release_check"],
         only_if="publish",
+        only_on=["rel-*"],
+        only_on_tags=["v*"],
+        or_with={"index": _TEST_PYPI},
         approval="pypi",
         identity=True,
         takes=["wheel-*", "release"],

@@ -190,6 +190,14 @@ def _condition_faults(workflow: Workflow, job: Job) -> Iterator[str]:
                 yield f"has {ref!r} in `{field}`; only a last `*` is understood."
     if job.or_if and not ((job.only_on or job.only_on_tags) and _IDENTIFIER.fullmatch(job.or_if)):
         yield "needs `only_on` or `only_on_tags`, and a plain name in `or_if`."
+    texts = [each.name for each in workflow.parameters if jobs.kind(each) == "string"]
+    if job.or_with and not (job.only_on or job.only_on_tags):
+        yield "needs `only_on` or `only_on_tags` for its `or_with`."
+    if not isinstance(job.or_with, Mapping) or not all(
+        name in texts and isinstance(text, str) and "'" not in text
+        for name, text in job.or_with.items()
+    ):
+        yield "needs an `or_with` that maps text parameters to texts with no `'`."
     if job.only_if and not jobs.has_switch(workflow, job.only_if):
         yield f"has {job.only_if} in `only_if`, which is not a boolean parameter."
     if job.approval and job.legs:

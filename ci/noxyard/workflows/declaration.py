@@ -110,6 +110,8 @@ class Job:
     """Run only on these tags, or on `only_on`. A name may end in `*`, and `*` alone is any tag."""
     or_if: str = ""
     """Also run on any other ref when the CI variable of this name is 1, or this parameter true."""
+    or_with: Mapping[str, str] = field(default_factory=dict)
+    """Also run on any other ref when one of these text parameters has the value given here."""
     only_if: str = ""
     """Run only when the boolean parameter of this name is true."""
     needs: Sequence[str] = ()

@@ -126,6 +126,7 @@ class GithubJob:
                 ways.append(f"vars.{job.or_if} == '1'")
             if jobs.has_switch(workflow, job.or_if):
                 ways.append(f"inputs.{job.or_if}")
+            ways += [f"inputs.{name} == {quoted(text)}" for name, text in job.or_with.items()]
             parts.append(f"({' || '.join(ways)})")
         return expression(" && ".join(parts)) if parts else ""
 
