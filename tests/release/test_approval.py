@@ -265,17 +265,26 @@ def test_what_an_earlier_publish_left_is_no_approval(desk, publishes):
         assert "No release_check has approved" in refusal(desk, *options)
 
 
-@builtin("publish").extend
-def effects(plan, cfg):
-    """Says which steps publish, and runs none."""
+def name_what_publishes(plan):
+    """It fails preflight too, so no step runs."""
     plan.lack(f"Publishing: {[name for name, each in plan.steps.items() if each.publishes]}", "")
 
 
-def test_only_the_upload_publishes(desk, publishes):
-    assert (
-        "Publishing: ['upload']"
-        in desk.run(effects, "--set", "release.previous=1.20.0").record.error
-    )
+@builtin("publish").extend
+def effects(plan, cfg):
+    name_what_publishes(plan)
+
+
+@builtin("package").extend
+def package(plan, cfg):
+    name_what_publishes(plan)
+
+
+def test_the_steps_that_sign_or_upload_say_so(desk, publishes):
+    error = desk.run(effects, "--set", "release.previous=1.20.0").record.error
+    assert "Publishing: ['upload']" in error
+    error = desk.run(package, "--runner", "host", "--set", "package.sign=signer").record.error
+    assert "Publishing: ['linux_cpu_cp311:sign']" in error
 
 
 @pytest.mark.parametrize(

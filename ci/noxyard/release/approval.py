@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from noxyard.cache.ownership import make_areas
 from noxyard.errors import NoxyardError
 from noxyard.model.context import Context
 from noxyard.model.manifest import NAME, Manifest
@@ -20,7 +19,6 @@ from noxyard.util.files import read_own_json, read_text, sha256_file, write_atom
 
 SUMS = "SHA256SUMS"
 MANIFEST = "release-manifest.json"
-_AREA = "approvals"
 _FILES = (SUMS, SBOM, MANIFEST)  # A folder counts by its manifest, so that is copied last.
 _LINE = re.compile(r"(?P<digest>[0-9a-f]{64})\s+\*?(?P<file>.+)", re.IGNORECASE)
 _REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in release.approved."
@@ -43,7 +41,7 @@ class Approvals:
 
     @property
     def _kept(self) -> Path:
-        return self.workdir / _AREA
+        return self.workdir / "approvals"
 
     def find(self, version: str, dist: Path | None) -> Path | None:
         """The SHA256SUMS that approves this version: here, or else among the wheels."""
@@ -70,6 +68,11 @@ class Approvals:
             if any(s["name"] == "check" and s["status"] == "ran" for s in run.get("steps", ())):
                 return bool(run["status"] != "passed")
         return False
+
+    def create(self) -> None:
+        """Make the folder, hidden from git as the rest of the work folder is."""
+        if not self._kept.exists():
+            write_atomically(self._kept / ".gitignore", "*\n")
 
     def withdraw(self, digests: Iterable[str]) -> None:
         for digest in filter(None, digests):
@@ -98,7 +101,7 @@ def suspend(
 
     `withdrawn` is what was so before this run, part of which only a run's record says.
     """
-    make_areas(approvals.workdir, [_AREA], "--workdir")
+    approvals.create()
     approvals.withdraw(withdrawn)
     approvals.keep_newest()
     wheels = [wheel for folder in folders for wheel in find_wheels(folder)]

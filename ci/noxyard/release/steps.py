@@ -47,14 +47,14 @@ class ReleaseSteps:
         """The check that approves the wheels, or withdraws their approval."""
         places = [self.plan.folder(folder) for folder in self.folders]
         arguments = (Unkeyed(self.approvals), places, sorted(self.approvals.withdrawn()))
-        first = self.plan.call("suspend", approval.suspend, *arguments, remember=False)
+        self.plan.guard(self.plan.call("suspend", approval.suspend, *arguments, remember=False))
         if self.lacking:
             self.plan.note(f"{self._partial()} publish will need release.partial=true.")
-        return self._check(None, self.approvals, first)
+        return self._check(None, self.approvals)
 
     def check_against(self, approved: Mapping[str, str]) -> Step:
         """The same check, which also wants exactly these digests, and approves nothing."""
-        return self._check(approved, None, None)
+        return self._check(approved, None)
 
     def approved(self) -> dict[str, str]:
         """The digests of the wheels that may go up. Preflight fails if none may."""
@@ -102,10 +102,7 @@ class ReleaseSteps:
         return f"This is part of a release: it lacks {', '.join(abridged(self.lacking))}."
 
     def _check(
-        self,
-        approved: Mapping[str, str] | None,
-        approvals: approval.Approvals | None,
-        after: Step | None,
+        self, approved: Mapping[str, str] | None, approvals: approval.Approvals | None
     ) -> Step:
         plan, cfg, package = self.plan, self.cfg, self.package
         nightly = matrix.is_nightly(package, plan.facts)
@@ -124,9 +121,9 @@ class ReleaseSteps:
             approved=approved,
         )
         places = [plan.folder(folder) for folder in self.folders]
-        changes = self._compare(places, after).out / previous.CHANGES if cfg.previous else None
+        changes = self._compare(places).out / previous.CHANGES if cfg.previous else None
         arguments = (places, wanted, changes, self._deps(), Unkeyed(approvals))
-        return plan.call("check", check.check_release, *arguments, remember=False, after=[after])
+        return plan.call("check", check.check_release, *arguments, remember=False)
 
     def twine(self) -> Environment:
         return self.plan.environment("twine", OWN_PYTHON, [TWINE])
@@ -161,7 +158,7 @@ class ReleaseSteps:
         )
         return None
 
-    def _compare(self, places: list[Ref], after: Step | None) -> Step:
+    def _compare(self, places: list[Ref]) -> Step:
         plan, cfg = self.plan, self.cfg
         folder = cfg.previous.path
         version = common_version(find_wheels(folder)) if folder else str(cfg.previous)
@@ -172,15 +169,12 @@ class ReleaseSteps:
             )
         version = str(Version(version))
         legs = matrix.Matrix.select(self.package, plan.facts, version).legs
-        both = [*self.matrix.legs, *legs]
-        old = plan.folder(folder) if folder else self._outline(version, both, after)
+        old = plan.folder(folder) if folder else self._outline(version, [*self.matrix.legs, *legs])
         earlier = previous.EarlierRelease(version, legs, cfg.max_size_change_percent)
         arguments = (places, self.matrix.legs, old, earlier)
-        return plan.call(
-            "previous", previous.compare_releases, *arguments, remember=False, after=[after]
-        )
+        return plan.call("previous", previous.compare_releases, *arguments, remember=False)
 
-    def _outline(self, version: str, legs: list[Leg], after: Step | None) -> Ref:
+    def _outline(self, version: str, legs: list[Leg]) -> Ref:
         cfg = self.cfg
         index = cfg.simple_url if cfg.index_url or cfg.repository_url else PYPI
         where = ["--index-url", index, f"--repository-url={cfg.repository_url}"]
@@ -194,7 +188,6 @@ class ReleaseSteps:
             env=PASSWORD,
             remember=False,
             publishes=False,
-            after=[after],
         )
         return step.out / "wheels.json"
 
