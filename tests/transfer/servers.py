@@ -49,6 +49,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def through(monkeypatch, proxy):
+    """Send every plain HTTP request to `proxy`, which can then play any host."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.setenv(name, proxy)
+
+
 @contextlib.contextmanager
 def serving(body, tls=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -8,12 +8,13 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from noxyard.errors import Cancelled, NoxyardError
 from noxyard.pipelines.whisper import whisper
 from noxyard.transfer import hub
 from tests.ort.planning import plan_of
+from tests.transfer.servers import through
 
 COMMIT = hashlib.sha1(b"a commit of the test hub").hexdigest()
 FILES = {
@@ -22,6 +23,7 @@ FILES = {
     "pytorch_model.bin": b"the same again",
     "README.md": b"words",
 }
+ACCESS = {"private": False, "gated": False}
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -42,7 +44,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             files = [
                 {"rfilename": name} for name in (["README.md"] if "/empty/" in path else FILES)
             ]
-            body = json.dumps({"id": "x", "sha": COMMIT, "siblings": files}).encode()
+            body = json.dumps({"id": "x", "sha": COMMIT, "siblings": files, **ACCESS}).encode()
         elif "/gated/" in path and self.headers["Authorization"] != "Bearer granted":
             status, code = 401, "GatedRepo"
         else:
@@ -66,7 +68,7 @@ class Step:
     def log(self, line):
         self.lines.append(line)
 
-    warn = log
+    warn = keep_private = log
 
     def progress(self, done, total, unit):
         self.bytes.append((done, total))
@@ -188,6 +190,23 @@ def test_a_branch_is_pinned_in_the_lock_on_first_use(asked, tmp_path):
     assert not [path for path in asked if "main" in path]
     pin[2].write_text(pin[2].read_text().replace(COMMIT, "0" * 40))
     assert "does not have this revision" in recheck(step.out / ".revision", *pin)
+
+
+def test_the_token_stays_off_plain_http_to_another_host(asked, tmp_path, monkeypatch):
+    proxy, url = constants.ENDPOINT, "http://hub.example.invalid"
+    through(monkeypatch, proxy)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(proxy, url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    close_session()  # A session reads the proxy's variables once.
+    try:
+        with pytest.raises(NoxyardError, match=r"hub's token would travel.*HF_ENDPOINT"):
+            hub.download(Step(), "team/model", "main", tmp_path / "out")
+        assert not asked
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        assert hub.download(Step(), "team/model", "main", tmp_path / "out") == COMMIT
+    finally:
+        close_session()
 
 
 def test_a_download_can_be_stopped(asked, tmp_path):

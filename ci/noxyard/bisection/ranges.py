@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from noxyard.bisection.history import Ancestry
 from noxyard.errors import NoxyardError
 from noxyard.ort.wheel import published
+from noxyard.transfer.credentials import guarded_session
 from noxyard.transfer.download import Downloads
 from noxyard.transfer.git import Git, GitError
 from noxyard.transfer.lockfile import shown
@@ -104,10 +105,8 @@ def _read(page: str, options: Downloads) -> str:
         files = [each for each in (folder, folder / "index.html") if each.is_file()]
         names = [each.name for each in folder.glob("*")]
         return "\n".join([*names, *(each.read_text("utf-8", "replace") for each in files)])
-    import requests
-
     try:
-        response = requests.get(
+        response = guarded_session(page).get(
             page,
             proxies={"http": options.proxy, "https": options.proxy} if options.proxy else None,
             verify=str(options.ca_bundle or os.environ.get("SSL_CERT_FILE", "")) or True,

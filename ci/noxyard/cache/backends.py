@@ -13,7 +13,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, Protocol, cast
 
+from noxyard.cache.credentials import TOKEN
 from noxyard.errors import NoxyardError
+from noxyard.transfer.credentials import guarded_session, login_of, refuse_exposure
 from noxyard.transfer.lockfile import is_remote, shown, split_url
 from noxyard.util.files import MIB, move, read_own_json
 from noxyard.util.urls import file_url_path
@@ -31,6 +33,9 @@ class Refused(Exception):
 
 
 class Backend(Protocol):
+    url: str
+    """Where requests go. A folder has none."""
+
     def get(self, name: str) -> AbstractContextManager[IO[bytes] | None]:
         """The file as a stream; None when there is none."""
 
@@ -52,6 +57,8 @@ def backend_for(remote: str, token: str) -> Backend:
 
 
 class Folder:
+    url = ""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -111,10 +118,9 @@ class WebServer:
     """Any server that takes GET and PUT. A login comes from the URL, `.netrc` or a token."""
 
     def __init__(self, url: str, token: str) -> None:
-        import requests
-
-        self._url = split_url(url)
-        self._session = requests.Session()
+        refuse_exposure(url, TOKEN if token else login_of(url))
+        self.url, self._parts = url, split_url(url)
+        self._session = guarded_session(url, TOKEN if token else "")
         self._session.headers["Accept-Encoding"] = "identity"
         if token:
             self._session.auth = lambda request: _with_token(request, token)
@@ -135,7 +141,7 @@ class WebServer:
         import requests
         import urllib3
 
-        url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{name}").geturl()
+        url = self._parts._replace(path=f"{self._parts.path.rstrip('/')}/{name}").geturl()
         try:
             with self._session.request(method, url, **options) as response:
                 status = response.status_code
@@ -144,6 +150,8 @@ class WebServer:
                 yield response
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise Unreachable(type(error).__name__) from None  # Its text would quote the URL.
+        except NoxyardError as error:  # A redirect led to where no credential may go.
+            raise Refused(error.message.rstrip(".")) from None
 
 
 class Bucket:
@@ -157,21 +165,28 @@ class Bucket:
             raise NoxyardError("An s3:// cache needs boto3.", remedy) from None
         from botocore import UNSIGNED
         from botocore.config import Config
+        from botocore.credentials import RefreshableCredentials
 
         self._bucket, _, prefix = url[len("s3://") :].partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
         with self._errors():
             session = boto3.Session()
+            keys = session.get_credentials()
             config = Config(
                 connect_timeout=CONNECT_S,
                 retries={"total_max_attempts": 1},
                 request_checksum_calculation="when_required",  # Not every server knows the others.
-                signature_version=None if session.get_credentials() else UNSIGNED,
+                signature_version=None if keys else UNSIGNED,
             )
             self._reader, self._writer = (
                 session.client("s3", config=config.merge(Config(read_timeout=seconds)))
                 for seconds in (READ_S, UPLOAD_S)
             )
+        self.url: str = self._reader.meta.endpoint_url
+        # A key only signs requests, but a session token is sent as it is. A role always has one,
+        # and asking for it would already fetch it.
+        if isinstance(keys, RefreshableCredentials) or (keys and keys.token):
+            refuse_exposure(self.url, "the AWS session token")
 
     @contextlib.contextmanager
     def get(self, name: str) -> Iterator[IO[bytes] | None]:

@@ -19,6 +19,7 @@ from noxyard.cache.remote import RemoteStore
 from noxyard.cache.store import CacheEntry
 from noxyard.config.settings import CacheSettings
 from noxyard.errors import Cancelled, NoxyardError
+from noxyard.transfer.credentials import exposed_to
 from noxyard.transfer.lockfile import shown
 from noxyard.util.cancel import CancelToken, Task
 from noxyard.util.files import GIB, read_own_json
@@ -55,6 +56,12 @@ class SharedCache:
             raise NoxyardError(
                 f"The shared cache {self.name} cannot be set up: {error}.", "Check its credentials."
             ) from None
+        if not cfg.public_key and (host := exposed_to(backend.url)):
+            warn(
+                f"The shared cache {self.name} is unsigned and reached over plain HTTP, so anybody "
+                f"on the way to {host} can forge its results. "
+                "Use https://, or set cache.public_key."
+            )
         if isinstance(backend, Folder) and self.pushing:
             with contextlib.suppress(OSError):  # The first push will say so.
                 backend.path.mkdir(parents=True, exist_ok=True)
@@ -98,6 +105,10 @@ class SharedCache:
                 f"The shared cache {self.name} refused a push: {error}. "
                 "Give credentials that may write there, or turn cache.push off."
             )
+
+    def hold_back(self, reason: str) -> None:
+        """Say why something is not pushed. A run shows the same warning only once."""
+        self._warn(f"Kept out of the shared cache, with all that is made from it: {reason}.")
 
     def close(self) -> dict[str, Any]:
         """Returns what the run's record says of the cache."""

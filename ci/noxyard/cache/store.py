@@ -49,9 +49,14 @@ class CacheEntry:
     """The output's files that the step's `recheck` reads, in Base64, so that it needs no fetch."""
     fetched: bool = True
     """False while the output is only in the shared cache."""
+    private: str = ""
+    """Why the output, and all that is made from it, stays out of the shared cache."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self), "verdict": self.verdict and self.verdict.to_json()}
+        data = {"format": FORMAT, **vars(self), "verdict": self.verdict and self.verdict.to_json()}
+        if not self.private:  # Every release can then read what is shared.
+            del data["private"]
+        return data
 
     @classmethod
     def from_json(cls, data: Any) -> CacheEntry | None:

@@ -142,6 +142,7 @@ class Attempts:
                 "seconds": round(seconds, 3),
             },
             size=measure(out)[0],
+            private=execution.private,
         )
 
     def _commit(
@@ -166,9 +167,7 @@ class Attempts:
         if unchanged and step.remember:
             self.results.store(step).put(step.slot, entry)
             self.options.call.passed.add((step.name, entry.key))
-            # What was made from a failed step's leavings, or a stale output, is for this run alone.
-            if all(self.results[name].current for name in step.uses):
-                self.outputs.push(step, entry)
+            self.outputs.push(step, entry)
         self.history.add_pass(step.name, entry)
         self.results[step.name] = self.results.of_entry(step, entry, current=unchanged)
 

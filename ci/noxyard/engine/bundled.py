@@ -60,7 +60,8 @@ def keep_download(execution: Execution, step: str) -> None:
             files.append(bundle.put(folder / each, f"downloads/{name}/{each}"))
     verdict = entry and entry.verdict and entry.verdict.summary
     holds = execution.active.options.call.secrets.mask(results.plan[step].fetches)
-    bundle.add(name, files, holds=holds, verdict=verdict)
+    private = entry.private if entry else ""
+    bundle.add(name, files, holds=holds, verdict=verdict, private=private)
 
 
 def restore_download(execution: Execution) -> Verdict | None:
@@ -69,6 +70,9 @@ def restore_download(execution: Execution) -> Verdict | None:
     entry, bundle = _needed(execution, name, paths.step.fetches), bundle_of(execution)
     bundle.unpack(entry["files"], f"downloads/{name}", execution.out)
     execution.log(f"Took {paths.step.fetches} from {bundle.folder}.")
+    unknown = f"{paths.step.fetches}, since its bundle does not say that it is public"
+    if reason := entry.get("private", unknown):
+        execution.keep_private(str(reason))
     if recheck := paths.step.recheck:
         if recheck.function(*paths.values(recheck.args)):  # As the first download would have.
             lockfile.adopt(inputs.root / lockfile.NAME, bundle.folder / lockfile.NAME)

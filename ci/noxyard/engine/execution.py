@@ -98,6 +98,7 @@ class Execution:
     output: StepLog
     warnings: list[str] = field(default_factory=list)
     exit_code: int = 0
+    private: str = ""
 
     @property
     def out(self) -> Path:
@@ -113,6 +114,9 @@ class Execution:
     def warn(self, text: str) -> None:
         self.warnings.append(self.active.options.call.secrets.mask(text))
         self.active.options.listener.warning(self.warnings[-1])
+
+    def keep_private(self, reason: str) -> None:
+        self.private = self.active.options.call.secrets.mask(reason) or self.paths.step.name
 
     def progress(self, done: int, total: int | None, unit: Unit = "items") -> None:
         self.cancel.check()

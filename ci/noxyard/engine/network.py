@@ -13,6 +13,7 @@ from noxyard.plan import Plan
 from noxyard.runners import indexes as index_settings
 from noxyard.runners import pip_settings
 from noxyard.runners.indexes import Indexes
+from noxyard.transfer.credentials import refuse_exposure
 from noxyard.util import shipped
 
 _BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
@@ -41,6 +42,10 @@ def container_variables(plan: Plan, mounts: Mounts) -> dict[str, str]:
         mounts.add(logins.resolve(), "/noxyard/netrc")
         variables["NETRC"] = "/noxyard/netrc"
     indexes, pip = Indexes.for_plan(plan), pip_settings.current()
+    if not plan.inputs.offline:
+        indexes.refuse_exposed_logins()
+        if variables.get("HF_TOKEN") and not variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+            refuse_exposure(variables.get("HF_ENDPOINT", ""), "HF_TOKEN")
     seen = _sources(indexes, mounts)
     for_pip = {
         **{name: pip.get(name) for name in _PIP_AS_IT_IS},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from noxyard.config.settings import CacheSettings, Location, absolute
 from noxyard.engine.actions import action_of
 from noxyard.engine.inputs import InputFiles
 from noxyard.engine.options import RunOptions
-from noxyard.engine.results import Results
+from noxyard.engine.results import Result, Results
 from noxyard.model import ci_variables
 from noxyard.plan import Plan, Step
 from noxyard.plan.refs import Ref, stand_ins
@@ -115,10 +115,31 @@ class Outputs:
         """Share a result that was made here. One that was fetched is not ours to sign."""
         if not (self.shared and self.shared.pushing and self.may_share(step)) or entry.archive:
             return
+        # The plan is asked each time, so an entry is held back whichever run or release made it.
+        sources = self.results.made_from(step)
+        results = {each.name: self.results.get(each.name) for each in sources}
+        results[step.name] = self.results.of_entry(step, entry)
+        if reasons := [why for each in sources for why in self._private(each, results[each.name])]:
+            for reason in reasons:
+                self.shared.hold_back(reason)
+            return
+        # Nothing says what a stale output, or a failed step's leavings, were made from.
+        if not all(result and result.current for result in results.values()):
+            return
         if not (if_missing and self.shared.look_up(entry.key, step.name)):
             folder = self.results.folder(step, entry.attempt)
             small = dataclasses.replace(entry, rechecked=_rechecked(step, folder))
             self.shared.push(small, folder, step.name, lambda: self.damage(step, entry))
+
+    def _private(self, step: Step, result: Result | None) -> Iterator[str]:
+        """Why the step's own output or inputs are not for everybody who reads the shared cache."""
+        if result and result.entry and result.entry.private:
+            yield result.entry.private
+        inputs = [ref.root.path for ref in step.refs if ref.root.kind == "input" and ref.root.path]
+        for private, reason in self.results.plan.private_inputs.items():
+            path = private.absolute()
+            if any(each.is_relative_to(path) or path.is_relative_to(each) for each in inputs):
+                yield reason
 
 
 def rechecked_names(step: Step) -> list[str]:

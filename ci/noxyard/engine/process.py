@@ -137,6 +137,8 @@ class _Process:
         named = [file for flag, file in pairwise(self.argv) if flag in flags]
         files = [Path(on_host(self.step.cwd or TMP), on_host(file)) for file in named]
         indexes = indexes or Indexes.for_plan(self.plan).and_those_of(files)
+        if not self.plan.inputs.offline:
+            indexes.refuse_exposed_logins()
         self.hidden |= network.uv_variables(indexes, self.mounts)
         self.unset += dropped_variables()
         self.env |= network.uv_settings_file(indexes, self.mounts)

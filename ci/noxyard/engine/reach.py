@@ -12,7 +12,7 @@ from noxyard.plan import Plan
 from noxyard.plan.refs import UV
 from noxyard.plan.steps import Install, MakeImage
 from noxyard.runners import indexes
-from noxyard.transfer.lockfile import is_remote
+from noxyard.transfer.lockfile import is_remote, shown
 from noxyard.util.cancel import CancelToken, Task
 
 _REMEDY = "Connect this machine, or bring what it needs with --prefetch and --offline."
@@ -61,7 +61,13 @@ def _answers(url: str, settings: dict[str, str]) -> bool:
     proxy, bundle = settings.get("HTTPS_PROXY"), network.ca_bundle()
     proxies = {"http": proxy, "https": proxy} if proxy else None
     try:
-        requests.head(url, timeout=5, proxies=proxies, verify=str(bundle) if bundle else True)
+        requests.head(
+            shown(url),
+            auth=lambda request: request,  # A refusal will do, so no login is sent.
+            timeout=5,
+            proxies=proxies,
+            verify=str(bundle) if bundle else True,
+        )
     except requests.exceptions.SSLError:
         return True
     except (requests.RequestException, ValueError):

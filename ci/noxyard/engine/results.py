@@ -54,7 +54,11 @@ class Results(dict[str, Result]):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._users: dict[Path, list[Step]] = {}
+        self._writers: dict[Path, list[Step]] = {}
         for step in plan.ordered():
+            for root in {ref.root for ref in step.refs}:
+                if root.kind in ("folder", "checkout") and root.writable and root.path:
+                    self._writers.setdefault(root.path, []).append(step)
             for state in step.states:
                 self._users.setdefault(state, []).append(step)
 
@@ -62,6 +66,24 @@ class Results(dict[str, Result]):
         """The steps that work in this one's kept folders before it."""
         earlier = (takewhile(lambda e: e.name != step.name, self._users[s]) for s in step.states)
         return list({each.name: each for steps in earlier for each in steps}.values())
+
+    def made_from(self, step: Step) -> list[Step]:
+        """The step, and every step whose work may have reached it, however indirectly."""
+        found, waiting = {step.name: step}, [step]
+        while waiting:
+            each = waiting.pop()
+            paths = [ref.root.path for ref in each.refs if ref.root.path]
+            folders = [at for at in self._writers if any(it.is_relative_to(at) for it in paths)]
+            beside = [other for folder in folders for other in self._writers[folder]]
+            for source in (
+                *(self.plan[name] for name in each.uses),
+                *self.before_in_state(each),
+                *(other for other in beside if other.name in self),
+            ):
+                if source.name not in found:
+                    found[source.name] = source
+                    waiting.append(source)
+        return list(found.values())
 
     def lineage(self, step: Step) -> str:
         """What stands for a step's work in its kept folders, in later steps' keys."""

@@ -26,6 +26,9 @@ class Context(Protocol):
     def warn(self, text: str) -> None:
         """Show a warning, now and in the summary. It does not fail the step."""
 
+    def keep_private(self, reason: str) -> None:
+        """Keep the output, and all that later steps make from it, out of the shared cache."""
+
     def progress(self, done: int, total: int | None, unit: Unit = "items") -> None:
         """Move the progress bar. Raises `Cancelled` once the step should stop."""
 

@@ -17,9 +17,10 @@ def download(
     ctx: Context, url: str | Path, name: str, sha256: str | None, lock: Path, options: Downloads
 ) -> None:
     from noxyard.transfer.download import fetch
-    from noxyard.transfer.lockfile import known_sha256
+    from noxyard.transfer.lockfile import known_sha256, shown
 
-    fetch(ctx, str(url), name, sha256, lock, options)
+    if fetch(ctx, str(url), name, sha256, lock, options):
+        ctx.keep_private(f"{shown(str(url))}, which was downloaded with a login")
     if not sha256 and isinstance(url, str):
         (ctx.out / LOCKED).write_text(known_sha256(lock, url) or "")
 

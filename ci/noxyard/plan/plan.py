@@ -75,6 +75,8 @@ class Plan(StepGraph):
         self.cache_folders: set[Path] = set()
         self.use_shared_cache = True
         """False keeps every result of this plan out of `cache.remote`, and takes none from it."""
+        self.private_inputs: dict[Path, str] = {}
+        """Files and folders from which nothing is made for `cache.remote`, each with the reason."""
 
     # What a plan reads and says.
 

@@ -18,6 +18,7 @@ from noxyard.config.settings import Location, Packages, absolute
 from noxyard.errors import NoxyardError
 from noxyard.plan import Plan
 from noxyard.runners import pip_settings, requirements
+from noxyard.transfer.credentials import login_of, refuse_exposure
 from noxyard.transfer.lockfile import entry_name
 from noxyard.util.files import parse_toml, read_text
 from noxyard.util.urls import file_url_path
@@ -117,6 +118,17 @@ class Indexes:
         every = (*self.first, self.default or PYPI, *self.extra)
         return [] if self.no_index else [re.sub(r"^[\w.-]+=", "", each) for each in every]
 
+    def refuse_exposed_logins(self) -> None:
+        proxy = transport().get("HTTP_PROXY")
+        indexes = () if self.no_index else (*self.first, self.default, *self.extra)
+        for each in (*indexes, *self.find_links):
+            if found := re.fullmatch(r"(?:([\w.-]+)=)?(http://.*)", each, re.IGNORECASE):
+                name, url = re.sub(r"\W", "_", found[1] or "").upper(), found[2]
+                variables = (f"UV_INDEX_{name}_{part}" for part in ("PASSWORD", "USERNAME"))
+                login = next(filter(os.environ.get, variables), "") or login_of(url)
+                direct = not proxy or _bypasses_proxy(url)
+                refuse_exposure(url, login, None if direct else {"http": str(proxy)})
+
     def folders(self) -> list[Path]:
         indexes = [path for each in self.urls if (path := local(each))]
         # A mirror on disk has its pages in one folder, and the wheels in another beside it.
@@ -201,6 +213,12 @@ def transport() -> dict[str, str]:
     if proxy := pip.get("proxy"):
         variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy)
     return variables
+
+
+def _bypasses_proxy(url: str) -> bool:
+    from requests.utils import should_bypass_proxies
+
+    return bool(should_bypass_proxies(url, None))
 
 
 def _spelled(index: Mapping[str, Any]) -> str:

@@ -39,8 +39,11 @@ class Downloads(Settings, table="downloads"):
 
 def fetch(
     ctx: Context, url: str, name: str, sha256: str | None, lock_file: Path, options: Downloads
-) -> None:
-    """Leave the file at `url` (http, https, file or a path), verified, at `ctx.out / name`."""
+) -> bool:
+    """Leave the file at `url` (http, https, file or a path), verified, at `ctx.out / name`.
+
+    Returns whether it was asked for with a login or a token.
+    """
     if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
         raise NoxyardError(f"{name!r} is not a file name.", f"Name the file from {shown(url)}.")
     if sha256 and not lockfile.SHA256.fullmatch(sha256):
@@ -58,10 +61,10 @@ def fetch(
     partial = ctx.out / f".{name}.partial"
     try:
         if remote:
-            found = _download(ctx, url, name, partial, options, expected)
+            found, with_login = _download(ctx, url, name, partial, options, expected)
         else:
             with partial.open("wb") as file:
-                found = _copy(ctx, _local_path(url), file)
+                found, with_login = _copy(ctx, _local_path(url), file), False
         if remote and not expected:
             expected = _record(ctx, lock_file, url, found)
         if expected and found != expected:
@@ -78,12 +81,16 @@ def fetch(
     finally:
         partial.unlink(missing_ok=True)
     ctx.log(f"{name}: {size_text((ctx.out / name).stat().st_size)}, SHA-256 {found}")
+    return with_login
 
 
 def _download(
     ctx: Context, url: str, name: str, partial: Path, options: Downloads, expected: str | None
-) -> str:
-    """The file's SHA-256. One that is not the expected has come twice alike, with a marked end."""
+) -> tuple[str, bool]:
+    """The file's SHA-256, and whether a login was used.
+
+    A file that is not the expected one has come twice alike, with a marked end.
+    """
     seen: list[str] = []
     for afresh in (False, True):
         with partial.open("wb") as file:
@@ -93,7 +100,7 @@ def _download(
         if download.packed and found != expected and (expected or not name.endswith("gz")):
             found = _unpack(ctx, partial) or found
         if expected in (None, found):
-            return found
+            return found, download.with_login
         seen.append(found)
         ctx.log(f"Its SHA-256 is {found}, which is not the expected one.")
     if seen[0] != seen[1] or not download.end_is_marked:
@@ -102,7 +109,7 @@ def _download(
             f"{shown(url)} does not have the expected SHA-256, {expected}. It came {how}.",
             "Check the network and any proxy, and try again.",
         )
-    return found
+    return found, download.with_login
 
 
 def _unpack(ctx: Context, file: Path) -> str | None:

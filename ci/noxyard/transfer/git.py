@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from noxyard.errors import NoxyardError
+from noxyard.transfer.credentials import exposed_to, login_of, refuse_exposure
 from noxyard.util.files import read_own_json, remove_tree, write_json
 
 _TOKEN_VARIABLE = "GIT_TOKEN_FROM_NOXYARD"
@@ -53,6 +55,19 @@ class Git:
     url: str = ""
     token: str | None = field(default=None, repr=False)
 
+    def __post_init__(self) -> None:
+        if self.url.lower().startswith("http://"):
+            credential = "the token" if (self.token or "").strip() else login_of(self.url)
+            refuse_exposure(self.url, credential, self._proxies)
+
+    @functools.cached_property
+    def _proxies(self) -> dict[str, str] | None:
+        """git's own setting, which outranks the user's variables."""
+        try:
+            return {"http": Git(Path(os.sep))("config", "--get-urlmatch", "http.proxy", self.url)}
+        except GitError:
+            return None
+
     def __call__(self, *arguments: str, stdin: str = "") -> str:
         """Run one git command and return its output."""
         env = {name: value for name, value in os.environ.items() if not _LOCATIONS.fullmatch(name)}
@@ -66,6 +81,10 @@ class Git:
             # The empty value drops the user's own helpers, which would store the token.
             helper = f"credential.{origin[1]}{origin[2]}.helper"
             config += [f"{helper}=", f"{helper}={_HELPER}"]
+        plain = self.url.lower().startswith("http://")
+        exposed = plain and bool(exposed_to(self.url, self._proxies))
+        if exposed:
+            config.append("credential.helper=")  # The user's stored logins stay here too.
         try:
             done = subprocess.run(
                 ["git", *(word for each in config for word in ("-c", each)), *arguments],
@@ -86,14 +105,16 @@ class Git:
             lines = [line.strip() for line in said.splitlines() if not line.startswith("hint:")]
             said = " ".join(filter(None, lines[-6:])).rstrip(".")
             where = f" for {self.url}" if self.url else ""
-            raise GitError(f"git {arguments[0]} failed{where}: {said}.", _remedy(said))
+            raise GitError(f"git {arguments[0]} failed{where}: {said}.", _remedy(said, exposed))
         return os.fsdecode(done.stdout).rstrip("\n")
 
 
-def _remedy(said: str) -> str:
+def _remedy(said: str, exposed: bool) -> str:
     if re.search(r"find remote ref|not our ref|unadvertised object", said):
         return "Name a branch, a tag or a full commit id that the repository has."
     if re.search(r"Authentication|could not read (Username|Password)|error: 40[13]|denied", said):
+        if exposed:
+            return "Use an https:// or ssh address: no login is sent over plain HTTP."
         return "Give a token or key that has access to the repository."
     return "Check the repository's address and the network, then try again."
 

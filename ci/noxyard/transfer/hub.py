@@ -12,6 +12,7 @@ from typing import Any
 
 from noxyard.errors import Cancelled, NoxyardError
 from noxyard.model.context import Context
+from noxyard.transfer.credentials import refuse_exposure
 from noxyard.util.files import MIB, read_own_json, size_text, write_json
 from noxyard.util.loggers import silence_libraries
 
@@ -47,11 +48,15 @@ def needed(names: Iterable[str], patterns: Sequence[str] = ()) -> list[str]:
 def download(
     ctx: Context, model_id: str, revision: str, into: Path, patterns: Sequence[str] = ()
 ) -> str:
-    """Put the model's files in `into`, and return the commit that `revision` stands for."""
+    """Put the model's files in `into`, and return the commit that `revision` stands for.
+
+    The step's output is kept private, unless the hub is known to give the model to anybody.
+    """
     with _explained(model_id, revision):
         from huggingface_hub import hf_hub_download
 
-        commit, names = _listing(ctx, model_id, revision, patterns)
+        _guard_client()
+        commit, names, private = _listing(ctx, model_id, revision, patterns)
         names = [name for name in names if not {"/", ".."} & set(PurePosixPath(name).parts)]
         files = needed(names, patterns)
         if not (files if patterns else any(_WEIGHTS.fullmatch(Path(f).name) for f in files)):
@@ -65,11 +70,36 @@ def download(
                     f"{model_id} lacks {name}, which its index names, at {commit[:12]}.",
                     "If the hub did not answer, try again; or else choose another revision.",
                 )
+            _guard_client()
             cached = hf_hub_download(model_id, name, revision=commit, tqdm_class=_bar(ctx))
             _copy(ctx, Path(cached), into / name)
             files += [each for each in _shards(name, into / name) if each not in files]
+    if private:
+        ctx.keep_private(f"the model {model_id}, {private}")
     ctx.log(f"{model_id} at {commit}")
     return commit
+
+
+def _guard_client() -> None:
+    """Have the client check each request. After a broken connection it starts a new session."""
+    from huggingface_hub import get_session
+
+    hooks = get_session().event_hooks["request"]
+    if _check_request not in hooks:
+        hooks.insert(0, _check_request)
+
+
+def _check_request(request: Any) -> None:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE or "Authorization" not in request.headers:
+        return
+    bearer = request.headers["Authorization"].startswith("Bearer")
+    try:
+        refuse_exposure(str(request.url), "the hub's token" if bearer else "the URL's login")
+    except NoxyardError as error:
+        remedy = "Give HF_ENDPOINT an https:// address, or set HF_HUB_DISABLE_IMPLICIT_TOKEN=1."
+        raise NoxyardError(error.message, remedy) from None
 
 
 def _shards(name: str, file: Path) -> list[str]:
@@ -92,22 +122,27 @@ def _copy(ctx: Context, source: Path, target: Path) -> None:
 
 def _listing(
     ctx: Context, model_id: str, revision: str, patterns: Sequence[str]
-) -> tuple[str, list[str]]:
-    """The commit and its files. The hub's cache cannot tell which it lacks, so they are noted."""
+) -> tuple[str, list[str], str]:
+    """The commit, its files, and why they are private, if they are.
+
+    The hub's cache cannot tell which files it lacks, nor who may have them, so both are noted.
+    """
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         info = HfApi().model_info(model_id, revision=revision, timeout=60)
-    except (RepositoryNotFoundError, RevisionNotFoundError):
+    except (RepositoryNotFoundError, RevisionNotFoundError, NoxyardError):
         raise
     except Exception:
         # Offline, by choice or not. The hub's cache may have the model all the same.
         if not (folder := _snapshot(model_id, revision)):
             raise
-        if noted := read_own_json(_note(folder.name)).get("files"):
+        note = read_own_json(_note(folder.name))
+        unknown = "since the hub could not be asked whether it is public"
+        if noted := note.get("files"):
             ctx.log(f"The hub did not answer; taking {model_id} from its cache.")
-            return folder.name, list(noted)
+            return folder.name, list(noted), "" if note.get("public") == model_id else unknown
         names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
         if not _looks_whole(folder, names, patterns):
             raise
@@ -115,11 +150,28 @@ def _listing(
             f"The hub did not answer, so {model_id} came from its cache, which may lack some of "
             "its files. Pass --force once the hub answers."
         )
-        return folder.name, names
+        return folder.name, names, unknown
     names = [file.rfilename for file in info.siblings or ()]
+    private = _why_private(model_id, info, needed(names, patterns))
     with suppress(OSError):
-        write_json(_note(str(info.sha)), {"files": names})
-    return str(info.sha), names
+        write_json(_note(str(info.sha)), {"files": names, "public": None if private else model_id})
+    return str(info.sha), names, private
+
+
+def _why_private(model_id: str, info: Any, files: Sequence[str]) -> str:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    if info.gated or info.private:
+        return f"which is {'gated' if info.gated else 'private'}"
+    if info.gated is False and info.private is False:
+        return ""
+    # A mirror may not say. Then it has to offer each file to a stranger.
+    if "@" not in constants.ENDPOINT:
+        with suppress(Exception):
+            for name in files:
+                get_hf_file_metadata(hf_hub_url(model_id, name, revision=info.sha), token=False)
+            return ""
+    return "since the hub does not say that it is public"
 
 
 def _note(commit: str) -> Path:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from noxyard.errors import NoxyardError
 from noxyard.model.context import Context
+from noxyard.transfer.credentials import guarded_session, login_of
 from noxyard.transfer.lockfile import shown
 from noxyard.util.files import MIB, size_text
 from noxyard.util.loggers import silence_libraries
@@ -52,6 +53,7 @@ class Receiver:
         self.ctx, self.url, self.name, self.file, self.options = ctx, url, name, file, options
         self.verified, self.afresh = verified, afresh
         self.packed = False
+        self.with_login = bool(login_of(url))
         self.digest = hashlib.sha256()
         self.done = 0
         self.total: int | None = None
@@ -96,8 +98,10 @@ class Receiver:
         import urllib3
 
         try:
-            with requests.Session() as session, self._request(session) as response:
+            with guarded_session(self.url) as session, self._request(session) as response:
                 self._accept(response)
+                hops = (*response.history, response)
+                self.with_login |= any("Authorization" in hop.request.headers for hop in hops)
                 # The bytes as sent: unpacking a Content-Encoding would change a .tar.gz's hash.
                 while chunk := response.raw.read1(MIB, decode_content=False):
                     self.file.write(chunk)

@@ -296,6 +296,21 @@ def test_a_remote_cache_with_a_password_stays_a_secret(source, monkeypatch):
     assert step.needs.network != "none"
 
 
+@pytest.mark.parametrize(
+    ("stores", "refused"),
+    [
+        ("http://me:hunter2@cache.invalid/c", True),
+        ("file:/c http://cache.invalid/c|bearer-token=hunter2", True),
+        ("http://cache.invalid/c read-only bearer-token=hunter2", True),
+        ("http://cache.invalid/c http://me:hunter2@localhost:8080/c", False),
+    ],
+)
+def test_a_remote_caches_login_stays_off_plain_http(source, monkeypatch, stores, refused):
+    monkeypatch.setenv("CCACHE_REMOTE_STORAGE", stores)
+    said = str(make_plan(build_wheel_cpu, source, "build.deps=system").problems)
+    assert ("plain HTTP" in said, "hunter2" in said) == (refused, False)
+
+
 def test_a_release_build_is_clean_and_takes_nothing_from_a_remote_cache(source):
     @pipeline(Build(), runner="docker")
     def leg(plan, cfg):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter
 from pathlib import Path
 
+from noxyard.errors import NoxyardError
 from noxyard.model.context import Context
 from noxyard.model.verdict import Measure, Verdict
 from noxyard.ort.build.settings import Build
 from noxyard.plan import OUT, Arg, Plan, Secret, Unkeyed
+from noxyard.transfer.credentials import refuse_exposure
 
 STATISTICS = "ccache.log"
 REMOTE = "CCACHE_REMOTE_STORAGE"
@@ -19,7 +23,16 @@ _REMOTE_VARIABLES = (REMOTE, "CCACHE_SECONDARY_STORAGE")
 def remote_storage(plan: Plan, cfg: Build) -> Unkeyed | Secret | None:
     if cfg.ccache_remote:
         return Unkeyed(cfg.ccache_remote)
-    return Secret(REMOTE, optional=True) if plan.facts.variable(REMOTE) else None
+    stores = os.environ.get(REMOTE, "")
+    # An attribute follows its store's URL, after a bar or a space.
+    for store in re.split(r"\s+(?=[\w+]+:)", stores.strip()):
+        url = re.split(r"[|\s]", store)[0]
+        if "@" in url or re.search("bearer-token=|header=", store):
+            try:
+                refuse_exposure(url, f"the login in {REMOTE}", {})  # ccache uses no proxy.
+            except NoxyardError as error:
+                plan.lack(error.message, "Reach the store through a tunnel on localhost.")
+    return Secret(REMOTE, optional=True) if stores else None
 
 
 def variables(plan: Plan, cfg: Build, remote: Unkeyed | Secret | None) -> dict[str, Arg | Secret]:

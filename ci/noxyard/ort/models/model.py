@@ -44,6 +44,7 @@ def fetch(plan: Plan, name: str, model: Location, patterns: Sequence[str] = ()) 
             plan.note(f"The model {model.typed} is the folder {folder}, not the one on the hub.")
         if not folder.is_dir():
             plan.lack(f"The model {folder} is not a folder.", "Name the folder of its config.json.")
+        plan.private_inputs[folder] = f"the model {folder.name}, since a folder may be private"
         return input_ref(folder)
 
     if not (parsed := _ID.fullmatch(model.strip())):
