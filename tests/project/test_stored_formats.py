@@ -1,12 +1,20 @@
 """Files that format 1 wrote. Every release must open them, so they are never edited."""
 
 import hashlib
+import json
+import os
+import shutil
 from pathlib import Path
 
 from noxyard.bench import history
+from noxyard.cache.backends import Folder
+from noxyard.cache.remote import RemoteStore
+from noxyard.cache.store import pictures_of
+from noxyard.config.settings import Location
 from noxyard.config.sources import Config, load_table
 from noxyard.model.manifest import Manifest, ManifestFile
 from noxyard.model.record import RunRecord
+from noxyard.ort.models import model
 from noxyard.transfer import lockfile
 
 STORED = Path(__file__).parent / "stored" / "1"
@@ -37,6 +45,42 @@ def test_manifest():
     manifest = Manifest.read(STORED)
     assert manifest.files == (ManifestFile("text.txt", THREE, 1, "644"),)
     assert manifest.passed == ("text", "short")
+
+
+def test_shared_cache_entry(tmp_path):
+    cache = shutil.copytree(STORED / "shared-cache", tmp_path / "cache")  # A read marks its use.
+    store = RemoteStore(Folder(cache), (STORED / "shared-cache.pub").read_text().strip())
+    (file,) = cache.glob("ac/*")
+    entry = store.look_up(file.name)
+    written = json.loads(file.read_text())["entry"]
+    del written["format"], written["verdict"], written["signer"], written["fetched"]
+    assert {name: getattr(entry, name) for name in written} == written
+    (measure,), (picture,) = entry.verdict.measures, entry.verdict.pictures
+    assert (entry.verdict.summary, measure.value, measure.at_most) == ("made", 3, 5)
+
+    store.fetch(entry, out := tmp_path / "out", lambda: None)
+    assert [(out / name).read_text() for name in ("bin/tool", "notes.txt")] == ["3", "three\n"]
+    assert os.access(out / "bin/tool", os.X_OK)
+    assert (pictures_of(out) / picture.path).read_text().startswith("<svg")
+
+
+def test_bundle(desk):
+    """The sample leaves out what starts noxyard itself: start.py, its wheels and their entry."""
+
+    def job(plan):
+        text = plan.download("text", "http://files.example.invalid/three.txt")
+        plan.artifact("all", text, model.fetch(plan, "model", Location("team/model")))
+
+    bundle, shared = desk.folder / "bundle", desk.folder / "shared"
+    shutil.copytree(STORED / "bundle", bundle)
+    pushing = (f"--set=cache.remote={shared}", "--set=cache.push=true")
+    outcome = desk.run(job, "--offline", bundle, *pushing)
+    assert outcome.status == "passed"
+    assert (desk.artifact("all") / "three.txt").read_text() == "3"
+    assert next(desk.artifact("all").rglob("model.safetensors")).read_text() == "weights"
+    assert outcome["model"].verdict.summary.startswith("team/model at revision d00822d6")
+    assert (desk.folder / "noxyard.lock").read_text() == (bundle / "noxyard.lock").read_text()
+    assert outcome.record.cache["pushes"] == 0  # It does not say what is public.
 
 
 def test_benchmark_history():
