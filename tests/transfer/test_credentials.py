@@ -11,6 +11,7 @@ from noxyard.bench.remote import Clone, Remote
 from noxyard.bisection import ranges
 from noxyard.cache.backends import Refused, backend_for
 from noxyard.engine import network, reach
+from noxyard.release.settings import Release
 from noxyard.runners.indexes import Indexes
 from noxyard.transfer.credentials import exposed_to, refuse_exposure
 from noxyard.transfer.download import Downloads, fetch
@@ -110,6 +111,11 @@ def test_s3_may_sign_with_a_key_but_sends_no_session_token(far, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "made-up")
     with pytest.raises(NoxyardError, match=REFUSAL):
         backend_for("s3://team", "")
+
+
+def test_a_release_is_not_uploaded_there():
+    with pytest.raises(NoxyardError, match=REFUSAL):
+        Release(repository_url=FAR)
 
 
 def test_downloads(far, tmp_path):

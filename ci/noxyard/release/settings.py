@@ -17,6 +17,7 @@ from packaging.version import Version
 from noxyard.config.settings import Image, Location, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.release.findings import WAIVER
+from noxyard.transfer.credentials import refuse_exposure
 from noxyard.util import shipped
 
 BuildType = Literal["Debug", "Release", "RelWithDebInfo", "MinSizeRel"]
@@ -245,6 +246,7 @@ class Release(Settings, table="release"):
                 raise NoxyardError(
                     f"release.{key} is not a web address.", "Start it with https://."
                 )
+        refuse_exposure(self.repository_url, "the upload's login")
 
     @property
     def simple_url(self) -> str:

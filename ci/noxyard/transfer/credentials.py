@@ -38,12 +38,12 @@ def refuse_exposure(url: str, credential: str, proxies: Mapping[str, str] | None
         return
     own = _host(url)
     if host == own:
-        where, remedy = host, "Use an https:// address"
+        where, remedy = host, "Use an https:// address, or a tunnel on localhost."
     else:
-        where, remedy = f"the proxy {host}", f"Add {own} to NO_PROXY, or use an https:// address"
+        where, remedy = f"the proxy {host}", f"Add {own} to NO_PROXY, or use an https:// address."
     raise NoxyardError(
         f"{shown(url)} is plain HTTP, so {credential} would travel to {where} unencrypted.",
-        f"{remedy}. If the server needs no login, do without {credential}.",
+        remedy,
     )
 
 
