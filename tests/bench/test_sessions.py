@@ -241,3 +241,19 @@ def test_the_real_migraphx_wheel_falls_back_without_a_gpu_and_nothing_is_stored(
     said = warm_yard.fails("migraphx_bench", "--profile=lite", "--wheel=wheels", *settings).output
     assert "MIGraphXExecutionProvider was asked for, but CPUExecutionProvider ran" in said
     assert stored(warm_yard) == []
+
+
+@pytest.mark.needs("posix")
+def test_a_reproduced_run_is_judged_but_joins_no_history(yard):
+    for name, content in SCRIPTS.items():
+        yard.write(f"team/{name}", content)
+    options = bench(script_repo="team", script_python=sys.executable, devices="[]")
+    yard.passes("migraphx_bench", "--profile", "full", "--runner", "host", *options)
+    before, reports = stored(yard), sorted(yard.workdir.glob("bench-raw/comparison-results/*"))
+
+    recorded = yard.workdir / "runs" / yard.record("migraphx_bench")["id"]
+    yard.passes("reproduce", recorded, *options)
+    assert yard.statuses("migraphx_bench")["verdicts"] in ("ran", "skipped")
+    assert "reproduce adds nothing to the history." in yard.record("migraphx_bench")["notes"]
+    assert stored(yard) == before
+    assert sorted(yard.workdir.glob("bench-raw/comparison-results/*")) == reports

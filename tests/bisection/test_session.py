@@ -174,7 +174,8 @@ def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(
         (("ours", "1.21.0", "pypi:1.22.0"), "bisect.good is '1.21.0'"),
         (("ours", "git:a", "pypi:1.22.0"), "One end is a release"),
         (("smok", "git:a", "git:b"), "Did you mean smoke"),
-        (("publish", "git:a", "git:b"), "cannot decide"),
+        (("publish", "git:a", "git:b"), "never publishes"),
+        (("runs", "git:a", "git:b"), "cannot decide"),
         (("llama2", "git:a", "git:b"), r"Use llama2\(fp16\)"),
         (("ours", "git:a", "git:b"), "Pass --source"),
         (("smoke", "pypi:1.21.0", "pypi:1.22.0", "--wheel", "x"), "Leave --wheel out"),
@@ -218,3 +219,24 @@ def test_the_commit_that_broke_the_build_is_found_in_one_kept_tree(search, desk,
     assert len([each for each in desk.workdir.glob("state/build-*") if each.is_dir()]) == 1
     log = Path(desk.steps("build_wheel_cpu")["build:compile"]["log"]).read_text()
     assert re.findall(r"Building C object .*/(\w+\.c)\.o", log) == ["answer.c"]
+
+
+def upload(ctx, index):
+    (index / "sent").touch()
+
+
+def test_no_try_publishes_or_pushes_to_the_shared_cache(search, project, desk, monkeypatch, capsys):
+    @ours.extend
+    def shipped(plan):
+        index = plan.folder(desk.folder / "index", writable=True)
+        plan.call("upload", upload, index, after=plan["test"], publishes=True)
+
+    monkeypatch.setitem(catalog.OWN, "shipped", shipped)
+    project.commit({"a": ""})
+    bad = project.commit({"bug": ""})
+    sharing = ("--set", f"cache.remote={desk.folder / 'shared'}", "--set", "cache.push=true")
+    found = search("shipped", "git:start", "git:HEAD", "--source", project.folder, *sharing)
+    assert found["bad"] == f"git:{bad}"
+    assert not (desk.folder / "index").exists()
+    assert not list(desk.folder.glob("shared/*"))
+    assert "each run leaves out upload" in capsys.readouterr().out

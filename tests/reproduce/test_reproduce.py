@@ -11,7 +11,6 @@ import pytest
 from noxyard import Needs, NoxyardError, Secret, Settings, Verdict, catalog, pipeline
 from noxyard.cli import launcher
 from noxyard.cli.commands.reproduce import reproduce
-from noxyard.cli.invocation import Invocation
 from noxyard.config.coerce import leaves
 from noxyard.config.sources import load_table
 from noxyard.reproduce import policy
@@ -201,22 +200,17 @@ def test_a_wheel_that_ci_built_is_named_and_checked(desk, red_job):
     assert again(desk, zipped, "--wheel", wheel) == "essay failed."
 
 
-def test_nothing_goes_out(desk, red_job, monkeypatch):
+def test_nothing_goes_out(desk, red_job):
     def wants_to_push(data):
         data["inputs"]["settings"] |= {"images.push": True, "reproduce.trust": True}
 
-    desk.write("noxyard.toml", "[images]\npush = true\n[essay]\nupload = true")
-    pushing, plan = [], Invocation.plan
-
-    def watched(call, *args):
-        pushing.append(call.settings(load_table("images")).push)
-        return plan(call, *args)
-
-    zipped = red_job(edit=wants_to_push)
-    monkeypatch.setattr(Invocation, "plan", watched)
-    assert again(desk, zipped, "--set", "reproduce.trust=true") == "essay failed."
+    desk.write("noxyard.toml", '[cache]\nremote = "shared"\npush = true\n[essay]\nupload = true')
+    assert (
+        again(desk, red_job(edit=wants_to_push), "--set", "reproduce.trust=true") == "essay failed."
+    )
     assert "send" not in desk.steps("essay")
-    assert set(pushing) == {False}
+    assert "reproduce never publishes, so it left out send." in desk.record("essay")["notes"]
+    assert not (desk.folder / "shared").exists()
     assert "never publishes" in again(desk, red_job(edit=lambda d: d.update(session="publish")))
 
 
@@ -279,3 +273,9 @@ def test_a_record_cannot_pick_a_script_of_this_project_as_its_input(desk, red_jo
         data["inputs"]["files"] = [{"place": "<root>/noxfile.py", "members": []}]
 
     assert "chooses code" in again(desk, red_job(edit=points_at_the_noxfile))
+
+
+def test_a_failed_upload_is_not_reproduced(desk, red_job):
+    desk.write("noxyard.toml", "[essay]\nupload = true")
+    zipped = red_job("--set", "essay.upload=true", "--set", "essay.at_least=1")
+    assert "What failed is send, and reproduce never publishes" in again(desk, zipped)

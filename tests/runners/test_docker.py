@@ -311,7 +311,7 @@ def test_images_are_shared_through_a_registry(desk, engine, name, registry):
 
     desk.write("image/file", "changed")
     refused = afresh(registry(read_only=True), push=True)
-    assert "Cannot push" in refused["image"].error
+    assert "Cannot push" in refused["image:push"].error
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         unreachable = afresh(f"127.0.0.1:{closed.getsockname()[1]}")

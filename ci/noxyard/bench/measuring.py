@@ -105,7 +105,14 @@ def team_benchmark(plan: Plan, cfg: Bench, token: Secret) -> list[Step]:
         clone = plan.state("bench-clone", source[0])
         needs = Needs(tools=("git",))
         staged = plan.call(
-            "scripts", team.fetch, *source, clone, scripts, remember=False, needs=needs
+            "scripts",
+            team.fetch,
+            *source,
+            clone,
+            scripts,
+            remember=False,
+            publishes=False,
+            needs=needs,
         )
     image = _daily_image(plan, cfg, Image(), staged.out)
 

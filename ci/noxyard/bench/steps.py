@@ -32,16 +32,18 @@ class ResultStore:
     folder: Any
     remote: Remote | None = None
     token: Any = None
+    read_only: bool = False
+    """True in a replay, whose result is judged by the history but does not join it."""
 
 
 def store(
     ctx: Context,
-    folder: Path,
+    folder: Path | None,
     outputs: Sequence[Path],
     origin: note.Provenance,
     busy_above: float = 1,
 ) -> Verdict:
-    """Add the rows in the measuring steps' outputs to the history, and to this step's output."""
+    """Add the rows in the measuring steps' outputs to this step's, and to the history, if any."""
     tables = [out / DETAIL for out in outputs if (out / DETAIL).is_file()]
     rows = [row.by_name() for table in tables for row in Reader().rows(table)]
     if not rows:
@@ -52,9 +54,11 @@ def store(
     if described["busy"]:
         ctx.warn(f"This run is marked busy, and joins no baseline: {described['busy']}.")
     files = (json.dumps(described, indent=2) + "\n", to_csv(rows).encode())
-    name = history.add(folder, ResultName.at(datetime.fromisoformat(origin.time)), *files)
+    name = ResultName.at(datetime.fromisoformat(origin.time))
+    if folder:
+        name = history.add(folder, name, *files)
     history.add(ctx.out, name, *files)
-    return Verdict(True, f"{len(rows)} rows in {folder / name.file('.csv')}")
+    return Verdict(True, f"{len(rows)} rows in {(folder or ctx.out) / name.file('.csv')}")
 
 
 def push(ctx: Context, where: ResultStore, reports: team.Reports | None, retry: str) -> Verdict:
@@ -123,10 +127,13 @@ def _compare(ctx: Context, where: ResultStore, floor: float, stored: Path | None
     folder, judged = where.folder, next(iter(own), None)
     if where.remote:
         # Read before cloning: whatever is pushed meanwhile is then in one or the other.
-        own |= Outbox(folder, where.remote).entries
+        unpushed = Outbox(folder, where.remote).entries
         folder = Clone(where.remote, ctx.tmp / "repository", where.token).history
-        places = copy_entries(own, folder)
-        judged = judged and places[judged]
+        copy_entries(unpushed, folder)
+    elif where.read_only and own:
+        copy_entries(history.entries(where.folder), folder := ctx.tmp / "history")
+    if judged and folder != where.folder:
+        judged = copy_entries(own, folder)[judged]
     for stray in history.strays(folder):
         ctx.warn(f"{stray.name} is not read: a result is named {RESULT}YYYY-MM-DD-HH-MM.csv.")
     try:

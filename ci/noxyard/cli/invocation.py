@@ -87,6 +87,7 @@ class Invocation:
             cache_dir,
             options.wheel,
             partial(self.checkouts.find, self),
+            replay=options.replay,
             find_revision=partial(self.checkouts.find_revision, self),
         )
 

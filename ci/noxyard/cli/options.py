@@ -83,6 +83,8 @@ class Options:
     """The file that `--for` names."""
     offline: Path | Literal[True] | None = None
     """True for `--offline` with no bundle."""
+    replay: str = ""
+    """Set by `bisect` and `reproduce` to their own name, and never typed."""
 
     @property
     def bundle(self) -> Path | None:

@@ -16,7 +16,7 @@ from noxyard.engine.results import Decision
 from noxyard.errors import NoxyardError
 from noxyard.plan import Plan, Step
 from noxyard.plan.refs import Ref, stand_ins
-from noxyard.plan.steps import Command, Install, MakeImage
+from noxyard.plan.steps import Install, MakeImage
 from noxyard.runners import uv
 from noxyard.runners.host import HostRunner
 from noxyard.runners.protocol import ProcessSpec
@@ -28,9 +28,7 @@ def problems(
 ) -> Iterator[NoxyardError]:
     """For preflight: the uploads, and one error that lists all that is missing."""
     for step in steps:
-        # Nothing could stop a program on the host, so one that looks like an upload is not started.
-        uploads = step.publishes or (step.secrets and not step.remember and not step.needs.online)
-        if uploads and isinstance(step.action, Command) and not step.image:
+        if step.effect == "publishes":
             yield NoxyardError(
                 f"The step {step.name} may upload, which --offline forbids.",
                 f"Run without --offline, or add --only '!{step.name}'.",

@@ -38,9 +38,13 @@ def open_shared_cache(
         return None
     inputs = plan.inputs
     cfg = inputs.config.apply(CacheSettings())
-    if not cfg.remote and (folder := os.environ.get(ci_variables.RESULTS_FOLDER)):
+    if not (cfg.remote or inputs.replay) and (
+        folder := os.environ.get(ci_variables.RESULTS_FOLDER)
+    ):
         remote = Location(absolute(folder, inputs.invoked_from))
         cfg = CacheSettings(remote=remote, push=True, remote_max_gib=cfg.remote_max_gib or 2)
+    if inputs.replay:
+        cfg = dataclasses.replace(cfg, push=False)
     if not cfg.remote:
         if cfg.push:
             warn("cache.push is on, but cache.remote is not set, so nothing is shared.")

@@ -115,9 +115,8 @@ class _FetchPlanner:
 
 def _may_run(step: Step) -> bool:
     """Whether a prefetch may run the step: it fetches, or is a function with no other effect."""
-    plain = isinstance(step.action, Function) and step.remember and not step.locked
-    harmless = plain and not step.publishes
-    return bool(step.fetches) or isinstance(step.action, MakeImage) or harmless
+    harmless = isinstance(step.action, Function) and step.effect == "computes" and not step.locked
+    return step.effect == "fetches" or isinstance(step.action, MakeImage) or harmless
 
 
 def _steps_in(value: Any) -> list[str]:

@@ -25,10 +25,15 @@ def migraphx_bench(plan: Plan, cfg: Bench) -> None:
 
     outputs = [step.out for step in measured]
     described = (_origin(plan, cfg), cfg.busy_above)
-    stored = plan.call("store", steps.store, where.folder, outputs, *described, remember=False)
+    history = None if where.read_only else where.folder
+    stored = plan.call("store", steps.store, history, outputs, *described, remember=False)
     plan.artifact("bench-result", stored.out)
 
-    ready, reports = measuring.team_reports(plan, cfg, stored) if scripted else (stored, None)
+    ready, reports = stored, None
+    if where.read_only:  # What it left in the history or among the reports would be pushed later.
+        plan.note(f"{plan.inputs.replay} adds nothing to the history.")
+    elif scripted:
+        ready, reports = measuring.team_reports(plan, cfg, stored)
     _push(plan, where, ready, reports)
     _judge(plan, cfg, where, stored)
 
@@ -38,9 +43,15 @@ def bench_report(plan: Plan, cfg: Bench) -> None:
     """Judge the newest run in a folder of benchmark results against the runs before it."""
     where = _store(plan, cfg, writable=bool(cfg.accept or cfg.result_repo))
     accepted = None
-    if cfg.accept:
+    if cfg.accept and where.read_only:
+        plan.note(f"{plan.inputs.replay} accepts no level, so bench.accept is not used.")
+    elif cfg.accept:
         accepted = plan.call(
-            "accept", steps.accept, where, cfg.min_change, cfg.accept, remember=False
+            "accept",
+            steps.accept,
+            *(where, cfg.min_change, cfg.accept),
+            remember=False,
+            publishes=False,
         )
         _push(plan, where, accepted)
     _judge(plan, cfg, where, after=accepted)
@@ -52,10 +63,11 @@ def _token(cfg: Bench) -> Secret:
 
 def _store(plan: Plan, cfg: Bench, *, writable: bool) -> steps.ResultStore:
     folder = plan.folder(measuring.results_folder(plan, cfg), writable=writable)
+    read_only = bool(plan.inputs.replay)
     if not cfg.result_repo:
-        return steps.ResultStore(folder)
+        return steps.ResultStore(folder, read_only=read_only)
     remote = Remote(git_url(cfg, "result_repo"), cfg.result_branch, cfg.result_folder)
-    return steps.ResultStore(folder, remote, _token(cfg))
+    return steps.ResultStore(folder, remote, _token(cfg), read_only)
 
 
 def _origin(plan: Plan, cfg: Bench) -> Provenance:
@@ -79,7 +91,7 @@ def _push(
         retry = f"nox -s {plan.session} --{profile} --only push"
         needs = Needs(tools=("git",))
         plan.call(
-            "push", steps.push, where, reports, retry, after=[after], remember=False, needs=needs
+            "push", steps.push, where, reports, retry, after=[after], publishes=True, needs=needs
         )
 
 
@@ -93,7 +105,14 @@ def _judge(
     """Write the reports and then gate on them, so that a regression leaves its reports."""
     run = stored.out if stored else None
     report = plan.call(
-        "report", steps.report, where, cfg.min_change, run, after=[after], remember=False
+        "report",
+        steps.report,
+        where,
+        cfg.min_change,
+        run,
+        after=[after],
+        remember=False,
+        publishes=False,
     )
     kept = plan.artifact("bench-report", report.out)
     plan.gate("verdicts", steps.verdicts, report.out / "comparison.json", cfg.fail_on, after=[kept])

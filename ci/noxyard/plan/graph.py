@@ -18,6 +18,7 @@ from noxyard.plan.refs import (
 )
 from noxyard.plan.steps import (
     Action,
+    Effect,
     Step,
     StepOptions,
     call,
@@ -32,6 +33,8 @@ class StepGraph:
         self.session = session
         self.steps: dict[str, Step] = {}
         self.notes: list[str] = []
+        self.unpublished: list[str] = []
+        """The steps that a replay has left out."""
         self._guards: list[str] = []
         self._prefix = ""
         self._slots: dict[str, str] = {}
@@ -76,6 +79,15 @@ class StepGraph:
                 after = (*(each for each in step.after if each != name), *dropped.follows)
                 self.steps[step.name] = dataclasses.replace(step, after=after)
 
+    def leave_out_publishing(self, tool: str) -> None:
+        """Remove the steps that publish and those that follow them, for a replay by `tool`."""
+        for step in self.ordered():
+            if step.effect == "publishes" or any(name in self.unpublished for name in step.follows):
+                self.unpublished.append(step.name)
+                del self.steps[step.name]
+        if self.unpublished:
+            self.note(f"{tool} never publishes, so it left out {', '.join(self.unpublished)}.")
+
     def add(
         self,
         name: str,
@@ -108,9 +120,15 @@ class StepGraph:
             slot += f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
         in_image = next(iter(checking.steps_in(name, "image", [image])), None)
         declared = places.declaring_line()
-        step = Step(name, action, in_image, layers, **fields, declared=declared, slot=slot)
+        publishes = fields.pop("publishes", None)
+        step = Step(
+            name, action, image=in_image, python=layers, **fields, declared=declared, slot=slot
+        )
         if declared:
             checking.check(step)
+        if (effect := _effect(step, publishes)) != step.effect:
+            remember = step.remember and effect != "publishes"
+            step = dataclasses.replace(step, effect=effect, remember=remember)
         if replace:
             self.note(f"The step {self[name].name} was replaced in this plan.")
         elif self.steps.get(name, step) != step:
@@ -140,6 +158,20 @@ class StepGraph:
         for step in self.steps.values():
             visit(step, ())
         return list(done.values())
+
+
+def _effect(step: Step, publishes: bool | None) -> Effect:
+    """Return the one effect that a step's options give it."""
+    if publishes and step.fetches:
+        raise NoxyardError(f"Step {step.name} both fetches and publishes.", "Make it two steps.")
+    if publishes:
+        return "publishes"
+    if step.fetches:
+        return "fetches"
+    if step.remember:
+        return "computes"
+    # With a secret, it is most likely an upload, and to miss one cannot be undone.
+    return "publishes" if publishes is None and step.secrets else "measures"
 
 
 def _junit_check(name: str, file: str | Ref, other: object) -> Any:

@@ -52,6 +52,8 @@ class Inputs:
     find_checkout: Callable[[CheckoutKind], FoundCheckout | None]
     python: Machine | None = None
     """`--python`: the interpreter whose packages the host's environments use."""
+    replay: str = ""
+    """The session that is running this one again, such as `bisect`. Nothing may then go out."""
     offline: bool = False
     bundle: Path | None = None
     """The folder that `--offline` takes from, or that `--prefetch` fills."""

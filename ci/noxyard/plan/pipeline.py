@@ -42,6 +42,13 @@ class Pipeline:
                 if (own := places.located(error, body)) is error:
                     raise
                 raise own from None
+        if inputs.replay:
+            plan.leave_out_publishing(inputs.replay)
+            if plan.unpublished and not plan.steps:
+                plan.lack(
+                    f"{inputs.replay} never publishes, and {self.name} does nothing else.",
+                    "Run the session itself.",
+                )
         return plan
 
     def extend(self, body: Body) -> Pipeline:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from noxyard.config.settings import Image, Location, Packages, Settings, Sources
+from noxyard.config.settings import Image, Images, Location, Packages, Settings, Sources
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.model.gpu_code import GpuCode
 from noxyard.model.verdict import Verdict
@@ -36,6 +36,7 @@ from noxyard.plan.steps import (
     MakeArtifact,
     MakeImage,
     Needs,
+    PushImage,
     Step,
     StepOptions,
     call,
@@ -238,7 +239,12 @@ class Plan(StepGraph):
             no_cache=no_cache,
             keep=keep,
         )
-        return self.add(name, action, StepOptions(timeout_s=2 * 3600))
+        built = self.add(name, action, StepOptions(timeout_s=2 * 3600))
+        sharing = self.inputs.config.apply(Images())
+        if sharing.push and sharing.registry and not tag:
+            push = PushImage(built.out, sharing.registry)
+            self.add(f"{name}:push", push, StepOptions(publishes=True, timeout_s=2 * 3600))
+        return built
 
     def environment(
         self,

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from noxyard.model.facts import System
 from noxyard.model.record import StepKind
 from noxyard.plan import places
 from noxyard.plan.refs import Arg, Ref, Root, Secret, Unkeyed, stand_ins
+
+Effect = Literal["computes", "fetches", "measures", "publishes"]
+"""What a step does. Skipping, sharing, `--offline` and replays all follow from it."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,15 @@ class MakeImage:
 
 
 @dataclass(frozen=True)
+class PushImage:
+    """Push the image that the step `built` made to `registry`."""
+
+    kind: ClassVar[StepKind] = "command"
+    built: Ref
+    registry: str
+
+
+@dataclass(frozen=True)
 class Install:
     """Make a virtual environment for `python`, or, with no `python`, a layer over another."""
 
@@ -136,7 +148,7 @@ class MakeArtifact:
     about: Mapping[str, Any] = field(default_factory=dict)
 
 
-Action = Command | Function | Gate | MakeImage | Install | MakeArtifact
+Action = Command | Function | Gate | MakeImage | PushImage | Install | MakeArtifact
 
 
 @dataclass(frozen=True)
@@ -145,6 +157,7 @@ class Step:
 
     name: str
     action: Action
+    effect: Effect = "computes"
     image: str | None = None
     python: tuple[str, ...] = ()
     """Its environment's steps: the virtual environment, then the layers."""
@@ -171,7 +184,6 @@ class Step:
     first_error: str | None = None
     progress: str | None = None
     share: bool | None = None
-    publishes: bool = False
     declared: str = field(default="", compare=False)
     """The `FILE:LINE` of a team's pipeline that added it; empty for a built-in step."""
     slot: str = field(default="", compare=False)
@@ -260,7 +272,8 @@ class StepOptions(TypedDict, total=False):
     junit: str | Ref
     """The JUnit file that it writes, as a reference or a pattern in `OUT`. Its cases judge it."""
     publishes: bool
-    """It signs, pushes or uploads, so `reproduce` leaves it out."""
+    """It signs, pushes or uploads. It is never skipped, and `bisect` and `reproduce` leave it out.
+    By default, that is assumed of a step that holds a `Secret` and has `remember=False`."""
     recheck: Call
     """Asked before a skip, with `OUT` as the remembered output; returns why to run, or ""."""
     needs: Needs
@@ -274,7 +287,7 @@ class StepOptions(TypedDict, total=False):
     always: bool
     """Run even if an earlier step failed. An output that does not exist is an empty folder."""
     remember: bool
-    """False for a measurement or an upload, which is never skipped."""
+    """False for a measurement, which is never skipped."""
     shared: bool
     """Keep the output in the cache folder, for all work folders."""
     share: bool

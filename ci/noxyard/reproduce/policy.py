@@ -137,8 +137,3 @@ def _code_of(step: Step) -> list[Any]:
         code += [next((w for w in words if not (isinstance(w, str) and w.startswith("-"))), None)]
         code += words if words[:1] == [script("source.sh")] else []
     return code
-
-
-def publishes(step: Step) -> bool:
-    """A team's step that is never skipped and holds a secret is taken for an upload."""
-    return step.publishes or bool(step.declared and step.secrets and not step.remember)

@@ -54,6 +54,11 @@ def find(facts: Facts, tag: str) -> LocalImage | None:
     return LocalImage(found["Id"], tag, machine, env.get("PATH", DEFAULT_PATH), content)
 
 
+def name_in_registry(tag: str, registry: str) -> str:
+    """Return the name under which a team shares the image `noxyard/NAME:CONTENT`."""
+    return f"{registry.rstrip('/')}/{tag.removeprefix('noxyard/')}"
+
+
 def own_images(facts: Facts, name: str | None = None) -> list[dict[str, Any]]:
     """The images that noxyard built, newest first."""
     with daemon(facts) as api:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import time
 from pathlib import Path
@@ -47,16 +46,19 @@ def bisect(call: Invocation) -> None:
     if kind == "pypi" and call.options.wheel:
         raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")
 
-    sample = _sample_plan(_against(call, pipeline, cfg.good), kind, pipeline, variant)
+    replay = call.derive(replay="bisect")
+    sample = _sample_plan(_against(replay, pipeline, cfg.good), kind, pipeline, variant)
     checkout = _checkout(call, title, sample) if kind == "git" else None
     between: Range = CommitRange(good, bad, checkout) if checkout else _releases(call, good, bad)
     if between.good == between.bad:
         raise NoxyardError(f"Both ends are {between.good}.", "Name two different ones.")
+    if sample and sample.unpublished:
+        _say(f"It never publishes, so each run leaves out {', '.join(sample.unpublished)}.")
     if call.options.dry_run:
         _say(f"{title} would run at {between.bad} and {between.good}, and then between them.")
         return
 
-    deciding = _against(call, pipeline, between.good)
+    deciding = _against(replay, pipeline, between.good)
     if checkout:
         deciding = _with_commits(deciding, pipeline, checkout)
 
@@ -109,7 +111,7 @@ def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
     if (found := find_session(name)) is None:
         nearest = did_you_mean(name, [*catalog.OWN, *catalog.SESSIONS])
         raise NoxyardError(f"There is no session {name}.", nearest)
-    if not isinstance(found, Pipeline) or name == "publish":
+    if not isinstance(found, Pipeline):
         raise NoxyardError(f"{name} cannot decide a bisection.", "Name a session that tests.")
     if variant not in (found.variants or ("",)):
         choices = [f"{name}({each})" for each in found.variants] or [name]
@@ -134,9 +136,12 @@ def _sample_plan(
 ) -> Plan | None:
     """A plan of the session, to learn what it reads. The first run explains one that fails."""
     wheel = call.settings(Bisect).good if kind == "pypi" else call.options.wheel
-    with contextlib.suppress(NoxyardError):
+    try:
         return call.derive(dry_run=True, wheel=wheel).choose(pipeline, variant)[0]
-    return None
+    except NoxyardError:
+        if kind == "git" and not call.options.source:  # Only the plan could name the checkout.
+            raise
+        return None
 
 
 def _checkout(call: Invocation, title: str, sample: Plan | None) -> Path:

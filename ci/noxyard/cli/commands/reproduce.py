@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,9 @@ from noxyard.cli import options as option_parser
 from noxyard.cli.invocation import Invocation, command, find_session
 from noxyard.cli.launcher import run_session
 from noxyard.config.settings import absolute
-from noxyard.config.sources import Config, load_table
+from noxyard.config.sources import Config
 from noxyard.engine import preview, records, shell
 from noxyard.errors import NoxyardError
-from noxyard.model import ci_variables
 from noxyard.model.record import RunRecord
 from noxyard.plan import Pipeline, Plan
 from noxyard.report import console, wording
@@ -28,14 +26,6 @@ from noxyard.reproduce.reports import Reported, Reproduce
 from noxyard.reproduce.values import ROOT, portable, typed_values
 from noxyard.util.masking import MASK
 from noxyard.util.variables import changed_variables
-
-_NOTHING_GOES_OUT = {
-    "cache.push": "false",
-    "images.push": "false",
-    "package.sign": "",
-    "bench.result_repo": "",
-    "bench.accept": "",
-}
 
 
 @command(Reproduce)
@@ -51,15 +41,14 @@ def reproduce(call: Invocation) -> None:
         raise NoxyardError(*map(wording.printable, (error.message, error.remedy))) from None
     except OSError as error:
         raise NoxyardError(f"Cannot use the reports: {error}.", "Check the path.") from None
-    # A CI job's own results folder is always pushed to, which a stranger's record must not cause.
-    with changed_variables({**rerun.variables, ci_variables.RESULTS_FOLDER: ""}):
+    with changed_variables(rerun.variables):
         rerun.run()
 
 
 class _Rerun:
     def __init__(self, call: Invocation, reported: Reported, trust: bool) -> None:
         self.call, self.reported, self.record = call, reported, reported.record
-        self.pipeline = _without_publishing(_pipeline(self.record), self.record)
+        self.pipeline = _pipeline(self.record)
         profile = (
             None if None in self.pipeline.forms else call.options.profile or self.record.profile
         )
@@ -68,7 +57,7 @@ class _Rerun:
         self.as_recorded = self.record.profile in (None, profile)
         runner = self.record.runner if self.as_recorded and self.record.steps else None
         runner = call.options.runner or (runner if runner in ("docker", "host") else None)
-        self.options: dict[str, Any] = {"profile": profile, "runner": runner}
+        self.options: dict[str, Any] = {"profile": profile, "runner": runner, "replay": "reproduce"}
         self.variables: dict[str, str] = {}
         own = (call.root, call.inputs.workdir, call.config, self.pipeline.forms[profile])
         self.replay = Replay(reported, *own, self._plan_with, trust)
@@ -189,6 +178,12 @@ class _Rerun:
             )
         if lacking:
             raise NoxyardError("\n".join(lacking))
+        failed = {step.name for step in wording.failures(self.record)}
+        if plan and failed and failed.issubset(plan.unpublished):
+            raise NoxyardError(
+                f"What failed is {', '.join(sorted(failed))}, and reproduce never publishes.",
+                "Run the session itself.",
+            )
         if plan and plan.profile == "full" and self.record.began:
             found = [] if self.call.options.dry_run else self.call.problems(plan)
             if found and "lite" in self.pipeline.forms:
@@ -198,16 +193,11 @@ class _Rerun:
                 )
 
     def _derived(self, assignments: Sequence[str], **more: Any) -> Invocation:
-        closed = [f"{key}={value}" for key, value in _NOTHING_GOES_OUT.items() if self._is_on(key)]
-        all_set = (*assignments, *self.call.options.set, *closed)
+        all_set = (*assignments, *self.call.options.set)
         own = tuple(each for each in all_set if not each.startswith("reproduce."))
         derived = self.call.derive(**{**self.options, **more}, set=own, shell=None)
         derived.facts = self.call.facts
         return derived
-
-    def _is_on(self, key: str) -> bool:
-        name, _, field = key.partition(".")
-        return bool(getattr(self.call.settings(load_table(name)), field, None))
 
     def _plan_with(self, assignments: Sequence[str]) -> Plan | None:
         with contextlib.suppress(NoxyardError):
@@ -240,24 +230,4 @@ def _pipeline(record: RunRecord) -> Pipeline:
         raise NoxyardError(
             f"This noxfile has no pipeline {record.title}.", "Use the noxfile of that run's commit."
         )
-    first = found.bodies[0]
-    if first.__name__ == "publish" and first.__module__.startswith("noxyard."):
-        raise NoxyardError("reproduce never publishes.", "nox -s release_check makes its checks.")
     return found
-
-
-def _without_publishing(pipeline: Pipeline, record: RunRecord) -> Pipeline:
-    failed = {step.name for step in wording.failures(record)}
-
-    def leave_out(plan: Plan, *_: object) -> None:
-        gone: list[str] = []
-        for step in plan.ordered():
-            if policy.publishes(step) or any(name in gone for name in step.follows):
-                gone.append(step.name)
-                del plan.steps[step.name]
-        if gone:
-            plan.note(f"reproduce never publishes, so it left out {', '.join(gone)}.")
-        if failed and failed <= set(gone):
-            plan.lack("What failed is a step that publishes.", "Run the session itself.")
-
-    return dataclasses.replace(pipeline, bodies=(*pipeline.bodies, leave_out))

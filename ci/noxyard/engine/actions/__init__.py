@@ -15,6 +15,7 @@ _MODULES: dict[type, str] = {
     steps.Gate: "gate",
     steps.Install: "install",
     steps.MakeImage: "image",
+    steps.PushImage: "push",
     steps.MakeArtifact: "artifact",
 }
 

@@ -59,8 +59,6 @@ class ImageAction(StepAction[MakeImage]):
                     f"The build argument {name} holds a secret, which would stay in the image.",
                     "Build that image with `docker build --secret`, and set the image's name.",
                 )
-        if plan.inputs.offline and plan.settings(Images).push:
-            yield NoxyardError("images.push cannot work with --offline.", "Turn it off.")
         if (daemon := facts.docker) is None:
             yield no_daemon(facts)
             return
@@ -80,9 +78,7 @@ class ImageAction(StepAction[MakeImage]):
         image, reason = self._find(paths.plan, spec)
         if image is None:
             return Decision(True, reason, key)
-        if spec.shared_as and paths.plan.settings(Images).push:
-            reason = "images.push is on"
-        elif daemon and image.machine != daemon.machine:
+        if daemon and image.machine != daemon.machine:
             reason = f"it is for {image.machine}, so the engine must show that it can run it"
         result = Result(paths.out.with_name(digest_of(image.id)[:12]), image.id, image=image)
         return Decision(bool(reason), reason or "the engine has it", key, result)
@@ -143,8 +139,6 @@ class ImageAction(StepAction[MakeImage]):
         if (image := images.find(plan.facts, spec.tag)) is None:
             raise NoxyardError(f"The engine stopped before it had {spec.tag}.", "Run this again.")
         builder.check_runs(image, active.record.id)
-        if spec.shared_as and plan.settings(Images).push:
-            builder.push(image.id, spec.shared_as)
         if wanted.keep is not None:
             named = images.own_images(plan.facts, spec.tag.rpartition(":")[0])
             older = [each for each in named if each["Id"] != image.id]
@@ -194,11 +188,9 @@ class ImageAction(StepAction[MakeImage]):
         content = digest_of([sorted(digests.items()), arguments, wanted.platform])[:16]
         words = re.findall("[a-z0-9]+", dockerfile.name.lower())
         name = "-".join(word for word in words if word != "dockerfile") or "image"
-        registry = paths.plan.settings(Images).registry.rstrip("/")
-        shared_as = f"{registry}/{name}:{content}" if registry and not wanted.tag else ""
-        return ImageSpec(
-            wanted.tag or f"noxyard/{name}:{content}", content, entries, shared_as, own
-        )
+        tag, registry = f"noxyard/{name}:{content}", paths.plan.settings(Images).registry
+        shared_as = images.name_in_registry(tag, registry) if registry and not wanted.tag else ""
+        return ImageSpec(wanted.tag or tag, content, entries, shared_as, own)
 
     def _find(self, plan: Plan, spec: ImageSpec) -> tuple[LocalImage | None, str]:
         """The image that the daemon has, or else why it has none that fits."""

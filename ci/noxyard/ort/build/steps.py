@@ -136,6 +136,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
             recheck=call(outside.first_change, OUT / outside.RECORD, folder, scope),
             share=True,  # That covers the user's mounts, and Gradle's files are no input.
             remember=not recipe.clean,
+            publishes=False,  # Its secrets are for ccache and Gradle's proxy.
             cwd=tree,
             env=job.variables(),
             pass_env=(*recipe.pass_env, *job.compiler_variables),

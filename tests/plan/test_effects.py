@@ -1,0 +1,111 @@
+"""A step's one effect, and what follows from it."""
+
+import dataclasses
+
+import pytest
+
+from noxyard import Image, NoxyardError, Secret, pipeline
+from noxyard.model.facts import Facts
+from noxyard.pipelines.migraphx_bench import bench_report, migraphx_bench
+from tests.ort.planning import inputs_in, plan_of
+from tests.support.desk import PYTHON
+
+TOKEN = {"env": {"TOKEN": Secret("TOKEN", optional=True)}}
+
+
+def effects(plan):
+    return {name: step.effect for name, step in plan.steps.items()}
+
+
+def publishing(plan):
+    return [name for name, effect in effects(plan).items() if effect == "publishes"]
+
+
+def replayed(made, folder, *settings, profile=None):
+    inputs = dataclasses.replace(inputs_in(folder, settings, Facts(), None), replay="bisect")
+    return made.plan(profile, None, None, inputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "effect"),
+    [
+        ({}, "computes"),
+        (TOKEN, "computes"),
+        ({"remember": False}, "measures"),
+        ({"publishes": True}, "publishes"),
+        ({"publishes": True, "remember": True}, "publishes"),
+        ({"remember": False, **TOKEN}, "publishes"),
+        ({"remember": False, "publishes": False, **TOKEN}, "measures"),
+        ({"fetches": "a list", "remember": False, **TOKEN}, "fetches"),
+    ],
+)
+def test_the_options_set_the_effect(tmp_path, options, effect):
+    def job(plan):
+        plan.call("step", print, **options)
+
+    assert effects(plan_of(pipeline()(job), tmp_path)) == {"step": effect}
+
+
+def test_a_step_has_only_one_effect(tmp_path):
+    def job(plan):
+        plan.call("mirror", print, fetches="a list", publishes=True)
+
+    with pytest.raises(NoxyardError, match="both fetches and publishes"):
+        plan_of(pipeline()(job), tmp_path)
+
+
+def test_a_step_that_publishes_is_never_skipped_or_shared(desk):
+    def job(plan):
+        plan.run("send", *PYTHON, "", publishes=True)
+
+    sharing = ("--set", f"cache.remote={desk.folder / 'shared'}", "--set", "cache.push=true")
+    for _ in range(2):
+        outcome = desk.run(job, *sharing)
+        assert (outcome.ran, outcome.record.cache["pushes"]) == (["send"], 0)
+
+
+def test_offline_refuses_a_function_that_publishes(desk):
+    def job(plan):
+        plan.call("send", print, publishes=True)
+
+    assert "send may upload" in desk.run(job, "--offline").record.error
+
+
+def test_a_replay_leaves_out_what_publishes_and_what_follows_it(tmp_path):
+    @pipeline()
+    def job(plan):
+        sent = plan.run("send", "true", after=plan.run("test", "true"), publishes=True)
+        plan.run("announce", "true", sent.out)
+        plan.run("lint", "true")
+
+    plan = replayed(job, tmp_path)
+    assert list(plan.steps) == ["test", "lint"]
+    assert plan.notes == ["bisect never publishes, so it left out send, announce."]
+
+
+def test_a_replay_of_nothing_but_an_upload_fails(tmp_path):
+    @pipeline()
+    def job(plan):
+        plan.run("send", "true", publishes=True)
+
+    assert "job does nothing else" in replayed(job, tmp_path).problems[0].message
+
+
+def test_an_images_push_is_a_step_that_publishes(tmp_path):
+    @pipeline(runner="docker")
+    def job(plan):
+        plan.run("test", "true", image=plan.image("image", Image(dockerfile=tmp_path / "D")))
+
+    settings = ("images.registry=registry.invalid/team", "images.push=true")
+    assert publishing(plan_of(job, tmp_path, *settings)) == ["image:push"]
+    assert list(replayed(job, tmp_path, *settings).steps) == ["image", "test"]
+
+
+@pytest.mark.parametrize(("made", "profile"), [(migraphx_bench, "full"), (bench_report, None)])
+def test_of_a_benchmarks_steps_only_the_push_publishes(tmp_path, made, profile):
+    settings = [f"bench.{each}_repo=https://git.invalid/{each}" for each in ("result", "script")]
+    settings.append("bench.accept=*")
+    assert publishing(plan_of(made, tmp_path, *settings, profile=profile)) == ["push"]
+    steps = replayed(made, tmp_path, *settings, profile=profile).steps
+    assert "verdicts" in steps
+    assert not {"push", "accept", "team-report"} & steps.keys()
