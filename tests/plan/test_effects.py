@@ -7,6 +7,7 @@ import pytest
 from noxyard import Image, NoxyardError, Secret, pipeline
 from noxyard.model.facts import Facts
 from noxyard.pipelines.migraphx_bench import bench_report, migraphx_bench
+from noxyard.pipelines.package import package
 from tests.ort.planning import inputs_in, plan_of
 from tests.support.desk import PYTHON
 
@@ -109,3 +110,11 @@ def test_of_a_benchmarks_steps_only_the_push_publishes(tmp_path, made, profile):
     steps = replayed(made, tmp_path, *settings, profile=profile).steps
     assert "verdicts" in steps
     assert not {"push", "accept", "team-report"} & steps.keys()
+
+
+def test_a_replayed_release_leg_is_packed_without_being_signed(tmp_path):
+    settings = ("package.legs=linux_cpu_cp311", "package.sign=sign-all")
+    assert publishing(plan_of(package, tmp_path, *settings)) == ["linux_cpu_cp311:sign"]
+    plan = replayed(package, tmp_path, *settings)
+    assert plan.unpublished == ["linux_cpu_cp311:sign"]
+    assert plan["artifact:wheel-linux_cpu_cp311"].action.about["signed"] is False

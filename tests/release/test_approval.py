@@ -294,3 +294,17 @@ def test_the_steps_that_sign_or_upload_say_so(desk, publishes):
 def test_what_needs_a_jobs_identity_fails_without_one(desk, publishes, setting, words):
     outcome = desk.run(builtin("publish"), "--set", f"release.{setting}=true")
     assert (outcome.ran, words in outcome.record.error) == ([], True)
+
+
+def test_a_replay_neither_approves_nor_withdraws(desk, publishes):
+    assert approves(desk)
+    passed = desk.workdir / "runs" / desk.record("release_check")["id"]
+    assert not approves(desk, *STRICT)
+    failed = desk.workdir / "runs" / desk.record("release_check")["id"]
+    desk.passes("reproduce", passed)
+    assert "The approval is withdrawn" in refusal(desk)
+
+    assert approves(desk)
+    desk.fails("reproduce", failed)
+    assert desk.statuses("release_check") == {"check": "failed"}
+    assert publishes()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
+from noxyard.errors import NoxyardError
 from noxyard.plan import OUT, Arg, Plan, Secret, StepOptions, pipeline, script
 from noxyard.release import approval
 from noxyard.release.index import index_matches
@@ -18,12 +19,19 @@ OIDC_URL, OIDC_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST
 @pipeline(Release(), also_reads=(Package,))
 def release_check(plan: Plan, cfg: Release) -> None:
     """Check that the release wheels are whole and sound."""
-    plan.artifact("release", ReleaseSteps(plan, cfg).approve().out)
+    release = ReleaseSteps(plan, cfg)
+    if replay := plan.inputs.replay:  # Its settings may be a stranger's, and its checkout old.
+        plan.note(f"{replay} neither approves a release nor withdraws an approval.")
+        release.check_against(None)
+    else:
+        plan.artifact("release", release.approve().out)
 
 
 @pipeline(Release(), also_reads=(Package,))
 def publish(plan: Plan, cfg: Release) -> None:
     """Upload the wheels that release_check approved."""
+    if replay := plan.inputs.replay:
+        raise NoxyardError(f"{replay} never publishes.", "nox -s release_check makes its checks.")
     _require_access(plan, cfg)
     release = ReleaseSteps(plan, cfg)
     approved = release.approved()

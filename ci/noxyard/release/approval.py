@@ -65,7 +65,8 @@ class Approvals:
         """Whether a later step, such as a team's own gate, failed the last check that passed."""
         for file in sorted(self.workdir.glob("runs/*-release_check/run.json"), reverse=True):
             run = read_own_json(file)
-            if any(s["name"] == "check" and s["status"] == "ran" for s in run.get("steps", ())):
+            ran = {step["name"] for step in run.get("steps", ()) if step["status"] == "ran"}
+            if {"suspend", "check"} <= ran:  # A replay suspends nothing, and decides nothing.
                 return bool(run["status"] != "passed")
         return False
 

@@ -58,10 +58,11 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
         image = built.environment.image
         here = Needs() if image else Needs(system=recipe.system, machine=recipe.machine)
 
-        ready = _sign(plan, leg, cfg, built, here) if cfg.sign else built.step
+        signing = _sign(plan, leg, cfg, built, here) if cfg.sign else None
+        signed = None if plan.inputs.replay else signing  # A replay goes on without it.
         # The binaries were just compiled and signed in the tree, which no key covers.
         packing = StepOptions(
-            cwd=built.binaries, env=env, after=[ready], needs=here, remember=False
+            cwd=built.binaries, env=env, after=[signed or built.step], needs=here, remember=False
         )
         wheel = _pack(leg, built, nightly, packing).out.one("*.whl")
         wheel = _repair(plan, leg, cfg, built, settings.python, wheel, env, here)
@@ -73,7 +74,8 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
         with plan.group("smoke"):
             clean = plan.environment("install", settings.python, [wheel], image=image, needs=here)
             gates += smoke.steps(clean, needs=here)
-        about = {"leg": leg.id, SMOKE_TEST: gates[-1].name, **_choices(cfg, settings, recipe)}
+        about = {"leg": leg.id, SMOKE_TEST: gates[-1].name, "signed": bool(signed)}
+        about |= _choices(cfg, settings, recipe)
         if cfg.tests:
             gates.append(python_tests(built, wheel, settings.python, needs=here))
     plan.artifact(leg.artifact, wheel, about=about, after=gates)
@@ -232,6 +234,5 @@ def _choices(cfg: Package, settings: ort.Build, recipe: ort.Recipe) -> dict[str,
         "cuda": settings.cuda if recipe.cuda else None,
         "generator": recipe.generator,
         "tested": cfg.tests,
-        "signed": bool(cfg.sign),
         "remote_cache": cfg.remote_cache,
     }

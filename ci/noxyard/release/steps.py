@@ -52,8 +52,8 @@ class ReleaseSteps:
             self.plan.note(f"{self._partial()} publish will need release.partial=true.")
         return self._check(None, self.approvals)
 
-    def check_against(self, approved: Mapping[str, str]) -> Step:
-        """The same check, which also wants exactly these digests, and approves nothing."""
+    def check_against(self, approved: Mapping[str, str] | None) -> Step:
+        """The same check, which approves nothing. It wants exactly these digests, if any."""
         return self._check(approved, None)
 
     def approved(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ from noxyard.reproduce import policy
 from noxyard.reproduce.disclosure import TrackedFiles, looks_secret
 from noxyard.reproduce.values import ROOT, portable, typed_values
 from noxyard.util.files import MIB, write_atomically
-from noxyard.util.masking import MASK, Secrets, is_secret_name
+from noxyard.util.masking import MASK, Secrets, holds_secret
 
 FOLDER = "inputs"
 """In a run's folder. Each file there is named by its SHA-256."""
@@ -41,13 +41,8 @@ def describe(plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path) 
         now |= typed_values(plan.inputs.config.apply(defaults))
         usual |= typed_values(defaults)
     now = {key: value for key, value in now.items() if policy.belongs_to_the_run(key)}
-    hidden = {
-        key
-        for key, value in now.items()
-        if value and not isinstance(value, int | float)  # No number is a secret.
-        for name in (key.rpartition(".")[2], *(value if isinstance(value, dict) else ()))
-        if is_secret_name(name)
-    }
+    # Masking text would miss a short one, which could be any word.
+    hidden = {key for key, value in now.items() if holds_secret(key.rpartition(".")[2], value)}
     root = plan.inputs.root
     named = {
         ref.root.path
@@ -62,7 +57,9 @@ def describe(plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path) 
         "wheel": wheel,
         "settings": [[k, MASK if k in hidden else portable(v, root)] for k, v in now.items()],
         "given": [key for key, value in now.items() if value != usual[key]],
-        "variables": [[n, MASK if is_secret_name(n) else os.environ[n]] for n in passed],
+        "variables": [
+            [n, MASK if holds_secret(n, os.environ[n]) else os.environ[n]] for n in passed
+        ],
         "files": list(copier.entries(named)),
         "copied": copier.copied,
         **instructions.of_this_job(),

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -74,6 +74,25 @@ def is_secret(name: str, value: str) -> bool:
     return not (names_a_variable or a_term or a_path)
 
 
+def holds_secret(name: str, value: object) -> bool:
+    """Whether a variable or a setting is a secret, or has one among its items."""
+    return any(is_secret(*each) for each in _named_texts(name, value))
+
+
+def _named_texts(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield each text in a value, with each name that it stands under."""
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from _named_texts(str(key), each)
+            if is_secret_name(name):
+                yield from _named_texts(name, each)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _named_texts(name, each)
+    elif isinstance(value, str):
+        yield name, value.strip()
+
+
 def grants_access(parameter: str) -> bool:
     """Whether a URL's parameter belongs to a grant, which is renewed, and not to a file's name."""
     return bool(re.fullmatch(f"{_SIGNED_URL}|.*({SECRET_WORDS})", parameter, re.I))
@@ -114,23 +133,15 @@ class Secrets:
 
     def add_named(self, name: str, value: object) -> None:
         """Add the secrets in a variable or a setting, which may be a list or a mapping."""
-        if isinstance(value, Mapping):
-            for key, each in value.items():
-                self.add_named(str(key), each)
-                if is_secret_name(name):
-                    self.add_named(name, each)
-        elif isinstance(value, list | tuple):
-            for each in value:
-                self.add_named(name, each)
-        elif isinstance(value, str):
-            self.add_from_urls(value)
-            if not is_secret(name, value := value.strip()):
-                return
-            if len(value) >= 8 or re.fullmatch(r"(?=.*[a-zA-Z])(?=.*\d).{6,}", value):
-                self.add(value)
-                self.add(re.sub(r"(?i)^(bearer|basic|token) +(?=\S{8})", "", value))
+        for key, text in _named_texts(name, value):
+            self.add_from_urls(text)
+            if not is_secret(key, text):
+                continue
+            if len(text) >= 8 or re.fullmatch(r"(?=.*[a-zA-Z])(?=.*\d).{6,}", text):
+                self.add(text)
+                self.add(re.sub(r"(?i)^(bearer|basic|token) +(?=\S{8})", "", text))
             else:  # Alone, it could be any word.
-                self.add(f"{name}={value}", f"{name}={MASK}")
+                self.add(f"{key}={text}", f"{key}={MASK}")
 
     def add_assignments(self, texts: Iterable[str]) -> None:
         """Add the secrets in each `KEY=VALUE` that could not be read as a setting."""

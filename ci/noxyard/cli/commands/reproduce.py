@@ -151,7 +151,9 @@ class _Rerun:
         named = repr(inputs.settings)
         for place in inputs.files:
             if place not in named and not replay.is_here(place):
-                replay.differences.append(f"{place.removeprefix(f'{ROOT}/')} had other content.")
+                name = place.removeprefix(f"{ROOT}/")
+                how = "had other content" if (self.call.root / name).exists() else "is not here"
+                replay.differences.append(f"{name} {how}.")
 
     def _introduction(self) -> Iterator[Line]:
         record, replay = self.record, self.replay
