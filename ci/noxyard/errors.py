@@ -22,6 +22,10 @@ class ProgramFailed(NoxyardError):
     """A program's exit status was not 0. Why is in its output."""
 
 
+class NotReplayable(NoxyardError):
+    """A pipeline exists to publish, so `bisect` and `reproduce` run none of it."""
+
+
 class Cancelled(Exception):
     """The step was told to stop: by a signal, or by its timeout."""
 

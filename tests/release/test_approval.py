@@ -267,7 +267,10 @@ def test_what_an_earlier_publish_left_is_no_approval(desk, publishes):
 
 def name_what_publishes(plan):
     """It fails preflight too, so no step runs."""
-    plan.lack(f"Publishing: {[name for name, each in plan.steps.items() if each.publishes]}", "")
+    plan.lack(
+        f"Publishing: {[name for name, each in plan.steps.items() if each.effect == 'publishes']}",
+        "",
+    )
 
 
 @builtin("publish").extend

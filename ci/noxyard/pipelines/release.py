@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from noxyard.errors import NoxyardError
+from noxyard.errors import NotReplayable
 from noxyard.plan import OUT, Arg, Plan, Secret, StepOptions, pipeline, script
 from noxyard.release import approval
 from noxyard.release.index import index_matches
@@ -31,7 +31,7 @@ def release_check(plan: Plan, cfg: Release) -> None:
 def publish(plan: Plan, cfg: Release) -> None:
     """Upload the wheels that release_check approved."""
     if replay := plan.inputs.replay:
-        raise NoxyardError(f"{replay} never publishes.", "nox -s release_check makes its checks.")
+        raise NotReplayable(f"{replay} never publishes.", "nox -s release_check makes its checks.")
     _require_access(plan, cfg)
     release = ReleaseSteps(plan, cfg)
     approved = release.approved()

@@ -157,7 +157,6 @@ class Step:
 
     name: str
     action: Action
-    effect: Effect = "computes"
     image: str | None = None
     python: tuple[str, ...] = ()
     """Its environment's steps: the virtual environment, then the layers."""
@@ -189,6 +188,7 @@ class Step:
     slot: str = field(default="", compare=False)
     """The name of its folder and its log, which no other step of the plan has."""
     fetches: str = ""
+    effect: Effect = "computes"
 
     @property
     def out(self) -> Ref:

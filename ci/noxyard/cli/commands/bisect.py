@@ -18,7 +18,7 @@ from noxyard.compare.settings import Compare
 from noxyard.config.settings import Packages
 from noxyard.diagnose.model import RunModel
 from noxyard.engine import records
-from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.errors import NotReplayable, NoxyardError, did_you_mean
 from noxyard.model.record import RunRecord
 from noxyard.plan import Pipeline, Plan
 from noxyard.report import console
@@ -138,9 +138,9 @@ def _sample_plan(
     wheel = call.settings(Bisect).good if kind == "pypi" else call.options.wheel
     try:
         return call.derive(dry_run=True, wheel=wheel).choose(pipeline, variant)[0]
+    except NotReplayable:
+        raise
     except NoxyardError:
-        if kind == "git" and not call.options.source:  # Only the plan could name the checkout.
-            raise
         return None
 
 

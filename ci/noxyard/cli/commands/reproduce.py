@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from noxyard.cli.launcher import run_session
 from noxyard.config.settings import absolute
 from noxyard.config.sources import Config
 from noxyard.engine import preview, records, shell
-from noxyard.errors import NoxyardError
+from noxyard.errors import NotReplayable, NoxyardError
 from noxyard.model.record import RunRecord
 from noxyard.plan import Pipeline, Plan
 from noxyard.report import console, wording
@@ -202,10 +201,13 @@ class _Rerun:
         return derived
 
     def _plan_with(self, assignments: Sequence[str]) -> Plan | None:
-        with contextlib.suppress(NoxyardError):
+        try:
             derived = self._derived(assignments, dry_run=True)
             return derived.choose(self.pipeline, self.record.variant)[0]
-        return None
+        except NotReplayable:
+            raise
+        except NoxyardError:  # The run itself then fails with it, as the recorded one may have.
+            return None
 
     def run(self) -> None:
         again, asked = self._derived(self.replay.applied), self.call.options
