@@ -316,3 +316,20 @@ def test_no_library_logs_and_the_team_still_does(yard, tmp_path):
     assert "team > ours, with ***" in output
     assert "ValueError: ***" in output
     assert not re.search("from a library|made-up|MADEUP", output)
+
+
+def test_a_name_in_a_query_is_masked_only_there():
+    secrets = Secrets({}, ["https://example.com/a?model=bert-base-uncased&token=some-plain-words"])
+    assert secrets.mask("bert-base-uncased some-plain-words") == "bert-base-uncased ***"
+    assert secrets.mask("?model=bert-base-uncased") == "?model=***"
+
+
+def test_a_run_says_which_saved_output_was_masked(desk, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "planted-123")
+
+    def job(plan):
+        plan.run("tell", *PYTHON, "import os; print(os.environ['MY_TOKEN'])", stdout="told")
+        plan.run("quiet", *PYTHON, "print(1)", stdout="whole")
+
+    warnings = desk.run(job).record.warnings
+    assert [("told has ***" in each) for each in warnings if "***" in each] == [True]

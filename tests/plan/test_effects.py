@@ -118,3 +118,8 @@ def test_a_replayed_release_leg_is_packed_without_being_signed(tmp_path):
     plan = replayed(package, tmp_path, *settings)
     assert plan.unpublished == ["linux_cpu_cp311:sign"]
     assert plan["artifact:wheel-linux_cpu_cp311"].action.about["signed"] is False
+
+
+def test_a_leg_cannot_be_packed_without_the_output_of_its_signing(tmp_path):
+    plan = plan_of(package, tmp_path, "package.legs=linux_cpu_cp311", "package.sign=sign-all")
+    assert any("linux_cpu_cp311:sign" in step.uses for step in plan.steps.values())

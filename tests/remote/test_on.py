@@ -27,6 +27,7 @@ class Job(Settings, table="job", shorthand="file"):
     word: str = "default"
     fail: bool = False
     pid_file: str = ""
+    api_token: str = ""
 
 LOOK = '''
 import getpass, json, os, sys, time
@@ -54,7 +55,12 @@ def job(plan, cfg):
 def tools(plan):
     plan.environment("six", plan.facts.python, ["six==1.17.0"]).run("import", "-c", "import six")
 
-register(job, tools, "runs", "doctor", "smoke")
+@pipeline(Job())
+def token(plan, cfg):
+    plan.note(f"It has {len(cfg.api_token)} letters; in argv: {cfg.api_token in str(sys.argv)}")
+    plan.run("nothing", "true")
+
+register(job, token, tools, "runs", "doctor", "smoke")
 """
 
 
@@ -178,6 +184,12 @@ def test_untracked_secrets_stay_here_and_an_earlier_copy_goes(box, laptop):
     assert there() == set()
     for file in made:
         file.unlink()
+
+
+def test_a_typed_secret_arrives_but_in_no_command_line(laptop):
+    output = laptop.passes("token", "--on", "gpu", "--set", "job.api_token=planted-123").output
+    assert "It has 11 letters; in argv: False" in output
+    assert "planted-123" not in output
 
 
 def test_a_failure_there_is_one_here(laptop):

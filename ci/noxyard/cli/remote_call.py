@@ -198,13 +198,23 @@ class _RemoteCall:
         ours = path.is_relative_to(self.call.root) or self.to_send.holds(path.resolve())
         return self._there(path) if ours or self.to_send.holds(path) else str(path)
 
-    def _argv(self) -> list[str]:
-        call, asked = self.call, self.call.options
+    def _settings(self) -> tuple[list[str], dict[str, str]]:
+        """The arguments of `--set`, and the variables that carry the settings with a secret."""
+        call = self.call
         sets, kept = options.assignments(
             self.given, self.machine, self.typed, self._place, call.secrets
         )
         for key in kept:
             self._say(f"{key} holds a secret, so it stays here. Set it in that machine's settings.")
+        entries = tuple(f"{key}." for key in kept)
+        sets += [each for each in call.options.set if normal(each).startswith(entries)]
+        sets, variables = options.split_off_secrets(sets, call.secrets)
+        if variables and call.options.shell is not None:
+            self._say(f"--shell takes no secret along, so it lacks {', '.join(variables)}.")
+        return sets, variables
+
+    def _argv(self, sets: list[str]) -> list[str]:
+        call, asked = self.call, self.call.options
         if any(
             r.root.kind == "history" for p in self.plans for s in p.steps.values() for r in s.refs
         ):
@@ -243,7 +253,8 @@ class _RemoteCall:
         return {name: os.environ[name] for name in names if name in os.environ}
 
     def run(self, line: connection.Connection, talk: link.Link, parallel: str) -> bool:
-        call, argv, cwd = self.call, self._argv(), self._there(self.call.invoked_from)
+        sets, secret_settings = self._settings()
+        call, argv, cwd = self.call, self._argv(sets), self._there(self.call.invoked_from)
         if call.options.shell is not None:
             script = f"mkdir -p {shlex.quote(cwd)} && cd {shlex.quote(cwd)} && {shlex.join(argv)}"
             return subprocess.call(line.argv(script, "-t")) == 0
@@ -256,7 +267,7 @@ class _RemoteCall:
             talk.say(stop=True)
 
         with on_signals(stop):
-            talk.say(argv=argv, cwd=cwd, env=self._variables())
+            talk.say(argv=argv, cwd=cwd, env=self._variables() | secret_settings)
             ended = talk.until("ended", self.output.relay)
         back = [results.bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
         for record in back:

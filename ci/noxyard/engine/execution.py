@@ -171,6 +171,11 @@ class Execution:
             with (self.out / step.stdout).open("wb") as file:
                 ended = self._start(spec, self.output.write, lambda b: file.write(mask.feed(b)))
                 file.write(mask.flush())
+            if mask.changed:
+                self.warn(
+                    f"{step.name} printed what looks secret, so {step.stdout} has *** there. "
+                    "For the exact text, have the program write the file itself."
+                )
         self.exit_code = ended.code
         if ended.out_of_memory or EXIT_CODE not in stand_ins(step.check):
             _check_exit(ended, spec)

@@ -29,9 +29,11 @@ def problems(
     """For preflight: the uploads, and one error that lists all that is missing."""
     for step in steps:
         if step.effect == "publishes":
+            needed = any(step.name in each.uses for each in steps)
+            instead = "" if needed else f", or add --only '!{step.name}'"
             yield NoxyardError(
                 f"The step {step.name} may upload, which --offline forbids.",
-                f"Run without --offline, or add --only '!{step.name}'.",
+                f"Run without --offline{instead}.",
             )
     missing = [f"the {each.root.name} checkout" for each in _uncloned(plan)]
     missing += dict.fromkeys(what for _, what in to_fetch(plan, steps, decided))

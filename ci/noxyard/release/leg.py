@@ -64,6 +64,8 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
         packing = StepOptions(
             cwd=built.binaries, env=env, after=[signed or built.step], needs=here, remember=False
         )
+        if signed:  # So --only cannot pack a wheel that was never signed.
+            packing["reads"] = [signed.out]
         wheel = _pack(leg, built, nightly, packing).out.one("*.whl")
         wheel = _repair(plan, leg, cfg, built, settings.python, wheel, env, here)
 

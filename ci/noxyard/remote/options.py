@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from noxyard.config.coerce import normal
+from noxyard.config.coerce import leaves, normal
 from noxyard.config.settings import Location, Settings
-from noxyard.config.sources import Config, load_table
+from noxyard.config.sources import Config, load_table, variable_name
 from noxyard.plan.refs import Ref, stand_ins
 from noxyard.remote.settings import RemoteMachine
 from noxyard.reproduce.values import assignment, plain, typed_values
@@ -52,6 +52,22 @@ def assignments(
         return any(f"{key}.".startswith(f"{e}.") or e.startswith(f"{key}.") for e in typed)
 
     texts = {key: assignment(key, plain(value, place)) for key, value in given.items()}
-    kept = [key for key, text in texts.items() if secrets.mask(text) != text and not is_typed(key)]
+    # To type one entry of a mapping is not to ask for the secrets in its others.
+    asked = {key for key in texts if any(f"{normal(key)}.".startswith(f"{e}.") for e in typed)}
+    kept = [key for key, text in texts.items() if secrets.mask(text) != text and key not in asked]
     own = (assignment(k, value) for k, value in machine.flat_settings().items() if not is_typed(k))
     return [*(text for key, text in texts.items() if key not in kept), *own], kept
+
+
+def split_off_secrets(sets: list[str], secrets: Secrets) -> tuple[list[str], dict[str, str]]:
+    """The options that may stand in a command line, and variables for those with a secret.
+
+    Everybody on that machine can read a command line. Of two options for a key, the last counts.
+    """
+    last = {normal(text.partition("=")[0]): text for text in sets}
+    variables = {}
+    for key, text in list(last.items()):
+        table = key.partition(".")[0]
+        if secrets.mask(text) != text and key in dict(leaves(load_table(table), table)):
+            variables[variable_name(key)] = last.pop(key).partition("=")[2]
+    return [text for text in sets if normal(text.partition("=")[0]) in last], variables

@@ -47,6 +47,7 @@ _STRUCTURE = ("status", "kind", "path", "session", "profile", "runner")
 _LOGIN = re.compile(r"://(?:([^/:\s]*):)?([^/\s]+)@")
 _PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"]+)")
 _ENTRY = re.compile(r"""([\w-]+)["']?\s*=\s*["']?([^\s"',{}]+)""")
+_PLAIN_WORDS = re.compile(r"(?=.{12})[a-z]{1,12}([-_/][a-z]{1,12})+")
 _ADDING = threading.Lock()
 
 
@@ -166,7 +167,9 @@ class Secrets:
             if _HARMLESS.fullmatch(name):
                 continue
             named = is_secret(name, value)
-            if len(value) >= (8 if named else 12):
+            if not named and _PLAIN_WORDS.fullmatch(value):  # Elsewhere, it is a name.
+                self.add(f"{name}={value}", f"{name}={MASK}")
+            elif len(value) >= (8 if named else 12):
                 self.add(value)
                 self.add(unquote(value))
             elif named or len(value) >= 8:  # Alone, it could be any word.
@@ -199,6 +202,8 @@ class StreamMask:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = {_bytes(each): _bytes(shown) for each, shown in secrets.masks.items()}
         self._held = b""
+        self.changed = False
+        """Whether it has masked anything."""
 
     def feed(self, chunk: bytes) -> bytes:
         if not self._secrets:
@@ -221,6 +226,7 @@ class StreamMask:
 
     def _masked(self, data: bytes) -> bytes:
         for secret, shown in self._secrets.items():
+            self.changed |= secret in data
             data = data.replace(secret, shown)
         return data
 
