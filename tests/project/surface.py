@@ -63,6 +63,7 @@ def api():
     found = {}
     # A pipeline reaches these two through its plan.
     reached = {"Facts": Facts, "StepOptions": StepOptions}
+    reached |= {f"ort.{name}": getattr(noxyard.ort, name) for name in dir(noxyard.ort)}
     for name, value in ({name: getattr(noxyard, name) for name in dir(noxyard)} | reached).items():
         has_own_init = inspect.isclass(value) and inspect.isfunction(value.__init__)
         found[name] = parameters(value) if has_own_init or inspect.isfunction(value) else None

@@ -1,4 +1,4 @@
-"""What was released keeps working. The files under released/ are never edited."""
+"""What the docs of a release showed keeps working. Names are added to released/, never removed."""
 
 import json
 import textwrap
@@ -20,7 +20,8 @@ def losses(before, now):
         if name not in now["sessions"] or not set(variants) <= set(now["sessions"][name]):
             lost.append(name)
     for name, parameters in before["api"].items():
-        if name not in now["api"] or not accepts(now["api"][name] or [], parameters or []):
+        called = parameters is not None  # Users name some classes, but never make one.
+        if name not in now["api"] or (called and not accepts(now["api"][name] or [], parameters)):
             lost.append(name)
     return lost
 
@@ -34,9 +35,9 @@ def test_a_removal_is_noticed():
     before, now = (json.loads((FIRST / "surface.json").read_bytes()) for _ in range(2))
     now["options"].remove("--force")
     now["sessions"]["llama2"].remove("int4")
-    del now["settings"]["runs.keep"], now["api"]["Plan.notes"]
+    del now["settings"]["runs.keep"], now["api"]["Plan.note"]
     now["api"]["Plan.download"].remove("sha256=")
-    assert losses(before, now) == ["--force", "runs.keep", "llama2", "Plan.download", "Plan.notes"]
+    assert losses(before, now) == ["--force", "runs.keep", "llama2", "Plan.download", "Plan.note"]
 
 
 @pytest.mark.parametrize(
