@@ -52,7 +52,7 @@ def lint(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Write the generated part of docs/settings.md."""
     install(session)
-    session.run("python", "-m", "noxyard.cli.manual", "docs/settings.md")
+    session.run("python", "-m", "noxyard.cli.help", "docs/settings.md")
 
 
 @nox.session(default=False)

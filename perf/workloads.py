@@ -16,9 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from noxyard.core.files import sha256_file
 from noxyard.ort import releases
-from noxyard.ort.packages import lite_pins
-from noxyard.util.files import sha256_file
+from noxyard.ort.models.python import lite_pins
 from perf.timing import Cost, Ratio, in_turn, run
 
 NOX = Path(sys.executable).with_name("nox")

@@ -19,7 +19,7 @@ SESSIONS = {
     "smoke": Entry("pipelines.smoke", "Run a small model on a wheel, in a clean environment."),
     "run_model": Entry("pipelines.run_model", "Run an ONNX model on a wheel, and check it."),
     "compare": Entry("pipelines.compare", "Time a wheel against another, operator by operator."),
-    "bisect": Entry("cli.commands.bisect", "Find the release or commit where a session changes."),
+    "bisect": Entry("tools.bisect.session", "Find the release or commit where a session changes."),
     "whisper": Entry("pipelines.whisper", "Convert Whisper, transcribe speech, check the words."),
     "llama2": Entry(
         "pipelines.llama2", "Convert Llama and compare it with PyTorch.", ("fp16", "fp32", "int4")
@@ -30,20 +30,18 @@ SESSIONS = {
     "directml": Entry("pipelines.directml", "Build and test onnxruntime-genai on DirectML."),
     "migraphx_bench": Entry("pipelines.migraphx_bench", "Benchmark, store and judge the results."),
     "bench_report": Entry("pipelines.migraphx_bench", "Judge the newest benchmark by its history."),
-    "package_matrix": Entry("cli.commands.package_matrix", "Print the release matrix."),
+    "package_matrix": Entry("tools.package_matrix", "Print the release matrix."),
     "package": Entry("pipelines.package", "Build and smoke-test the release wheels."),
     "release_check": Entry(
         "pipelines.release", "Check that the release wheels are whole and sound."
     ),
     "publish": Entry("pipelines.release", "Check the release wheels, then upload them."),
-    "ci": Entry("cli.commands.ci", "Write the GitHub Actions and Azure Pipelines wrappers."),
-    "ci_check": Entry("cli.commands.ci", "Fail if the CI wrappers are stale."),
-    "doctor": Entry(
-        "cli.commands.doctor", "Say what this machine can run, and how to get the rest."
-    ),
-    "reproduce": Entry("cli.commands.reproduce", "Run a red CI job again, from its reports."),
-    "runs": Entry("cli.commands.runs", "List recent runs, or show one's logs or report."),
-    "clean": Entry("cli.commands.clean", "Show what noxyard keeps, and remove it on request."),
+    "ci": Entry("tools.ci", "Write the GitHub Actions and Azure Pipelines wrappers."),
+    "ci_check": Entry("tools.ci", "Fail if the CI wrappers are stale."),
+    "doctor": Entry("tools.doctor", "Say what this machine can run, and how to get the rest."),
+    "reproduce": Entry("tools.reproduce.session", "Run a red CI job again, from its reports."),
+    "runs": Entry("tools.runs", "List recent runs, or show one's logs or report."),
+    "clean": Entry("tools.clean", "Show what noxyard keeps, and remove it on request."),
 }
 
 PARALLEL = {
@@ -54,20 +52,20 @@ PARALLEL = {
 
 TABLES = {
     "bench": "pipelines.migraphx_bench",
-    "bisect": "bisection.settings",
+    "bisect": "tools.bisect.session",
     "build": "pipelines.build_wheel",
-    "ci": "cli.commands.ci",
-    "clean": "cli.commands.clean",
-    "compare": "compare.settings",
+    "ci": "tools.ci",
+    "clean": "tools.clean",
+    "compare": "ort.diagnose.compare",
     "directml": "pipelines.directml",
-    "downloads": "transfer.download",
+    "downloads": "core.network.download",
     "llama2": "pipelines.llama2",
-    "machines": "remote.settings",
+    "machines": "tools.remote.connection",
     "ort_tests": "pipelines.ort_tests",
     "package": "pipelines.package",
     "release": "pipelines.release",
-    "reproduce": "reproduce.reports",
-    "run_model": "diagnose.model",
+    "reproduce": "tools.reproduce.replay",
+    "run_model": "ort.diagnose.model",
     "smoke": "pipelines.smoke",
     "stable_diffusion": "pipelines.stable_diffusion",
     "webgpu": "pipelines.webgpu_native",

@@ -3,8 +3,8 @@
 import json
 from datetime import datetime, timedelta, timezone
 
-from noxyard.bench.detail import BenchCase
-from noxyard.bench.history import History, ResultName, StoredRun
+from noxyard.ort.bench.detail import BenchCase
+from noxyard.ort.bench.history import History, ResultName, StoredRun
 
 HEADER = (
     "engine,version,providers,device,precision,optimizer,io_binding,model_name,inputs,threads,"

@@ -4,7 +4,7 @@ import random
 import sys
 from collections import Counter
 
-from noxyard.bench.compare import compare
+from noxyard.ort.bench.compare import compare
 from tests.bench.histories import grid, in_memory, noisy
 
 CASES = grid(24)

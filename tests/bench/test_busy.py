@@ -12,23 +12,23 @@ from datetime import timedelta
 import psutil
 import pytest
 
-from noxyard.bench import checks, history, steps
-from noxyard.bench.compare import compare
-from noxyard.bench.note import Provenance
-from noxyard.util import shipped
+from noxyard.core import files
+from noxyard.ort.bench import history, measuring, steps
+from noxyard.ort.bench.compare import compare
+from noxyard.ort.bench.history import Provenance
 from tests.bench.context import Context
 from tests.bench.histories import START, case, noisy, text
 
-SCRIPTS = shipped.folder("scripts") / "bench"
+SCRIPTS = files.shipped_folder("scripts") / "bench"
 
 
 def stored(folder, *runs):
     """Stores each (latency, what its steps wrote about other work), and judges the last."""
     for day, (latency, *loads) in enumerate(runs):
         ctx, outputs = Context(folder), [Context(folder).out for _ in loads]
-        (outputs[0] / checks.DETAIL).write_bytes(text({case(): latency}).encode())
+        (outputs[0] / measuring.DETAIL_FILE).write_bytes(text({case(): latency}).encode())
         for out, load in zip(outputs, loads, strict=True):
-            (out / checks.LOAD).write_text(json.dumps(load))
+            (out / measuring.LOAD_FILE).write_text(json.dumps(load))
         origin = Provenance((START + timedelta(days=day)).isoformat(), "box", 2, ())
         steps.store(ctx, folder / "history", outputs, origin, 0.2)
     return compare(history.read(history.entries(folder / "history"))), ctx.warnings

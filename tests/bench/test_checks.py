@@ -7,17 +7,17 @@ import sys
 
 import pytest
 
-from noxyard.bench import checks, team
-from noxyard.bench.detail import Reader
-from noxyard.bench.settings import Bench
+from noxyard.core import files
 from noxyard.errors import NoxyardError
-from noxyard.util import shipped
+from noxyard.ort.bench import measuring
+from noxyard.ort.bench.detail import Reader
+from noxyard.ort.bench.settings import Bench
 from tests.bench.context import Context
 from tests.bench.histories import case, text
 from tests.bench.standins import DRIVER, SCRIPTS
 from tests.transfer.gitserver import commit
 
-GRID = checks.Grid(["bert"], [1, 8], [32])
+GRID = measuring.Grid(["bert"], [1, 8], [32])
 BOTH = {case(): 2, case(batch=8): 5}
 MIGRAPHX, CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
 
@@ -35,11 +35,11 @@ MIGRAPHX, CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
 )
 def test_our_own_benchmark(tmp_path, rows, available, used, summary):
     if rows:
-        (tmp_path / checks.DETAIL).write_bytes(text(rows).encode())
+        (tmp_path / measuring.DETAIL_FILE).write_bytes(text(rows).encode())
     sessions = [{"asked": [MIGRAPHX, CPU], "used": [used]}]
     record = {"available": [available], "sessions": sessions}
     (tmp_path / "providers.json").write_text(json.dumps(record))
-    verdict = checks.measured(tmp_path, GRID, MIGRAPHX)
+    verdict = measuring.check_measured(tmp_path, GRID, MIGRAPHX)
     assert summary in verdict.summary
     assert verdict.passed == summary.startswith("All")
 
@@ -49,7 +49,12 @@ def standalone(folder, driver):
     if driver:
         (folder / "migraphx-driver").write_text(driver)
         (folder / "migraphx-driver").chmod(0o755)
-    argv = [sys.executable, shipped.folder("scripts") / "bench/standalone.py", "--onnx_dir", folder]
+    argv = [
+        sys.executable,
+        files.shipped_folder("scripts") / "bench/standalone.py",
+        "--onnx_dir",
+        folder,
+    ]
     argv += "--models bert --batch_sizes 1 8 --sequence_lengths 32 --test_times 9".split()  # noqa: SIM905
     argv += ["--precision", "fp16", "--output", folder / "standalone.json"]
     env = {**os.environ, "PATH": str(folder)}
@@ -60,14 +65,14 @@ def standalone(folder, driver):
 def test_the_driver_is_timed_as_an_engine_of_its_own(tmp_path):
     said = standalone(tmp_path, DRIVER).stdout
     assert "--input-dim @input_ids 8 32 --fill1 input_ids --iterations 9 --fp16" in said
-    assert checks.standalone(tmp_path, GRID).passed
-    row = Reader().rows(tmp_path / checks.DETAIL)[1]
+    assert measuring.check_standalone(tmp_path, GRID).passed
+    row = Reader().rows(tmp_path / measuring.DETAIL_FILE)[1]
     assert (row.case.label, row.latency) == ("bert b8 s32 migraphx standalone fp16", 2.47)
     assert [row.by_name()[key] for key in ("version", "latency_99_percentile")] == [
         "2.12.0",
         "2.88",
     ]
-    assert not checks.standalone(tmp_path, checks.Grid(["bert"], [1, 2], [32])).passed
+    assert not measuring.check_standalone(tmp_path, measuring.Grid(["bert"], [1, 2], [32])).passed
 
 
 @pytest.mark.needs("posix")
@@ -80,13 +85,13 @@ def test_a_driver_that_fails_or_prints_no_time_fails_the_step(tmp_path, driver):
 
 def test_the_absence_of_a_driver_is_said(tmp_path):
     (tmp_path / "standalone.json").write_text('{"driver": false, "version": "", "rows": []}')
-    assert checks.standalone(tmp_path, GRID).summary.startswith("Not timed")
+    assert measuring.check_standalone(tmp_path, GRID).summary.startswith("Not timed")
 
 
 def teams_run(tmp_path, rows, log="", status=0, folder="onnxruntime-2025-01-01-22-00", **logs):
     """Their script appends `rows` to a folder that it names by its own clock."""
     ctx, raw = Context(tmp_path), tmp_path / "raw"
-    team.mark_old(ctx, raw)
+    measuring.mark_old(ctx, raw)
     if rows:
         (raw / folder).mkdir(exist_ok=True)
         with (raw / folder / "dashboard-detail.csv").open("ab") as file:
@@ -95,8 +100,10 @@ def teams_run(tmp_path, rows, log="", status=0, folder="onnxruntime-2025-01-01-2
         with (raw / folder / f"{name}.err").open("a") as file:
             file.write(said)
     (ctx.tmp / "log").write_text(log)
-    verdict = team.collect(ctx.out, raw, ctx.tmp / "log", status, Bench.script_statuses)
-    return verdict, ctx.out / checks.DETAIL
+    verdict = measuring.collect_team_results(
+        ctx.out, raw, ctx.tmp / "log", status, Bench.script_statuses
+    )
+    return verdict, ctx.out / measuring.DETAIL_FILE
 
 
 def test_only_this_runs_rows_are_taken_from_a_teams_output(tmp_path):
@@ -153,10 +160,10 @@ def test_only_what_this_run_logged_about_these_rows_counts(tmp_path):
 
 def test_a_teams_report_must_be_written_and_never_replaces_another(tmp_path):
     kept = tmp_path / "kept"
-    assert not team.keep_report(tmp_path, kept).passed
+    assert not measuring.keep_team_report(tmp_path, kept).passed
     for content in ("one", "two"):
         (tmp_path / "migraphx-result-detail-2025-01-01-00-00.csv").write_text(content)
-        assert team.keep_report(tmp_path, kept).passed
+        assert measuring.keep_team_report(tmp_path, kept).passed
     assert sorted(file.read_text() for file in kept.iterdir()) == ["one", "two"]
 
 
@@ -166,9 +173,9 @@ def test_scripts_are_copied_without_the_work_folder_inside_them(tmp_path):
     head = commit(source, SCRIPTS)
     copy, ctx = source / ".noxyard/state/copy", Context(tmp_path)
     copy.mkdir(parents=True)
-    team.stage(ctx, source, copy)
+    measuring.stage_team_scripts(ctx, source, copy)
     assert sorted(each.name for each in copy.iterdir()) == ["dockerfiles", "scripts"]
-    assert json.loads((ctx.out / checks.VERSIONS).read_bytes()) == {"script_commit": head}
-    (source / team.COMPARE).unlink()
+    assert json.loads((ctx.out / measuring.VERSIONS_FILE).read_bytes()) == {"script_commit": head}
+    (source / measuring.TEAM_COMPARE).unlink()
     with pytest.raises(NoxyardError, match=r"lacks scripts/compare\.py"):
-        team.stage(ctx, source, copy)
+        measuring.stage_team_scripts(ctx, source, copy)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from noxyard.bench.compare import compare
+from noxyard.ort.bench.compare import compare
 from tests.bench.histories import case, grid, in_memory, name, noisy
 from tests.bench.simulation import simulate
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.bench.detail import COLUMNS, SIZE_LIMIT, Reader, to_csv
 from noxyard.errors import NoxyardError
+from noxyard.ort.bench.detail import COLUMNS, SIZE_LIMIT, Reader, to_csv
 from tests.bench.histories import HEADER, case, line, text
 
 TIMED = {case(): 2.15, case("large", 32, 1024): 1234.5, case("gpt2", 8, 384, "rocm"): 45.0}

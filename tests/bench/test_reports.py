@@ -4,8 +4,8 @@ import random
 import openpyxl
 import pytest
 
-from noxyard.bench import steps
 from noxyard.errors import NoxyardError
+from noxyard.ort.bench import steps
 from tests.bench.context import Context
 from tests.bench.histories import case, grid, name, noisy, write
 from tests.report.browser import evaluate

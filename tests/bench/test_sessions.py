@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from noxyard.bench.detail import Reader
-from noxyard.bench.settings import Bench, git_url
-from noxyard.config.settings import Location
+from noxyard.core.runners.containers import OWN_LABEL
+from noxyard.core.settings import Location
 from noxyard.errors import NoxyardError
+from noxyard.ort.bench.detail import Reader
+from noxyard.ort.bench.settings import Bench, git_url
 from noxyard.pipelines.migraphx_bench import migraphx_bench
-from noxyard.runners.containers import OWN_LABEL
 from tests.bench.histories import HEADER, grid, noisy, write
 from tests.bench.standins import SCRIPTS
 from tests.ort.planning import plan_of

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from noxyard.bench import history, steps
-from noxyard.bench.note import Provenance, amd_gpus
-from noxyard.bench.remote import Remote
 from noxyard.errors import NoxyardError
+from noxyard.ort.bench import history, steps
+from noxyard.ort.bench.history import Provenance, Remote, amd_gpus
 from tests.bench.context import Context
 from tests.bench.histories import HEADER, case, text, write
 from tests.transfer.gitserver import TOKEN, commit, files_holding, git, serve

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from noxyard.bisection.history import Ancestry
-from noxyard.bisection.ranges import CommitRange
+from noxyard.tools.bisect.search import Ancestry, CommitRange
 from tests.bisection.repositories import Repository
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError, Verdict, catalog, ort, pipeline
-from noxyard.bisection.ranges import ReleaseRange
 from noxyard.cli import launcher
-from noxyard.cli.commands.bisect import bisect
 from noxyard.cli.invocation import Invocation
-from noxyard.compare.settings import Compare
+from noxyard.core.network.download import Downloads
+from noxyard.ort.diagnose.compare import Compare
 from noxyard.pipelines.compare import compare
-from noxyard.transfer.download import Downloads
+from noxyard.tools.bisect.search import ReleaseRange
+from noxyard.tools.bisect.session import bisect
 from tests.bisection.repositories import Repository, snapshot
 from tests.ort import standins
 from tests.ort.build.support import set_answer, standin

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from noxyard.bisection.tries import judge
-from noxyard.model.record import RunRecord, StepRecord
-from noxyard.model.verdict import Verdict
+from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.verdict import Verdict
+from noxyard.tools.bisect.search import judge
 
 
 def run(**statuses):

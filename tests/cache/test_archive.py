@@ -4,20 +4,20 @@ import tarfile
 
 import pytest
 
-from noxyard.cache.archive import BadArchive, pack, unpack
-from noxyard.util.files import MIB
+from noxyard.core.files import MIB
+from noxyard.core.store.shared import BadArchive, pack_output, unpack_output
 
 pytestmark = pytest.mark.needs("posix")
 
 
 def packed(folder, secrets=()):
-    pack({"out": folder}, file := io.BytesIO(), secrets, lambda: None)
+    pack_output({"out": folder}, file := io.BytesIO(), secrets, lambda: None)
     return file.getvalue()
 
 
 def unpacked(data, folder, size=None):
     sha256 = hashlib.sha256(data).hexdigest()
-    unpack(io.BytesIO(data), {"out": folder}, sha256, size or len(data), lambda: None)
+    unpack_output(io.BytesIO(data), {"out": folder}, sha256, size or len(data), lambda: None)
     return folder
 
 

@@ -72,7 +72,7 @@ def test_the_least_recently_used_go_first(desk):
 
 def test_a_teams_own_table_named_cache_keeps_working(desk, monkeypatch):
     from noxyard import Settings, pipeline
-    from noxyard.config import settings
+    from noxyard.core import settings
 
     monkeypatch.setattr(settings, "TABLES", dict(settings.TABLES))
 

@@ -7,7 +7,7 @@ import pytest
 
 from noxyard import OUT
 from noxyard.cli import launcher
-from noxyard.cli.commands.clean import clean
+from noxyard.tools.clean import clean
 from tests.support import steps
 from tests.support.desk import PYTHON
 

@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import constants
 
 from noxyard import OUT
-from noxyard.config.settings import Location
-from noxyard.ort.models import model
+from noxyard.core.settings import Location
+from noxyard.ml import hub
 from tests.support.desk import PYTHON
 from tests.transfer import test_hub
 from tests.transfer.servers import serving
@@ -20,7 +20,7 @@ COPY = (*PYTHON, "import shutil, sys; shutil.copy(*sys.argv[1:])")
 
 def job_for(location):
     def job(plan):
-        weights = model.fetch(plan, "model", Location(location)) / "model.safetensors"
+        weights = hub.fetch_model(plan, "model", Location(location)) / "model.safetensors"
         converted = plan.run("convert", *COPY, weights, OUT / "model.onnx")
         tree, folder = (
             plan.state("tree"),
@@ -103,7 +103,7 @@ def test_from_the_hubs_cache_only_a_model_known_to_be_public(
 
 @pytest.mark.parametrize("gated", [False, "auto"])
 def test_from_a_bundle_only_a_model_known_to_be_public(push, desk, monkeypatch, gated):
-    monkeypatch.setattr("noxyard.engine.starter.keep_noxyard", nothing)
+    monkeypatch.setattr("noxyard.core.engine.offline.keep_noxyard", nothing)
     monkeypatch.setitem(test_hub.ACCESS, "gated", gated)
     desk.launch(job := job_for(f"team/model@{COMMIT}"), options=("--prefetch", "bundle"))
     forget(desk)
@@ -121,8 +121,8 @@ def nothing(ctx, target):
 def test_entries_with_no_mark_from_another_release_are_not_pushed(push, desk, monkeypatch):
     monkeypatch.setitem(test_hub.ACCESS, "gated", "auto")
     with monkeypatch.context() as earlier:
-        earlier.setattr("noxyard.cache.code.own_digest", lambda: "another release")
-        earlier.setattr("noxyard.engine.execution.Execution.keep_private", nothing)
+        earlier.setattr("noxyard.core.store.code.own_digest", lambda: "another release")
+        earlier.setattr("noxyard.core.actions.execution.Execution.keep_private", nothing)
         desk.run(job := job_for("team/gated"))
     assert push(job, "--only", "convert,put,take")[0] == 0
     assert push(job)[0] == 0

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from noxyard import OUT, Needs, Picture, Secret, Verdict, call
-from noxyard.cache import sharing
-from noxyard.model.facts import Facts, Gpu
+from noxyard.core.facts import Facts
+from noxyard.core.gpus import Gpu
+from noxyard.core.store import shared
 from tests.cache import servers
 from tests.support import steps
 from tests.support.desk import PYTHON, Desk
@@ -181,7 +182,7 @@ def test_a_damaged_entry_is_a_miss_with_a_warning(team, text):
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_cache_that_does_not_answer_is_a_miss_with_one_warning(team, monkeypatch, listening):
-    monkeypatch.setattr(sharing, "LOOK_UP_S", 0.3)
+    monkeypatch.setattr(shared, "LOOK_UP_S", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if listening:

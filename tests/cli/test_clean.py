@@ -5,7 +5,7 @@ import pytest
 
 from noxyard import NoxyardError
 from noxyard.cli import launcher
-from noxyard.cli.commands.clean import clean
+from noxyard.tools.clean import clean
 from tests.support import steps
 
 

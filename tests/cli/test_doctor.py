@@ -1,7 +1,7 @@
 """The `doctor` session."""
 
-from noxyard.cli.commands.doctor import _shared_cache
 from noxyard.cli.invocation import Invocation
+from noxyard.tools.doctor import _shared_cache
 
 NOXFILE = """
     import sys

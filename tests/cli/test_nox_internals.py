@@ -3,7 +3,7 @@ import sys
 
 NOXFILE = """
 import nox
-from noxyard.cli import nox_internals as internals
+from noxyard.cli import sessions as internals
 
 @nox.session(venv_backend="none")
 def ask(session):

@@ -6,7 +6,7 @@ import nox
 import pytest
 
 from noxyard import Settings, Verdict, pipeline
-from noxyard.runners.host import HostRunner
+from noxyard.core.runners.host import HostRunner
 from tests.support.desk import PYTHON
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from noxyard.model.record import RunRecord, StepRecord
-from noxyard.report import write_reports
-from noxyard.util.files import write_json
+from noxyard.core.files import write_json
+from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.report.files import write_reports
 from tests.report.samples import failed_run, logged
 
 LOG = b"".join(b"line %d\n" % n for n in range(5000))

@@ -6,10 +6,11 @@ from typing import Literal
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError, Settings, Verdict, catalog, pipeline
-from noxyard.cli import launcher, manual
+from noxyard.cli import help, launcher
 from noxyard.cli.invocation import Invocation
-from noxyard.cli.nox_internals import Siblings
-from noxyard.model.facts import Facts, Gpu
+from noxyard.cli.sessions import Siblings
+from noxyard.core.facts import Facts
+from noxyard.core.gpus import Gpu
 
 
 class Shown(Settings, table="shown", shorthand="file"):
@@ -52,7 +53,7 @@ def test_a_plain_argument_is_the_main_setting(desk):
     run = desk.run(shown, "my model.onnx", "--set", "shown.file=other")
     assert run["say"].verdict.summary == f"{desk.folder / 'my model.onnx'} on cpu"
     assert run.record.reproduce[-1] == "shown.file=my model.onnx"
-    assert manual.session_help("shown", shown).startswith("nox -s shown -- [FILE] [options]")
+    assert help.session_help("shown", shown).startswith("nox -s shown -- [FILE] [options]")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from noxyard.compare.settings import Compare
+from noxyard.ort.diagnose.compare import Compare
 from tests.diagnose.real import SCRIPTS, RealRuntime
 
 sys.path.insert(0, str(SCRIPTS / "compare"))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from noxyard.compare import results
+from noxyard.ort.diagnose import compare
 from tests.diagnose.real import SCRIPTS
 
 pytestmark = pytest.mark.needs("network")
@@ -32,8 +32,8 @@ def measure(real, folder, swapped_for, model, provider="CPUExecutionProvider"):
         cwd=folder,
     )
     ctx = SimpleNamespace(out=folder, warn=print)
-    results.write(ctx, folder / "measured.json", ["m"], {})
-    return ctx, folder / results.FILE
+    compare.write_result(ctx, folder / "measured.json", ["m"], {})
+    return ctx, folder / compare.RESULT_FILE
 
 
 @pytest.mark.slow
@@ -42,15 +42,15 @@ def test_a_wheel_that_does_more_work_regresses_and_the_operator_is_named(real, t
     (case,) = json.loads(file.read_bytes())["cases"]
     assert case["verdict"] == "regressed"
     assert 1 < case["interval"][0] <= case["ratio"] <= case["interval"][1]
-    assert not results.speed(file, ["regressed"]).passed
-    assert not results.outputs(ctx, file, True).passed
-    operators = results.operators(ctx, file)
+    assert not compare.judge_speed(file, ["regressed"]).passed
+    assert not compare.judge_outputs(ctx, file, True).passed
+    operators = compare.judge_operators(ctx, file)
     assert (operators.table.rows[0][0], operators.table.rows[0][-1]) == ("MatMul", "1 -> 20")
     assert operators.charts[0].rows[0][0] == "MatMul"
 
 
 def test_a_wheel_that_cannot_load_the_model_is_named_with_its_message(real, tmp_path):
-    verdict = results.speed(measure(real, tmp_path, "future.onnx", "light.onnx")[1], [])
+    verdict = compare.judge_speed(measure(real, tmp_path, "future.onnx", "light.onnx")[1], [])
     assert not verdict.passed
     assert "On the wheel under test: ONNX Runtime" in verdict.summary
     assert "Opset 999" in verdict.summary
@@ -58,7 +58,7 @@ def test_a_wheel_that_cannot_load_the_model_is_named_with_its_message(real, tmp_
 
 def test_a_provider_that_falls_back_is_not_timed(real, tmp_path):
     file = measure(real, tmp_path, "light.onnx", "light.onnx", "CUDAExecutionProvider")[1]
-    verdict = results.speed(file, [])
+    verdict = compare.judge_speed(file, [])
     assert not verdict.passed
     assert "CUDAExecutionProvider was asked for, but CPUExecutionProvider ran" in verdict.summary
 

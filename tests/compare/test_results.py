@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from noxyard.compare import results
 from noxyard.errors import NoxyardError
+from noxyard.ort.diagnose import compare as results
 from noxyard.pipelines.compare import compare
 from tests.ort import standins
 from tests.ort.planning import plan_of
@@ -33,30 +33,32 @@ def ctx(tmp_path):
 
 def written(ctx, *cases):
     (ctx.out / "measured.json").write_text(json.dumps({"cases": cases}))
-    results.write(ctx, ctx.out / "measured.json", ["m"], {})
-    return ctx.out / results.FILE
+    results.write_result(ctx, ctx.out / "measured.json", ["m"], {})
+    return ctx.out / results.RESULT_FILE
 
 
 def test_a_regression_fails_and_an_inconclusive_case_passes_with_a_warning(ctx):
-    assert not results.speed(
+    assert not results.judge_speed(
         written(ctx, case("improved"), case("regressed")), ["regressed"]
     ).passed
     assert not ctx.warnings
     file = written(ctx, case("inconclusive"))
-    assert results.speed(file, ["regressed"]).passed
+    assert results.judge_speed(file, ["regressed"]).passed
     assert "inconclusive after 9 rounds: the ratio is 0.900 to 1.300" in ctx.warnings[0]
-    assert not results.speed(file, ["inconclusive"]).passed
+    assert not results.judge_speed(file, ["inconclusive"]).passed
 
 
 def test_a_case_that_was_not_measured_fails_whatever_fail_on_says(ctx):
-    verdict = results.speed(written(ctx, case("unchanged"), {"name": "n", "error": "No."}), [])
+    verdict = results.judge_speed(
+        written(ctx, case("unchanged"), {"name": "n", "error": "No."}), []
+    )
     assert (verdict.passed, verdict.summary) == (False, "n: No.")
 
 
 def test_outputs_that_differ_fail_or_warn(ctx):
     file = written(ctx, case("unchanged", outputs=[{**RIGHT, "problem": "1 of 2 values"}]))
-    assert not results.outputs(ctx, file, True).passed
-    assert results.outputs(ctx, file, False).passed
+    assert not results.judge_outputs(ctx, file, True).passed
+    assert results.judge_outputs(ctx, file, False).passed
     assert ctx.warnings == ["1 of 1 output differed from the base wheel's."]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from noxyard import Image, Location, NoxyardError, Settings
 from noxyard.cli import options
-from noxyard.config.sources import Config
+from noxyard.core.config import Config
 
 
 class Sample(Settings, table="sample"):

@@ -55,9 +55,10 @@ def test_with_no_model_preflight_fails(tmp_path):
 
 def test_it_uses_only_the_public_names_of_the_runtimes_side():
     package = ROOT / "ci/noxyard"
-    for file in (package / "pipelines/run_model.py", *package.glob("diagnose/*.py")):
+    for file in (package / "pipelines/run_model.py", package / "ort/diagnose/model.py"):
         for node in ast.walk(ast.parse(file.read_bytes())):
-            assert not re.match(r"noxyard\.ort\.", getattr(node, "module", None) or ""), file
+            module = getattr(node, "module", None) or ""
+            assert not re.match(r"noxyard\.ort\.(?!diagnose)", module), file
 
 
 @pytest.mark.slow

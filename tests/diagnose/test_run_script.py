@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from noxyard.diagnose import gates
-from noxyard.diagnose.external_data import external_files
+from noxyard.ort.diagnose import model as gates
+from noxyard.ort.diagnose.model import external_files
 from tests.diagnose.real import SCRIPTS
 
 pytestmark = pytest.mark.needs("network")
@@ -17,7 +17,9 @@ def run(real, tmp_path):
     def run(model, *options, provider="CPUExecutionProvider"):
         arguments = (real.models / model, "--provider", provider, "--out", tmp_path, *options)
         real.python(SCRIPTS / "run_model/run.py", *arguments)
-        return gates.ran(tmp_path / "result.json"), gates.outputs_match(tmp_path / "result.json")
+        return gates.model_ran(tmp_path / "result.json"), gates.outputs_match(
+            tmp_path / "result.json"
+        )
 
     return run
 

@@ -3,8 +3,8 @@
 import pytest
 
 from noxyard.cli import launcher
-from noxyard.cli.commands.clean import clean
-from noxyard.model import manifest
+from noxyard.core import records
+from noxyard.tools.clean import clean
 from tests.support import steps
 
 EDIT = "an afternoon's work"
@@ -44,7 +44,7 @@ def copies(desk):
 )
 def test_an_edit_is_kept_and_the_warning_says_where(desk, edited, word, name, manifest_lost):
     if manifest_lost:
-        (desk.artifact("pack") / manifest.NAME).unlink()
+        (desk.artifact("pack") / records.MANIFEST_NAME).unlink()
     [warning] = desk.run(packs(word, name)).record.warnings
     [copy] = copies(desk)
     assert copy.read_text() == EDIT
@@ -58,7 +58,7 @@ def test_an_edit_is_kept_and_the_warning_says_where(desk, edited, word, name, ma
 def test_files_that_nobody_edited_are_not_kept(desk, clean_all, manifest_lost):
     desk.run(packs("one"))
     if manifest_lost:
-        (desk.artifact("pack") / manifest.NAME).unlink()
+        (desk.artifact("pack") / records.MANIFEST_NAME).unlink()
     assert desk.run(packs("two")).record.warnings == []
     clean_all()
     assert not (desk.workdir / "edited").exists()

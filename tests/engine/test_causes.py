@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from noxyard.engine.causes import cause_in
-from noxyard.util import shipped
+from noxyard.core import files
+from noxyard.core.actions.execution import cause_in
 from tests.support.desk import PYTHON
 
 NOISE = ["loading", "step 1", "step 2", "step 3"]
@@ -48,7 +48,7 @@ def test_every_report_leads_with_it_and_the_launchers_frames_are_gone(desk, capf
     tool = desk.write("tool.py", "import no_such_module")
 
     def job(plan):
-        launch = shipped.folder("scripts") / "ort/launch.py"
+        launch = files.shipped_folder("scripts") / "ort/launch.py"
         plan.run("convert", sys.executable, launch, "--script", tool)
 
     outcome = desk.run(job)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from noxyard import CheckoutKind
-from noxyard.model.manifest import Manifest
+from noxyard.core.records import Manifest
 from tests.support import steps
 from tests.support.repositories import git, repository
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from noxyard import Image, pipeline
-from noxyard.util import shipped
+from noxyard.core import files
 from tests.support.packages import only_these_sources, wheel
 
 
@@ -22,7 +22,7 @@ def run(desk, monkeypatch):
 
         @pipeline()
         def job(plan):
-            image = plan.image("image", Image(dockerfile=shipped.dockerfile("models")))
+            image = plan.image("image", Image(dockerfile=files.shipped_dockerfile("models")))
             python = "3.11" if image else sys.executable
             base = plan.environment("environment", python, ["yardbase==1.0"], image=image)
             layered = base.layer("layer", tested or next((desk.folder / "dist").iterdir()))

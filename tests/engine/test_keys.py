@@ -230,7 +230,7 @@ def test_a_program_behind_a_shim_counts_on_either_path(desk, monkeypatch, whose)
 
 
 def test_noxyards_own_code_counts(desk, monkeypatch):
-    from noxyard.cache import code
+    from noxyard.core.store import code
 
     def job(plan):
         plan.gate("gate", steps.exit_is, 0, 0)

@@ -7,10 +7,10 @@ import zlib
 import pytest
 
 from noxyard import CheckoutKind, Plan
-from noxyard.config.sources import Config
-from noxyard.engine.run import run_plan
-from noxyard.model.facts import Facts
-from noxyard.plan.inputs import FoundCheckout, Inputs
+from noxyard.core.config import Config
+from noxyard.core.engine.run import run_plan
+from noxyard.core.facts import Facts
+from noxyard.core.plan import FoundCheckout, Inputs
 from tests.support.edits import Sources, contents
 
 pytestmark = pytest.mark.needs("posix", "git")

@@ -3,11 +3,11 @@
 import pytest
 
 from noxyard import Plan
-from noxyard.config.sources import Config
-from noxyard.engine.options import RunOptions
-from noxyard.engine.run import run_plan
-from noxyard.model.facts import Facts
-from noxyard.plan.inputs import Inputs
+from noxyard.core.actions.execution import RunOptions
+from noxyard.core.config import Config
+from noxyard.core.engine.run import run_plan
+from noxyard.core.facts import Facts
+from noxyard.core.plan import Inputs
 from tests.support import steps
 
 

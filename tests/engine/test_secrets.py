@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noxyard import Measure, Secret, Settings, Verdict
-from noxyard.config import settings
-from noxyard.config.sources import Config
-from noxyard.transfer.lockfile import entry_name
-from noxyard.util.masking import Secrets, StreamMask
+from noxyard.core import settings
+from noxyard.core.config import Config
+from noxyard.core.network.lockfile import entry_name
+from noxyard.core.secrets import Secrets, StreamMask
 from tests.support import steps
 from tests.support.desk import PYTHON
 from tests.support.yard import write_files

@@ -10,8 +10,8 @@ from dataclasses import field
 import pytest
 
 from noxyard import Case, CheckoutKind, NoxyardError, Secret, Settings, Verdict, join, pipeline
-from noxyard.config import settings
-from noxyard.util.files import remove_tree
+from noxyard.core import settings
+from noxyard.core.files import remove_tree
 from tests.offline.test_bundle import without_noxyard  # noqa: F401
 from tests.support import steps
 from tests.support.desk import PYTHON

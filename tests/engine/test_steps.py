@@ -19,7 +19,7 @@ from noxyard import (
     join,
     pipeline,
 )
-from noxyard.model.manifest import NAME, Manifest
+from noxyard.core.records import MANIFEST_NAME, Manifest
 from tests.support import steps
 from tests.support.desk import PYTHON
 
@@ -159,7 +159,7 @@ def test_an_artifact_has_sums_modes_and_its_gates_and_is_mended_when_damaged(des
     (folder / "text.txt").write_text("WORDS")
     assert desk.run(job).ran == []
     assert (folder / "text.txt").read_text() == "words"
-    assert json.loads((folder / NAME).read_text())["format"] == 1
+    assert json.loads((folder / MANIFEST_NAME).read_text())["format"] == 1
 
 
 def test_a_users_folder_in_an_artifacts_place_is_left_alone(desk):

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from noxyard.core import files
 from noxyard.errors import NoxyardError
 from noxyard.pipelines.webgpu_native import webgpu_native
-from noxyard.util import shipped
 from tests.executorch import standin as executorch
 from tests.ort.planning import plan_of
 from tests.transfer.gitserver import git
@@ -107,7 +107,7 @@ def test_the_set_up_cannot_replace_torch(tmp_path):
     installed.mkdir(parents=True)
     (installed / "METADATA").write_text(describe("torch", "1+cpu"))
     (tmp_path / "a b").mkdir()
-    argv = ["bash", shipped.folder("scripts") / "webgpu/kept_apart.sh", tmp_path / "a b"]
+    argv = ["bash", files.shipped_folder("scripts") / "webgpu/kept_apart.sh", tmp_path / "a b"]
     argv += ["python", "-m", "pip", "install", "--dry-run", "--no-index", "-f", ".", "torchvision"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = {**os.environ, "PYTHONPATH": "site", "PATH": path, "PIP_FIND_LINKS": ""}

@@ -3,19 +3,19 @@ from pathlib import Path
 
 import pytest
 
+from noxyard.core.facts import Facts
 from noxyard.errors import NoxyardError
-from noxyard.executorch import dawn
-from noxyard.model.facts import Facts
+from noxyard.executorch import gates
 from noxyard.pipelines.webgpu_native import webgpu_native
 from tests.ort.planning import inputs_in, plan_of
 
-ON_WEBGPU = [["MatMul", dawn.PROVIDER]]
+ON_WEBGPU = [["MatMul", gates.DAWN_PROVIDER]]
 
 
 def judged(tmp_path, *models):
     reports = [{"name": "m", "seconds": 1, "error": error, "nodes": n} for error, n in models]
     (tmp_path / "models.json").write_text(json.dumps({"models": reports}))
-    return dawn.judge(tmp_path / "models.json")
+    return gates.judge_dawn(tmp_path / "models.json")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_real_dawn_on_swiftshader_and_without_a_driver(warm_yard):
     assert [case["name"] for case in cases] == ["rms_norm", "chained_dispatches", "cache_update"]
 
     # ONNX Runtime then takes the CPU, gets the right numbers and exits 0.
-    absent = dict.fromkeys(dawn.DRIVER_VARIABLES, str(Path(warm_yard.folder, "absent.json")))
+    absent = dict.fromkeys(gates.DRIVER_VARIABLES, str(Path(warm_yard.folder, "absent.json")))
     said = warm_yard.fails("webgpu_native", env=absent).output
     assert "fell back to the CPU" in said
     assert "webgpu.vulkan_driver" in said

@@ -10,10 +10,9 @@ import zipfile
 import pytest
 
 from noxyard import Image, Needs, NoxyardError, Verdict
-from noxyard.gates import gpu_code
-from noxyard.model.facts import Facts
-from noxyard.model.gpu_code import GpuCode
-from noxyard.model.gpus import Gpu
+from noxyard.core.facts import Facts
+from noxyard.core.gpus import Gpu, GpuCode
+from noxyard.ml import gpu_code
 from tests.support.nvidia import A10, H100, install_gpus, install_toolkit, program
 
 pytestmark = pytest.mark.needs("posix")

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.gates import gtest
-from noxyard.model.verdict import Case
+from noxyard.core.verdict import Case
+from noxyard.ml import gtest
 
 PASS = "[ RUN      ] Model.Loads\nno line end[       OK ] Model.Loads (1250 ms)\n"
 FAIL = (

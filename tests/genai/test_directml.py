@@ -6,10 +6,10 @@ import types
 
 import pytest
 
+from noxyard.core.files import sha256_file
 from noxyard.errors import NoxyardError
 from noxyard.genai import checkout as build
 from noxyard.pipelines.directml import directml, directml_deps
-from noxyard.util.files import sha256_file
 from tests.genai import standin as genai
 from tests.ort.planning import plan_of
 from tests.transfer.servers import serving

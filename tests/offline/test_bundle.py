@@ -11,13 +11,13 @@ import uuid
 import pytest
 
 from noxyard import CheckoutKind, Image, NoxyardError, pipeline
-from noxyard.cache.hashing import digest_of
 from noxyard.cli.invocation import Invocation
-from noxyard.engine.reach import Reach
-from noxyard.model.machine import Machine
-from noxyard.model.record import RunRecord
-from noxyard.runners import uv
-from noxyard.util import shipped
+from noxyard.core import files
+from noxyard.core.environments import venvs
+from noxyard.core.facts import Machine
+from noxyard.core.records import RunRecord
+from noxyard.core.store.hashing import digest_of
+from noxyard.tools.doctor import Reach
 from tests.support import packages
 from tests.transfer.servers import serving
 
@@ -51,7 +51,7 @@ def world(desk, monkeypatch, tmp_path):
 @pytest.fixture
 def without_noxyard(monkeypatch):
     """These tests' index does not have noxyard's own dependencies; the slow one's does."""
-    monkeypatch.setattr("noxyard.engine.starter.keep_noxyard", nothing)
+    monkeypatch.setattr("noxyard.core.engine.offline.keep_noxyard", nothing)
 
 
 def nothing(ctx, target):
@@ -68,7 +68,7 @@ def prefetch(desk, job, *options):
 
 
 def machine_python(folder, index, *versions):
-    venv = [uv.host_program(), "venv", "-q", "--python", sys.executable, folder]
+    venv = [venvs.uv_on_host(), "venv", "-q", "--python", sys.executable, folder]
     subprocess.run(venv, check=True)
     wheels = [packages.wheel(folder / "made", *each, text=" own") for each in versions]
     subprocess.run(
@@ -123,7 +123,7 @@ def test_the_machines_packages_replace_the_pins_and_are_never_changed(desk, worl
     assert desk.run(world.job, "--python", python).ran == []
     newer = packages.wheel(tmp_path, "base", "3.0")
     subprocess.run(
-        [uv.host_program(), "pip", "install", "-q", "--python", python, newer], check=True
+        [venvs.uv_on_host(), "pip", "install", "-q", "--python", python, newer], check=True
     )
     assert desk.run(world.job, "--python", python).log("say") == "1.0 3.0 2.0+cu130 own 1.0\n"
     kept = desk.run(world.job, "--python", python, "--set", "packages.keep_pins=true")
@@ -295,7 +295,9 @@ def test_doctor_is_not_ready_with_no_index_and_nothing_cached(desk, world, monke
 def test_a_container_installs_from_the_bundle(desk, world, without_noxyard):
     @pipeline(runner="docker")
     def job(plan):
-        settings = Image(dockerfile=shipped.dockerfile("models"), build_args={"PACKAGES": "git"})
+        settings = Image(
+            dockerfile=files.shipped_dockerfile("models"), build_args={"PACKAGES": "git"}
+        )
         image = plan.image("image", settings)
         plan.environment("env", "/usr/bin/python3", ["app"], image=image).command("say", "strict")
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import platformdirs
 
+from noxyard.core.files import write_json
 from noxyard.ort import releases
-from noxyard.util.files import write_json
 from tests.support.yard import Yard
 
 LLAMA = tuple(f"llama2({precision})" for precision in ("fp32", "fp16", "int4"))
@@ -24,9 +24,9 @@ SESSIONS = ("smoke", "whisper", *LLAMA, "stable_diffusion", "migraphx_bench")
 NOXFILE = """
     from pathlib import Path
     import noxyard
-    from noxyard.config.settings import Image
+    from noxyard.core.settings import Image
     from noxyard.ort.models import python as ort
-    from noxyard.plan import OUT, pipeline
+    from noxyard import OUT, pipeline
 
     @pipeline()
     def tiny(plan):

@@ -1,8 +1,8 @@
 """Plans made in process, which costs far less than a nox call."""
 
-from noxyard.config.sources import Config
-from noxyard.model.facts import Facts
-from noxyard.plan.inputs import FoundCheckout, Inputs
+from noxyard.core.config import Config
+from noxyard.core.facts import Facts
+from noxyard.core.plan import FoundCheckout, Inputs
 
 
 def inputs_in(folder, settings, facts, source, wheel=None):

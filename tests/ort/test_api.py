@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from noxyard import catalog, ort
-from noxyard.config import settings
+from noxyard.core import settings
 from tests.ort import standins
 from tests.ort.planning import plan_of
 

@@ -3,7 +3,7 @@
 from packaging.version import Version
 
 from noxyard.ort import releases
-from noxyard.ort.cuda import TOOLKITS, toolkit_for
+from noxyard.ort.releases import TOOLKITS, toolkit_for
 
 
 def test_there_is_one_row_for_each_minor_release_in_order():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from noxyard import Image, NoxyardError, Secret, pipeline
-from noxyard.model.facts import Facts
+from noxyard.core.facts import Facts
 from noxyard.pipelines.migraphx_bench import bench_report, migraphx_bench
 from noxyard.pipelines.package import package
 from tests.ort.planning import inputs_in, plan_of

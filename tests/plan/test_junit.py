@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from noxyard import OUT, join
-from noxyard.plan import junit
+from noxyard.core import verdict as junit
 
 CASES = """
 import pytest
@@ -47,6 +47,6 @@ def test_pytest_s_cases_are_in_the_run_s_file(desk):
 def test_only_a_file_with_a_pass_and_no_failure_passes(tmp_path, content, status, summary):
     if content:
         (tmp_path / "a.xml").write_text(content, "utf-8")
-    verdict = junit.judge(tmp_path, "*.xml", status)
+    verdict = junit.judge_junit(tmp_path, "*.xml", status)
     assert summary in verdict.summary
     assert verdict.passed == summary.startswith("None")

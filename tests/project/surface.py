@@ -7,10 +7,10 @@ import re
 import noxyard
 from noxyard import catalog
 from noxyard.cli.options import OPTIONS
-from noxyard.config import sources as config
-from noxyard.config.coerce import describe, leaves
-from noxyard.model.facts import Facts
-from noxyard.plan import StepOptions
+from noxyard.core import config
+from noxyard.core.config import describe, leaves
+from noxyard.core.facts import Facts
+from noxyard.core.steps import StepOptions
 
 
 def parameters(function):

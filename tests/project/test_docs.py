@@ -5,10 +5,9 @@ import pytest
 
 import noxyard
 from noxyard import catalog
-from noxyard.cli import manual
-from noxyard.config import settings
-from noxyard.config import sources as config
-from noxyard.plan import Pipeline
+from noxyard.cli import help
+from noxyard.core import config, settings
+from noxyard.core.pipelines import Pipeline
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -43,7 +42,7 @@ def test_the_settings_page_is_current(monkeypatch):
     built_in = {n: t for n, t in settings.TABLES.items() if t.__module__.startswith("noxyard")}
     monkeypatch.setattr(settings, "TABLES", built_in)
     page = (ROOT / "docs/settings.md").read_text("utf-8")
-    assert page == manual.settings_page(page), "run nox -s docs"
+    assert page == help.settings_page(page), "run nox -s docs"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -62,7 +61,7 @@ def test_links_sessions_and_settings_in_the_docs_exist(page):
 def test_each_session_is_registered_has_help_and_says_what_has_run(name):
     target = catalog.load(name)
     assert f'"{name}"' in (ROOT / "noxfile.py").read_text("utf-8")
-    assert "--dry-run" in manual.session_help(name, target)
+    assert "--dry-run" in help.session_help(name, target)
     if isinstance(target, Pipeline):
         assert target.variants == catalog.SESSIONS[name].variants
         assert f"`{name}`" in (ROOT / "docs/support.md").read_text("utf-8")

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import uv
 
-from noxyard.config.sources import Config
-from noxyard.util import shipped
+from noxyard.core import files
+from noxyard.core.config import Config
 
 ROOT = Path(__file__).parents[2]
-INIT = [sys.executable, "-c", "from noxyard.cli.commands.init import main; main()", "init"]
+INIT = [sys.executable, "-c", "from noxyard.cli.init import main; main()", "init"]
 
 
 def run(*argv, **options):
@@ -47,7 +47,7 @@ def test_init_never_overwrites(tmp_path):
 
 
 def test_every_commented_setting_that_init_writes_is_real(tmp_path):
-    text = shipped.data("noxyard.toml").read_text()
+    text = files.shipped_data("noxyard.toml").read_text()
     (file := tmp_path / "noxyard.toml").write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", text))
     assert len([layer for layer in Config.load(file, {}, [], tmp_path).layers if layer.value]) == 6
 

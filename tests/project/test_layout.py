@@ -1,7 +1,7 @@
 import ast
 from collections import Counter
 
-from noxyard.util.shipped import PACKAGE
+from noxyard.core.files import PACKAGE
 
 
 def test_no_class_name_is_used_twice():

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from noxyard.bench.detail import SIZE_LIMIT
-from noxyard.transfer.archive import MAX_MEMBERS
-from noxyard.util.files import GIB, MIB
+from noxyard.core.files import GIB, MIB
+from noxyard.core.network.zips import MAX_MEMBERS
+from noxyard.ort.bench.detail import SIZE_LIMIT
 from tests.bench import histories
 from tests.genai import standin as genai
 from tests.release.wheels import make_wheel

@@ -6,16 +6,15 @@ import os
 import shutil
 from pathlib import Path
 
-from noxyard.bench import history
-from noxyard.cache.backends import Folder
-from noxyard.cache.remote import RemoteStore
-from noxyard.cache.store import pictures_of
-from noxyard.config.settings import Location
-from noxyard.config.sources import Config, load_table
-from noxyard.model.manifest import Manifest, ManifestFile
-from noxyard.model.record import RunRecord
-from noxyard.ort.models import model
-from noxyard.transfer import lockfile
+from noxyard.core.config import Config, load_table
+from noxyard.core.network import lockfile
+from noxyard.core.records import Manifest, ManifestFile, RunRecord
+from noxyard.core.settings import Location
+from noxyard.core.store.backends import Folder
+from noxyard.core.store.local import pictures_of
+from noxyard.core.store.shared import RemoteStore
+from noxyard.ml import hub
+from noxyard.ort.bench import history
 
 STORED = Path(__file__).parent / "stored" / "1"
 THREE = hashlib.sha256(b"3").hexdigest()
@@ -69,7 +68,7 @@ def test_bundle(desk):
 
     def job(plan):
         text = plan.download("text", "http://files.example.invalid/three.txt")
-        plan.artifact("all", text, model.fetch(plan, "model", Location("team/model")))
+        plan.artifact("all", text, hub.fetch_model(plan, "model", Location("team/model")))
 
     bundle, shared = desk.folder / "bundle", desk.folder / "shared"
     shutil.copytree(STORED / "bundle", bundle)

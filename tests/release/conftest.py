@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from noxyard.release.check import Wanted, check_release
-from noxyard.release.wheel import WheelRules
+from noxyard.ort.release.check import Wanted, check_release
+from noxyard.ort.release.wheel import WheelRules
 from tests.release.wheels import LEGS, PLATFORMS, describe, make_wheel
 
 

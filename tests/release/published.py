@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import requests
 
-from noxyard.util.files import sha256_file, write_atomically
+from noxyard.core.files import sha256_file, write_atomically
 
 
 def download(file, folder):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from noxyard import Verdict, builtin
+from noxyard.core.files import sha256_file
 from noxyard.errors import NoxyardError
-from noxyard.release.approval import find_sums, read_sums
-from noxyard.util.files import sha256_file
+from noxyard.ort.release.check import find_sums, read_sums
 from tests.release.wheels import PLATFORMS, make_wheel
 
 A, B = "a" * 64, "b" * 64

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from noxyard.model.manifest import NAME
-from noxyard.release.index import index_matches
-from noxyard.release.leg import check_leg
-from noxyard.release.wheel import WheelRules
-from noxyard.util.files import sha256_file
+from noxyard.core.files import sha256_file
+from noxyard.core.records import MANIFEST_NAME
+from noxyard.ort.release.leg import check_leg
+from noxyard.ort.release.steps import index_matches
+from noxyard.ort.release.wheel import WheelRules
 from tests.release.wheels import COMMIT, LEGS, PLATFORMS, describe, make_wheel
 
 
@@ -114,7 +114,7 @@ def test_a_wheel_swapped_under_its_manifest(findings, dist, wheels):
 
 
 def test_a_damaged_manifest(findings, dist, wheels):
-    (dist / "mac" / NAME).write_text("{")
+    (dist / "mac" / MANIFEST_NAME).write_text("{")
     assert "not a readable manifest" in findings()[0]
 
 
@@ -122,7 +122,7 @@ def test_a_damaged_manifest(findings, dist, wheels):
 def test_unknown_origin_is_marked_and_can_be_an_error(check, findings, ctx, dist, wheels, why):
     describe(wheels["mac"], commit=None, dirty=None)
     if why == "no manifest":
-        (dist / "mac" / NAME).unlink()
+        (dist / "mac" / MANIFEST_NAME).unlink()
     assert findings(require_origin=True) == [f"origin: unknown: {why}"]
     verdict = check()
     assert verdict.passed

@@ -2,8 +2,8 @@
 
 import pytest
 
-from noxyard.release.wheel import WheelRules, inspect_wheel
-from noxyard.release.wheel_name import Name
+from noxyard.ort.release.matrix import Name
+from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from tests.release.wheels import CAPI, MODULE, elf, mach_o, make_wheel, marks, pe
 
 INIT, INFO = "onnxruntime/__init__.py", f"{CAPI}/build_and_package_info.py"

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noxyard.errors import NoxyardError
-from noxyard.release.matrix import Matrix, build_number, dev_number
-from noxyard.release.settings import Package, Release
+from noxyard.ort.release.matrix import Matrix, build_number, dev_number
+from noxyard.ort.release.settings import Package, Release
 
 TOGGLES = [each.name for each in dataclasses.fields(Package) if each.name.startswith("enable_")]
 

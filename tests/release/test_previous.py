@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from noxyard import builtin
-from noxyard.release.outline import Outline
+from noxyard.ort.release.previous import Outline
 from tests.release.index import LOGIN, running, serve
 from tests.release.wheels import CAPI, LINUX, elf, make_wheel
 

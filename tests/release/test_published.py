@@ -6,12 +6,11 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from noxyard.core.files import sha256_file
 from noxyard.ort import releases
-from noxyard.release.matrix import minor
-from noxyard.release.targets import TARGETS
-from noxyard.release.wheel import WheelRules, inspect_wheel
-from noxyard.release.wheel_name import Name
-from noxyard.util.files import sha256_file
+from noxyard.ort.release.matrix import Name, minor
+from noxyard.ort.release.targets import TARGETS
+from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from tests.release.published import published
 from tests.release.wheels import pack, unpack
 

@@ -9,7 +9,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
 from noxyard import builtin
-from noxyard.util.files import sha256_file
+from noxyard.core.files import sha256_file
 from tests.release.wheels import MODULE, make_wheel, unpack
 from tests.support.yard import write_files
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from noxyard.util.files import sha256_file
+from noxyard.core.files import sha256_file
 from tests.release.index import LOGIN, PASSWORD, USER, running
 from tests.release.published import published
 from tests.release.wheels import make_wheel, unpack

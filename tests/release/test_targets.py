@@ -9,13 +9,13 @@ import pytest
 
 from noxyard import builtin
 from noxyard.cli.invocation import Invocation
+from noxyard.core.facts import Facts
 from noxyard.errors import NoxyardError
-from noxyard.model.facts import Facts
 from noxyard.ort import releases
-from noxyard.release import matrix, toolchain
-from noxyard.release.settings import Package
-from noxyard.release.targets import machines
-from noxyard.release.wheel_name import Name
+from noxyard.ort.release import leg, matrix
+from noxyard.ort.release.matrix import Name
+from noxyard.ort.release.settings import Package
+from noxyard.ort.release.targets import machines
 from tests.release.wheels import make_wheel
 from tests.support.yard import write_files
 
@@ -42,7 +42,9 @@ def test_the_default_matrix_is_what_pypi_has(minor):
         if target.os == "linux":
             assert max(tags).startswith(f"manylinux_{target.manylinux or Package().manylinux}_")
         elif target.os == "macos":
-            major = toolchain.variables(target, minor)["MACOSX_DEPLOYMENT_TARGET"].partition(".")[0]
+            major = leg.toolchain_variables(target, minor)["MACOSX_DEPLOYMENT_TARGET"].partition(
+                "."
+            )[0]
             assert tags == {f"macosx_{major}_0_{target.arch}"}
 
 
@@ -98,7 +100,7 @@ def test_the_version_is_the_checkouts_then_the_wheels_then_the_settings(project,
 def test_the_newest_releases_legs(project):
     plan = project('package.python = ["3.14", "3.13t"]', "1.32.0")
     arm = plan["linux_arm_gpu_cp314:build:image"].action.build_args
-    digest = toolchain.DIGESTS["2_34_aarch64"]
+    digest = leg.IMAGE_DIGESTS["2_34_aarch64"]
     assert arm["BASE_IMAGE"] == f"quay.io/pypa/manylinux_2_34_aarch64@sha256:{digest}"
     assert (arm["CUDA"], arm["TENSORRT"]) == ("13.0", "")
     assert (

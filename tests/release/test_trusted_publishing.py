@@ -17,7 +17,7 @@ import pytest
 import requests
 import trustme
 
-from noxyard.util.files import sha256_file
+from noxyard.core.files import sha256_file
 from tests.release.index import serve
 from tests.release.wheels import make_wheel
 from tests.support.yard import write_files

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from noxyard.util.files import sha256_file
+from noxyard.core.files import sha256_file
 from tests.release.index import LOGIN, PASSWORD, USER, running, serve
 from tests.release.wheels import make_wheel
 

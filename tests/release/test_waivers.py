@@ -5,9 +5,9 @@ import json
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.release.leg import check_leg
-from noxyard.release.settings import Release
-from noxyard.release.wheel import WheelRules
+from noxyard.ort.release.leg import check_leg
+from noxyard.ort.release.settings import Release
+from noxyard.ort.release.wheel import WheelRules
 from tests.release.wheels import LEGS, LINUX, PLATFORMS, describe, make_wheel
 
 PDB = "onnxruntime/capi/a[1].pdb"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from noxyard.release import binaries
-from noxyard.release.wheel import WheelRules, inspect_wheel
-from noxyard.release.wheel_name import Name
+from noxyard.ort.release import binaries
+from noxyard.ort.release.matrix import Name
+from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from tests.release.wheels import (
     CAPI,
     LINUX,

@@ -10,11 +10,11 @@ import zipfile
 from packaging.tags import parse_tag
 from packaging.version import Version
 
-from noxyard.model.facts import Facts
-from noxyard.model.manifest import Manifest, ManifestFile
-from noxyard.release.matrix import Matrix
-from noxyard.release.settings import Package
-from noxyard.util.files import sha256_file
+from noxyard.core.facts import Facts
+from noxyard.core.files import sha256_file
+from noxyard.core.records import Manifest, ManifestFile
+from noxyard.ort.release.matrix import Matrix
+from noxyard.ort.release.settings import Package
 
 LINUX = "manylinux_2_27_x86_64.manylinux_2_28_x86_64"
 CAPI = "onnxruntime/capi"

@@ -2,8 +2,8 @@
 
 from PIL import Image
 
-from noxyard.model.record import RunRecord, StepRecord
-from noxyard.model.verdict import Case, Measure, Picture, Table, Verdict
+from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.verdict import Case, Measure, Picture, Table, Verdict
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 COMPILER_ERROR = "/work/source/core/graph.cc:41:7: error: 'node' was not declared in this scope"

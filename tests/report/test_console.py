@@ -11,12 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from noxyard.model.record import RunRecord, StepRecord
-from noxyard.report import plain
-from noxyard.report.console import open_console
-from noxyard.report.dialect import Dialect, GitHub
-from noxyard.report.live import LiveConsole, Running
-from noxyard.report.stream import Stream
+from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.report import console as plain
+from noxyard.core.report.console import open_console
+from noxyard.core.report.dialect import Dialect, GitHub, Stream
+from noxyard.core.report.live import LiveConsole, Running
 from tests.report.samples import COMPILER_ERROR, failed_run, run_saying
 from tests.support.desk import PYTHON
 
@@ -148,7 +147,7 @@ def test_any_encoding_shows_any_text(tmp_path, monkeypatch, file, encoding):
 def test_a_reader_that_leaves_does_not_fail_the_run():
     program = """if True:
         import sys
-        from noxyard.report.console import open_console
+        from noxyard.core.report.console import open_console
         console = open_console()
         sys.stdin.read()
         console.step_started("a", "new", "")
@@ -190,8 +189,8 @@ def test_the_estimate_follows_the_recent_pace():
 
 FIVE_AT_ONCE = """
 import pathlib, sys
-from noxyard.model.record import StepRecord
-from noxyard.report.console import open_console
+from noxyard.core.records import StepRecord
+from noxyard.core.report.console import open_console
 from tests.report.samples import failed_run
 folder = pathlib.Path(sys.argv[1])
 console, run = open_console(), failed_run(folder)

@@ -9,12 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.report import write_reports
-from noxyard.report.console import open_console
-from noxyard.report.dialect import Azure, Defuser, GitHub, Place, detect
-from noxyard.report.places import place_of
-from noxyard.report.plain import PlainConsole
-from noxyard.report.stream import Stream
+from noxyard.core.report.console import PlainConsole, open_console
+from noxyard.core.report.dialect import Azure, Defuser, GitHub, Place, Stream, detect, place_of
+from noxyard.core.report.files import write_reports
 from tests.report.samples import COMMIT, failed_run, run_saying
 
 PIECES = st.sampled_from(

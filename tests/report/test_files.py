@@ -11,10 +11,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from noxyard.model.record import RunRecord, StepRecord
-from noxyard.model.verdict import BarChart, Case, Measure, Picture, Table, Verdict
-from noxyard.report import wording, write_reports
-from noxyard.report.page import report_html
+from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.report import wording
+from noxyard.core.report.files import report_html, write_reports
+from noxyard.core.verdict import BarChart, Case, Measure, Picture, Table, Verdict
 from tests.report.browser import evaluate
 from tests.report.samples import COMPILER_ERROR, failed_run, logged, run_saying
 
@@ -143,8 +143,9 @@ def test_numbers_show_why_a_limit_was_missed(measure, cells):
 def test_a_plain_run_loads_neither_rich_nor_jinja(tmp_path):
     program = """if True:
         import pathlib, sys
-        from noxyard.model.record import RunRecord
-        from noxyard.report import console, write_reports
+        from noxyard.core.records import RunRecord
+        from noxyard.core.report import console
+        from noxyard.core.report.files import write_reports
         run, folder = RunRecord("1", "s", None, "passed"), pathlib.Path(sys.argv[1])
         write_reports(run, folder)
         console.open_console().run_finished(run, folder)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from noxyard import CheckoutKind, Settings, pipeline
-from noxyard.remote import files
-from noxyard.reproduce import disclosure
-from noxyard.util.masking import Secrets
+from noxyard.core import provenance
+from noxyard.core.secrets import Secrets
+from noxyard.tools.remote import files
 from tests.support.desk import PYTHON
 
 KNOWN = "a-known-secret"
@@ -101,7 +101,7 @@ def test_a_setting_adds_others_but_no_secret(project):
 
 def test_git_is_not_asked_unless_a_setting_names_a_file(project, monkeypatch):
     asked = []
-    monkeypatch.setattr(disclosure, "_read_index", lambda top: asked.append(top) or {})
+    monkeypatch.setattr(provenance, "_read_index", lambda top: asked.append(top) or {})
     project.run(reader)
     assert not asked
     copied(project, "data")
@@ -120,7 +120,7 @@ def test_git_is_not_asked_unless_a_setting_names_a_file(project, monkeypatch):
 )
 def test_what_looks_secret(desk, name, content, secret):
     secrets = Secrets({"A_TOKEN": KNOWN})
-    assert disclosure.looks_secret(desk.write(name, content), secrets) == secret
+    assert provenance.looks_secret(desk.write(name, content), secrets) == secret
 
 
 @pytest.mark.needs("posix")

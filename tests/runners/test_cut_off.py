@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError
-from noxyard.runners import cut_off
+from noxyard.core.environments import venvs
 from tests.support import packages
 from tests.support.desk import PYTHON
 
@@ -66,10 +66,10 @@ def test_an_index_without_dates_is_used_with_a_warning(desk, index):
 
 
 def test_a_date_means_the_same_in_every_time_zone():
-    assert cut_off.instant("2025-03-07") == "2025-03-08T00:00:00Z"
-    assert cut_off.instant("2025-03-07T01:00:00+02:00") == "2025-03-06T23:00:00Z"
+    assert venvs.cut_off_instant("2025-03-07") == "2025-03-08T00:00:00Z"
+    assert venvs.cut_off_instant("2025-03-07T01:00:00+02:00") == "2025-03-06T23:00:00Z"
     with pytest.raises(NoxyardError, match="no date"):
-        cut_off.instant("last week")
+        venvs.cut_off_instant("last week")
 
 
 def test_a_mirror_does_not_displace_the_index_of_an_included_file(desk, index, tmp_path):

@@ -13,7 +13,7 @@ import uuid
 import pytest
 
 from noxyard import OUT, Image, Needs, Secret, pipeline
-from noxyard.runners.containers import RUN_LABEL
+from noxyard.core.runners.containers import RUN_LABEL
 from tests.support.desk import eventually
 
 pytestmark = pytest.mark.needs("docker", "posix")
@@ -241,7 +241,7 @@ def test_an_engine_that_cannot_see_the_folders_is_found_in_preflight(yard, tmp_p
 
 @pytest.mark.needs("root")
 def test_the_caller_owns_what_a_container_wrote(desk, monkeypatch):
-    from noxyard.engine import process
+    from noxyard.core.actions import process
 
     monkeypatch.setattr(process, "container_user", lambda plan: "4321:4321")
     monkeypatch.setattr(os, "getuid", lambda: 4321)

@@ -7,8 +7,8 @@ import sys
 import pytest
 import trustme
 
-from noxyard.config.settings import Location
-from noxyard.runners import pip_settings
+from noxyard.core.environments import indexes
+from noxyard.core.settings import Location
 from tests.support import packages
 
 
@@ -37,7 +37,7 @@ def test_uvs_files_and_variables_change_no_pin(desk, links, monkeypatch, tmp_pat
 def test_an_unchanged_run_starts_no_pip_and_a_rebuilt_wheel_is_noticed(desk, links, monkeypatch):
     desk.run(job)
     with monkeypatch.context() as patch:
-        patch.setattr(pip_settings, "_answer", None)
+        patch.setattr(indexes, "_answer", None)
         assert desk.run(job).ran == []
     packages.wheel(links, "demo", "1.0", " rebuilt")
     assert desk.run(job).log("say") == "1.0 rebuilt\n"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from noxyard import OUT
-from noxyard.runners.protocol import WholeCharacters
+from noxyard.core.runners.protocol import WholeCharacters
 from tests.support.desk import PYTHON, alive
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the second mark")

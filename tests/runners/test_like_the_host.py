@@ -7,13 +7,13 @@ import subprocess
 import pytest
 
 from noxyard import CheckoutKind, Image, Needs, NoxyardError, pipeline
-from noxyard.runners import dockerfiles
-from noxyard.util import shipped
+from noxyard.core import files
+from noxyard.core.runners import images
 from tests.runners.test_docker import BASE, engine, in_container, name  # noqa: F401 (fixtures)
 from tests.support import packages
 
 docker = pytest.mark.needs("docker", "posix")
-MODELS = shipped.dockerfile("models")
+MODELS = files.shipped_dockerfile("models")
 
 
 def git(folder, *words):
@@ -41,7 +41,7 @@ def test_git_works_on_every_kind_of_checkout_whoever_owns_it(desk, tmp_path, mon
     desk.write("elsewhere/file", "linked")
     (desk.folder / "borrowing/link").symlink_to("../elsewhere")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(desk.write("config", '[user]\nname = "A \\"B\\""')))
-    monkeypatch.setattr("noxyard.engine.process.container_user", lambda plan: "4321:4321")
+    monkeypatch.setattr("noxyard.core.actions.process.container_user", lambda plan: "4321:4321")
     tmp_path.chmod(0o755)
     script = """git log -1 --format=%s && git status -s >/dev/null && git config user.name && id -un
         [ ! -e sub/.git ] || git -C sub log --format=%s; [ ! -L link ] || cat link/file"""
@@ -126,16 +126,16 @@ def test_what_needs_buildkit_is_refused_by_name(tmp_path, line, refused):
     (file := tmp_path / "Dockerfile").write_text(f"FROM scratch\n{line}\n")
     if refused:
         with pytest.raises(NoxyardError, match="needs BuildKit"):
-            dockerfiles.check(file)
+            images.check_dockerfile(file)
     else:
-        dockerfiles.check(file)
+        images.check_dockerfile(file)
 
 
 def test_platform_arguments_follow_the_images_platform(tmp_path):
     (file := tmp_path / "Dockerfile").write_text(
         "FROM a\nARG TARGETARCH TARGETVARIANT\narg BUILDPLATFORM"
     )
-    assert dockerfiles.platform_arguments(file, "linux/arm/v7", "x86_64") == {
+    assert images.platform_arguments(file, "linux/arm/v7", "x86_64") == {
         "TARGETARCH": "arm",
         "TARGETVARIANT": "v7",
         "BUILDPLATFORM": "linux/amd64",

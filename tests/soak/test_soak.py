@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from noxyard.runners.processes import MARK
+from noxyard.core.runners.host import MARK
 from tests.soak.flaky import flaky_cache
 from tests.support.desk import eventually
 from tests.support.edits import Sources, contents

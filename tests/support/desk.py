@@ -8,7 +8,7 @@ import psutil
 
 from noxyard import pipeline
 from noxyard.cli import launcher
-from noxyard.model.record import RunRecord
+from noxyard.core.records import RunRecord
 from tests.support.yard import Yard
 
 PYTHON = (sys.executable, "-S", "-c")

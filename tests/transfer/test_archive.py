@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from noxyard.core.network import zips
+from noxyard.core.network.zips import open_zip
 from noxyard.errors import NoxyardError
-from noxyard.transfer import archive as module
-from noxyard.transfer.archive import open_zip
 
 DLL = "bin/x64-win/DirectML.dll"
 
@@ -101,7 +101,7 @@ def test_limits(saved, monkeypatch):
     path = saved({"a": bytes(600), "b": bytes(600)})
     assert "unpacks to 1.2 KiB; the limit is 1000 B" in refusal(path, limit=1000)
     assert "the limit is 500 B" in refusal(path, lambda archive: archive.read("a", 500))
-    monkeypatch.setattr(module, "MAX_MEMBERS", 1)
+    monkeypatch.setattr(zips, "MAX_MEMBERS", 1)
     assert "has 2 members" in refusal(path)
 
 

@@ -7,15 +7,16 @@ from unittest.mock import Mock
 import pytest
 
 from noxyard import NoxyardError, pipeline
-from noxyard.bench.remote import Clone, Remote
-from noxyard.bisection import ranges
-from noxyard.cache.backends import Refused, backend_for
-from noxyard.engine import network, reach
-from noxyard.release.settings import Release
-from noxyard.runners.indexes import Indexes
-from noxyard.transfer.credentials import exposed_to, refuse_exposure
-from noxyard.transfer.download import Downloads, fetch
-from noxyard.transfer.git import Git, fetch_checkout
+from noxyard.core.actions import process
+from noxyard.core.environments.indexes import Indexes
+from noxyard.core.network.access import exposed_to, refuse_exposure
+from noxyard.core.network.download import Downloads, fetch
+from noxyard.core.network.git import Git, fetch_checkout
+from noxyard.core.store.backends import Refused, backend_for
+from noxyard.ort.bench.history import Clone, Remote
+from noxyard.ort.release.settings import Release
+from noxyard.tools import doctor
+from noxyard.tools.bisect import search
 from tests.ort.planning import plan_of
 from tests.support import packages
 from tests.support.desk import PYTHON
@@ -152,9 +153,9 @@ def test_an_index_with_a_login_is_refused_before_uv_starts(far, desk, monkeypatc
     packages.only_these_sources(monkeypatch, PIP_INDEX_URL=LOGIN)
     assert "is plain HTTP" in desk.run(install)["env"].error
     with pytest.raises(NoxyardError, match=REFUSAL):
-        ranges._read(LOGIN, Downloads())
+        search._read(LOGIN, Downloads())
     assert not far.requests
-    assert reach._answers(LOGIN, {})
+    assert doctor._answers(LOGIN, {})
 
     Indexes(first=(f"corp={FAR}",)).refuse_exposed_logins()
     monkeypatch.setenv("UV_INDEX_CORP_PASSWORD", "made-up")
@@ -165,4 +166,4 @@ def test_an_index_with_a_login_is_refused_before_uv_starts(far, desk, monkeypatc
 def test_a_container_gets_no_hub_token_for_a_plain_endpoint(far, tmp_path, monkeypatch):
     packages.only_these_sources(monkeypatch, HF_TOKEN="made-up", HF_ENDPOINT=FAR)
     with pytest.raises(NoxyardError, match=REFUSAL):
-        network.container_variables(plan_of(pipeline()(job), tmp_path), Mock())
+        process.container_variables(plan_of(pipeline()(job), tmp_path), Mock())

@@ -10,9 +10,9 @@ import ssl
 import pytest
 import trustme
 
+from noxyard.core.network.download import Downloads, fetch
+from noxyard.core.network.lockfile import known_sha256
 from noxyard.errors import Cancelled, NoxyardError
-from noxyard.transfer.download import Downloads, fetch
-from noxyard.transfer.lockfile import known_sha256
 from tests.transfer.servers import Recorder, serving
 
 BODY = random.Random(0).randbytes(300_000)

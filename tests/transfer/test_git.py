@@ -1,7 +1,7 @@
 import pytest
 
+from noxyard.core.network.git import fetch_checkout
 from noxyard.errors import NoxyardError
-from noxyard.transfer.git import fetch_checkout
 from tests.transfer.gitserver import TOKEN, commit, files_holding, git, serve
 
 pytestmark = pytest.mark.needs("git")

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import close_session, constants
 
 from noxyard.errors import Cancelled, NoxyardError
+from noxyard.ml import hub
 from noxyard.pipelines.whisper import whisper
-from noxyard.transfer import hub
 from tests.ort.planning import plan_of
 from tests.transfer.servers import through
 
@@ -96,7 +96,7 @@ def asked(tmp_path, monkeypatch):
 
 def test_only_the_needed_files_come_and_they_are_copies(asked, tmp_path):
     step = Step()
-    assert hub.download(step, "team/model", "main", tmp_path / "out") == COMMIT
+    assert hub.download_snapshot(step, "team/model", "main", tmp_path / "out") == COMMIT
     files = sorted((tmp_path / "out").iterdir())
     assert {file.name: file.read_bytes() for file in files} == {
         name: FILES[name] for name in ("config.json", "model.safetensors")
@@ -107,17 +107,17 @@ def test_only_the_needed_files_come_and_they_are_copies(asked, tmp_path):
 
 
 def test_the_hubs_cache_is_used_and_serves_offline(asked, tmp_path, monkeypatch):
-    hub.download(Step(), "team/model", COMMIT, tmp_path / "first")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "first")
     asked.clear()
-    hub.download(Step(), "team/model", COMMIT, tmp_path / "second")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "second")
     assert not [path for path in asked if "/resolve/" in path]
 
     asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    hub.download(Step(), "team/model", COMMIT, tmp_path / "offline")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "offline")
     assert (tmp_path / "offline/model.safetensors").read_bytes() == FILES["model.safetensors"]
     with pytest.raises(NoxyardError, match="HF_HUB_OFFLINE is set"):
-        hub.download(Step(), "team/other", COMMIT, tmp_path / "other")
+        hub.download_snapshot(Step(), "team/other", COMMIT, tmp_path / "other")
     assert not asked
 
 
@@ -131,18 +131,18 @@ def sharded(monkeypatch):
 
 
 def test_every_shard_that_an_index_names_comes_or_the_fetch_fails(asked, tmp_path, sharded):
-    hub.download(Step(), "team/model", "main", tmp_path / "out")
+    hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out")
     assert {file.name for file in (tmp_path / "out").iterdir()} == set(sharded)
     del sharded["part-b.safetensors"]
     with pytest.raises(NoxyardError, match="lacks part-b"):
-        hub.download(Step(), "team/model", "main", tmp_path / "other")
+        hub.download_snapshot(Step(), "team/model", "main", tmp_path / "other")
 
 
 def test_a_model_that_the_hubs_cache_has_in_part_is_not_fetched(
     asked, tmp_path, monkeypatch, sharded
 ):
     def again(step=None):
-        hub.download(step or Step(), "team/model", COMMIT, tmp_path / "out")
+        hub.download_snapshot(step or Step(), "team/model", COMMIT, tmp_path / "out")
 
     again()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -159,10 +159,10 @@ def test_a_model_that_the_hubs_cache_has_in_part_is_not_fetched(
 
 def test_a_gated_model_says_how_to_get_access(asked, tmp_path, monkeypatch):
     with pytest.raises(NoxyardError, match=r"gated.*huggingface.co/team/gated.*HF_TOKEN") as raised:
-        hub.download(Step(), "team/gated", "main", tmp_path / "out")
+        hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out")
     assert "stranger" not in str(raised.value)
     monkeypatch.setenv("HF_TOKEN", "granted")
-    assert hub.download(Step(), "team/gated", "main", tmp_path / "out") == COMMIT
+    assert hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out") == COMMIT
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_gated_model_says_how_to_get_access(asked, tmp_path, monkeypatch):
 )
 def test_failures_name_their_cause(asked, tmp_path, model, revision, message):
     with pytest.raises(NoxyardError, match=message):
-        hub.download(Step(), model, revision, tmp_path / "out")
+        hub.download_snapshot(Step(), model, revision, tmp_path / "out")
 
 
 def test_a_branch_is_pinned_in_the_lock_on_first_use(asked, tmp_path):
@@ -201,10 +201,10 @@ def test_the_token_stays_off_plain_http_to_another_host(asked, tmp_path, monkeyp
     close_session()  # A session reads the proxy's variables once.
     try:
         with pytest.raises(NoxyardError, match=r"hub's token would travel.*HF_ENDPOINT"):
-            hub.download(Step(), "team/model", "main", tmp_path / "out")
+            hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out")
         assert not asked
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        assert hub.download(Step(), "team/model", "main", tmp_path / "out") == COMMIT
+        assert hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out") == COMMIT
     finally:
         close_session()
 
@@ -215,7 +215,7 @@ def test_a_download_can_be_stopped(asked, tmp_path):
             raise Cancelled
 
     with pytest.raises(Cancelled):
-        hub.download(Stopped(), "team/model", "main", tmp_path / "out")
+        hub.download_snapshot(Stopped(), "team/model", "main", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.errors import NoxyardError
-from noxyard.transfer.lockfile import (
+from noxyard.core.network.lockfile import (
     entry_name,
     known_revision,
     known_sha256,
@@ -15,6 +14,7 @@ from noxyard.transfer.lockfile import (
     record_revision,
     shown,
 )
+from noxyard.errors import NoxyardError
 
 URL = "https://example.org/a.zip"
 ONE, TWO = "a" * 64, "b" * 64

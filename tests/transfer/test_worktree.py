@@ -1,7 +1,7 @@
 import pytest
 
+from noxyard.core.network.git import check_out, commit_of
 from noxyard.errors import NoxyardError
-from noxyard.transfer.worktree import check_out, commit_of
 from tests.bisection.repositories import Repository, snapshot
 
 pytestmark = pytest.mark.needs("git")

@@ -7,13 +7,12 @@ import time
 
 import pytest
 
-from noxyard.cache.hashing import Hasher
+from noxyard.core.cancel import CancelToken
+from noxyard.core.files import Lock, write_atomically
+from noxyard.core.runners import host
+from noxyard.core.runners.protocol import ProcessSpec
+from noxyard.core.store.hashing import Hasher
 from noxyard.errors import Cancelled
-from noxyard.runners import host
-from noxyard.runners.protocol import ProcessSpec
-from noxyard.util.cancel import CancelToken
-from noxyard.util.files import write_atomically
-from noxyard.util.locks import Lock
 from tests.support.yard import Yard
 
 # The parent starts a child that takes a lock, and so shows whether it lives.
@@ -40,7 +39,7 @@ import sys
 from pathlib import Path
 
 import noxyard
-from noxyard.plan import OUT, pipeline
+from noxyard import OUT, pipeline
 
 HERE = Path(__file__).parent
 SAY = "import sys; sys.stdout.buffer.write(sys.argv[1].encode() + b' caf\\\\xe9\\\\r\\\\n')"

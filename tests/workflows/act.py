@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from noxyard.workflows.github_steps import ACTIONS
+from noxyard.workflows.github import ACTIONS
 from tests.workflows.project import generate, load, run
 
 # An action's inputs, and what its stand-in does with them. Checking out is built into act.

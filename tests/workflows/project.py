@@ -8,10 +8,10 @@ from unittest import mock
 from ruamel.yaml import YAML
 
 from noxyard import catalog
-from noxyard.cli.commands.ci import stale
-from noxyard.config.sources import Config
+from noxyard.core.config import Config
+from noxyard.tools.ci import stale
 from noxyard.workflows import declaration as workflow
-from noxyard.workflows import generated
+from noxyard.workflows import files
 
 ROOT = Path(__file__).parents[2]
 PINNED = f"git+https://example.com/noxyard@{'0' * 40}"
@@ -31,7 +31,7 @@ def changes(
 
 def generate(folder, *args, **more):
     """Write the files, and return their contents by "SYSTEM/WORKFLOW"."""
-    generated.apply(changes(folder, *args, **more))
+    files.apply_changes(changes(folder, *args, **more))
     return {f"{path.parent.name}/{path.stem}": load(path) for path in folder.rglob("ci/*/*.yml")}
 
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from noxyard.release import targets
-from noxyard.release.settings import Package
+from noxyard.ort.release import targets
+from noxyard.ort.release.settings import Package
 from tests.workflows.azure import expanded
 from tests.workflows.project import PINNED, generate, jobs_of, kinds, load, nox_step, script
 

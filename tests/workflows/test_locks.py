@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from noxyard.runners import pip_settings
+from noxyard.core.environments import indexes
 from noxyard.workflows import relock, uv_install
 from tests.workflows.project import ROOT, run
 
@@ -63,7 +63,7 @@ def test_uv_gets_the_mirror_that_pip_would_use(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_QUIET", "1")  # With it, `pip config list` prints nothing.
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PIP_FIND_LINKS", f"{tmp_path.as_uri()} https://example.com/wheels")
-    variables = uv_install.uv_variables(pip_settings.current())
+    variables = uv_install.uv_variables(indexes.current_pip_settings())
     assert {name: value for name, value in variables.items() if name.startswith("UV_")} == {
         "UV_DEFAULT_INDEX": "https://me:it's@example.com/simple",
         "UV_EXTRA_INDEX_URL": "https://example.com/more",

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from noxyard.cli.fan_out import fan_out
 from noxyard.errors import NoxyardError
 from noxyard.workflows.declaration import Job, Parameter, Trigger, Workflow
+from noxyard.workflows.jobs import fan_out
 from tests.workflows.azure import expanded
 from tests.workflows.project import changes, generate, jobs_of, kinds, nox_step
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from noxyard import catalog, pipeline
-from noxyard.cli.commands.ci import check_gives
 from noxyard.cli.invocation import Invocation
-from noxyard.config.settings import Runs
+from noxyard.core.settings import Runs
 from noxyard.errors import NoxyardError
+from noxyard.tools.ci import check_gives
 from noxyard.workflows.declaration import Job, Workflow
 from tests.workflows.project import PINNED, ROOT, changes, examples, generate, load, run
 

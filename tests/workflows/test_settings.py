@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from noxyard.errors import NoxyardError
-from noxyard.workflows import document, install, site
+from noxyard.workflows import files, project, site
 from noxyard.workflows.built_in import BIG_MODELS
 from tests.workflows.azure import expanded
 from tests.workflows.project import (
@@ -250,23 +250,23 @@ def test_an_install_source_that_is_not_one_known_build_is_refused(tmp_path, sour
     (tmp_path / "pyproject.toml").touch()
     (root := tmp_path / "repository").mkdir()
     with pytest.raises(NoxyardError, match=message) as caught:
-        install.pinned(source, root)
+        project.pinned_install(source, root)
     assert "hunter2" not in str(caught.value)
 
 
 def test_a_folder_called_noxyard_is_never_taken_for_the_name_on_the_index(tmp_path):
     (tmp_path / "noxyard").mkdir()
     (tmp_path / "noxyard/pyproject.toml").touch()
-    assert install.pinned("noxyard", tmp_path.resolve()) == "./noxyard"
+    assert project.pinned_install("noxyard", tmp_path.resolve()) == "./noxyard"
 
 
 def test_by_default_jobs_install_the_commit_that_is_running(tmp_path, monkeypatch):
     origin = {"url": "ssh://git@example.com/n", "vcs_info": {"vcs": "git", "commit_id": "1" * 40}}
     monkeypatch.setattr(metadata, "distribution", lambda _: metadata.PathDistribution(tmp_path))
     with pytest.raises(NoxyardError, match=r"Set ci\.install"):
-        install.pinned("", tmp_path)
+        project.pinned_install("", tmp_path)
     (tmp_path / "direct_url.json").write_text(json.dumps(origin))
-    assert install.pinned("", tmp_path) == f"git+ssh://git@example.com/n@{'1' * 40}"
+    assert project.pinned_install("", tmp_path) == f"git+ssh://git@example.com/n@{'1' * 40}"
 
 
 WORDS = st.sampled_from(["", "*", "no", "3.10", "null", "a: b", "#", "x\n", " x\n y\n", "1e3", "~"])
@@ -282,7 +282,7 @@ DATA = st.recursive(
 @given(DATA)
 def test_whatever_a_site_writes_reads_back_the_same(value):
     workflow = {"env": value, "jobs": {"one": {"steps": [value, value]}, "two": {"x": value}}}
-    text = document.text(workflow)
+    text = files.yaml_text(workflow)
     assert YAML(typ="safe", pure=True).load(text) == workflow
 
 

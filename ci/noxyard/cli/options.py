@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from noxyard.config.settings import absolute
-from noxyard.config.sources import PREFIX
+from noxyard.core.config import PREFIX
+from noxyard.core.plan import RunnerName
+from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError, did_you_mean
-from noxyard.plan.inputs import RunnerName
 
 OPTIONS: dict[str, tuple[str, str]] = {
     "--source": (

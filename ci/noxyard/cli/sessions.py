@@ -8,17 +8,64 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import nox
+import nox.registry
 from nox.command import CommandFailed
 
 from noxyard import catalog
-from noxyard.cli import nox_internals
 from noxyard.errors import NoxyardError, did_you_mean
 
 if TYPE_CHECKING:
-    from noxyard.plan import Pipeline
+    from noxyard.core.pipelines import Pipeline
+
+
+# What noxyard needs from nox that nox does not publish. A test notices when one of these moves.
+
+
+class Siblings(NamedTuple):
+    """The other sessions that one nox call runs."""
+
+    earlier: tuple[str, ...] = ()
+    later: tuple[str, ...] = ()
+    parallel: str = ""
+    """Under `-j`, an id of the nox call. Each session then has a process that knows no other."""
+
+
+def siblings(session: nox.Session) -> Siblings:
+    manifest = session._runner.manifest
+    return Siblings(
+        tuple(each.name for each in manifest._consumed if each is not session._runner),
+        tuple(each.name for each in manifest._queue),
+        _parent_id() if getattr(session, "parallel", False) else "",
+    )
+
+
+def _parent_id() -> str:
+    import psutil
+
+    # On Windows, a virtual environment's python.exe is one more process between the two.
+    parent = next(p for p in psutil.Process().parents() if "--parallel-worker" not in p.cmdline())
+    return f"{parent.pid}-{parent.create_time():.0f}"
+
+
+def parallel_option(allowed: bool | None) -> dict[str, Any]:
+    """The keyword for `nox.session`, if this nox is new enough to have `-j`."""
+    return {"allow_parallel": allowed} if hasattr(nox.Session, "parallel") else {}
+
+
+def install_only(session: nox.Session) -> bool:
+    return bool(session._runner.global_config.install_only)
+
+
+def noxfile_name() -> str:
+    """nox tells a session the noxfile's folder, but not its name."""
+    return Path(getattr(sys.modules.get("user_nox_module"), "__file__", "noxfile.py")).name
+
+
+def session_names() -> list[str]:
+    return list(nox.registry.get())
 
 
 def register(*sessions: str | Pipeline) -> None:
@@ -41,7 +88,7 @@ def register(*sessions: str | Pipeline) -> None:
 
 def builtin(name: str) -> Pipeline:
     """A built-in pipeline, to `extend`."""
-    from noxyard.plan import Pipeline
+    from noxyard.core.pipelines import Pipeline
 
     found = catalog.load_builtin(name) if name in catalog.SESSIONS else None
     if not isinstance(found, Pipeline):
@@ -68,12 +115,12 @@ def _add(name: str, doc: str, variants: tuple[str, ...], parallel: bool | None) 
             from noxyard.cli.launcher import launch
 
             target = catalog.load(name)
-        if nox_internals.install_only(session):
+        if install_only(session):
             session.error("--install-only would run nothing and pass. Use -- --dry-run for a plan.")
         try:
             # nox has moved to the noxfile's folder.
             places = (Path.cwd(), Path(session.invoked_from))
-            others = nox_internals.siblings(session)
+            others = siblings(session)
             passed = launch(name, target, variant, tuple(session.posargs), *places, others)
         except NoxyardError as error:
             # Not `session.error`, which would put more words and a full stop after the remedy.
@@ -85,5 +132,5 @@ def _add(name: str, doc: str, variants: tuple[str, ...], parallel: bool | None) 
     run.__doc__ = doc
     choices = [nox.param(each, id=each) for each in variants]
     function = nox.parametrize("variant", choices)(run) if variants else run
-    options = nox_internals.parallel_option(parallel)
+    options = parallel_option(parallel)
     nox.session(name=name, venv_backend="none", default=name == "doctor", **options)(function)

@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from noxyard.plan import Checkout, CheckoutKind, Hint, Plan, Ref
-from noxyard.plan.refs import input_ref
-from noxyard.util.folders import refuse_characters
+from noxyard.core.files import refuse_characters
+from noxyard.core.plan import CheckoutKind, Plan
+from noxyard.core.references import Checkout, Ref, input_ref
+from noxyard.core.steps import Hint
 
 SETUP = ".ci/scripts/setup-linux.sh"
 DEPS = ".ci/scripts/setup-webgpu-linux-deps.sh"

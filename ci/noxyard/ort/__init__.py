@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from noxyard.ort.api import Provider as Provider
     from noxyard.ort.api import Runtime as Runtime
-    from noxyard.ort.api import Wheel as Wheel
     from noxyard.ort.api import install as install
     from noxyard.ort.api import wheel_under_test as wheel_under_test
+    from noxyard.ort.wheel.under_test import Wheel as Wheel
 
 __all__ = ["Provider", "Runtime", "Wheel", "install", "wheel_under_test"]
 

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from noxyard.config.settings import Image
+from noxyard.core.plan import Environment, Plan
+from noxyard.core.references import Arg, Ref, as_ref
+from noxyard.core.settings import Image
+from noxyard.core.steps import Step, StepOptions
 from noxyard.errors import NoxyardError
-from noxyard.ort.cuda import toolkit_for
 from noxyard.ort.launcher import PROVIDERS, AnyProvider, Launcher
-from noxyard.ort.models.python import runtime_image
-from noxyard.ort.packages import WHEEL_REQUIRES
+from noxyard.ort.models.python import WHEEL_REQUIRES, runtime_image
+from noxyard.ort.releases import toolkit_for
 from noxyard.ort.wheel.under_test import Wheel as Wheel
 from noxyard.ort.wheel.under_test import under_test
-from noxyard.plan import Arg, Environment, Plan, Ref, Step, StepOptions
-from noxyard.plan.refs import as_ref
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
 
 Provider = AnyProvider
 """The names that a table's `provider` field takes, such as `cpu` and `cuda`."""

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from noxyard.gates import provider as gates
-from noxyard.plan import OUT, TMP, Arg, Environment, Needs, Ref, Step, StepOptions, call, script
+from noxyard.core.plan import Environment
+from noxyard.core.references import OUT, TMP, Arg, Ref, script
+from noxyard.core.steps import Needs, Step, StepOptions, call
+from noxyard.core.verdict import Measure, Verdict, read_findings
+from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
 
 Provider = Literal["cpu", "cuda"]
 """Those of the model sessions."""
@@ -70,16 +75,53 @@ class Launcher:
 
     def provider_gate(self, name: str, step: Step) -> Step:
         """Fail unless the live sessions of `step` ran on the provider."""
-        return self.environment.plan.gate(name, gates.provider, step.out / _RECORD, self.provider)
+        return self.environment.plan.gate(name, judge_provider, step.out / _RECORD, self.provider)
 
     def _launch(self, name: str, argv: list[Arg], on_provider: bool, options: StepOptions) -> Step:
         if on_provider:
             preload = ["--preload-cuda"] if self.preload_cuda else []
             argv = ["--providers", OUT / _RECORD, *preload, *argv]
-            options.setdefault("recheck", call(gates.fell_back, OUT / _RECORD, self.provider))
+            options.setdefault("recheck", call(fell_back, OUT / _RECORD, self.provider))
             needs = options.get("needs", Needs())
             if self.provider == PROVIDERS["cuda"]:
                 options["needs"] = dataclasses.replace(needs, gpu=True)
             else:
                 options["needs"] = dataclasses.replace(needs, gpu_memory_gib=0)
         return self.environment.run(name, script("ort/launch.py"), *argv, **options)
+
+
+_CPU = "CPUExecutionProvider"
+
+
+def judge_provider(file: Path, wanted: str) -> Verdict:
+    """Passes when the inference sessions ran on `wanted`, such as CUDAExecutionProvider.
+
+    `file` is the launcher's record. What a wheel lists as available proves nothing: when CUDA's
+    libraries do not load, ONNX Runtime warns, takes the CPU and exits 0.
+    """
+    found = read_findings(file, "sessions", "available")
+    asking = [each for each in found["sessions"] if wanted in (each["asked"] or each["used"])[:1]]
+    astray = [each for each in asking if each["used"][:1] != [wanted]]
+    measures = (
+        Measure(f"sessions on {wanted}", len(asking) - len(astray), at_least=1),
+        Measure("sessions that fell back", len(astray), at_most=0),
+    )
+    if astray:
+        cause = (
+            "Its libraries did not load, or it failed while running: see that step's log."
+            if wanted in found["available"]
+            else "The wheel under test was built without it."
+        )
+        used = (astray[0]["used"] or [_CPU])[0]
+        return Verdict.of(f"{wanted} was asked for, but {used} ran. {cause}", *measures)
+    if not asking:
+        return Verdict.of(f"No inference session asked for {wanted}.", *measures)
+    return Verdict.of(f"{wanted} ran the model.", *measures)
+
+
+def fell_back(file: Path, wanted: str) -> str:
+    """Why the step must run again: mending a provider changes no key, so a fallback is retried."""
+    try:
+        return "" if judge_provider(file, wanted).passed else f"{wanted} did not run last time"
+    except NoxyardError as error:
+        return error.message

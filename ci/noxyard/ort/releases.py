@@ -1,16 +1,67 @@
-"""What differs between ONNX Runtime's releases: one row for each minor release.
-
-Each row names only what changed from the row before, with the evidence. The versions, dates,
-Pythons and macOS targets are those of the wheels on PyPI. When a release comes out, add its row and
-run the lite sessions on it: `python -m tests.ort.grid --releases 1.NN`.
-"""
+"""What differs between ONNX Runtime's releases, and how a checkout states its own facts."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from packaging.version import Version
+
+from noxyard.core.gpus import Gpu
+from noxyard.core.plan import CheckoutKind, Plan
+from noxyard.core.references import Checkout
+from noxyard.errors import NoxyardError, did_you_mean
+
+# The images and Python packages that go with each version of CUDA.
+
+
+@dataclass(frozen=True)
+class CudaToolkit:
+    base_image: str
+    """Ubuntu 22.04 throughout, so that a wheel built in one runs in the model sessions' images."""
+    torch_backend: str
+    """The name of PyTorch's build for it."""
+    libraries: tuple[str, ...] = ()
+    """The Python packages that onnxruntime-gpu's extras install, for a host with no toolkit."""
+
+
+_LIBRARIES_12 = (
+    *(f"nvidia-{name}-cu12" for name in ("cuda-nvrtc", "cuda-runtime", "cufft", "curand")),
+    "nvidia-cudnn-cu12~=9.0",
+)
+_LIBRARIES_13 = (
+    "nvidia-cuda-nvrtc~=13.0",
+    "nvidia-cuda-runtime~=13.0",
+    "nvidia-cufft~=12.0",
+    "nvidia-curand~=10.0",
+    "nvidia-cudnn-cu13~=9.0",
+)
+
+TOOLKITS = {
+    "11.8": CudaToolkit("nvidia/cuda:11.8.0-cudnn8-devel-ubuntu22.04", "cu118"),
+    "12.6": CudaToolkit("nvidia/cuda:12.6.3-cudnn-devel-ubuntu22.04", "cu126", _LIBRARIES_12),
+    # PyTorch's cu126 has no code for Blackwell GPUs, which CUDA 12.8 is the first to support.
+    "12.8": CudaToolkit("nvidia/cuda:12.8.1-cudnn-devel-ubuntu22.04", "cu128", _LIBRARIES_12),
+    "13.0": CudaToolkit("nvidia/cuda:13.0.1-cudnn-devel-ubuntu22.04", "cu130", _LIBRARIES_13),
+}
+
+
+def toolkit_for(cuda: str, gpus: Sequence[Gpu] = ()) -> CudaToolkit:
+    """The toolkit to run a wheel with: the oldest of the wheel's major version that is no older."""
+    wanted = Version(cuda)
+    if wanted.major == 12 and any((gpu.architecture or 0) >= 100 for gpu in gpus):  # Blackwell.
+        wanted = max(wanted, Version("12.8"))
+    known = [each for each in TOOLKITS if Version(each).major == wanted.major] or list(TOOLKITS)
+    return TOOLKITS[next((each for each in known if Version(each) >= wanted), known[-1])]
+
+
+# What differs between ONNX Runtime's releases: one row for each minor release.
+#
+# Each row names only what changed from the row before, with the evidence. The versions, dates,
+# Pythons and macOS targets are those of the wheels on PyPI. When a release comes out, add its row
+# and run the lite sessions on it: `python -m tests.ort.grid --releases 1.NN`.
 
 Minor = tuple[int, int]
 
@@ -133,3 +184,57 @@ def outside_table(version: Version | Minor) -> str:
         f"Release {minor[0]}.{minor[1]} is {'newer' if minor > row.minor else 'older'} than "
         f"noxyard's table of releases, so it gets the pins and defaults of {row.version}."
     )
+
+
+# An ONNX Runtime checkout: how to recognise one, its version, and what its build.py accepts.
+
+BUILD_PY = "tools/ci_build/build.py"
+ONNXRUNTIME = CheckoutKind("onnxruntime", "ONNX Runtime", ("VERSION_NUMBER", BUILD_PY))
+ASSUMED_VERSION = "1.21.0"
+
+_PARSER_FILES = (BUILD_PY, "tools/ci_build/build_args.py")
+_DECLARATION = re.compile(r"""add_argument\(\s*((?:["']-[\w-]+["']\s*,?\s*(?:#.*\s*)?)+)""")
+
+
+def version(plan: Plan, source: Checkout) -> str:
+    """The checkout's VERSION_NUMBER. A plan that has no checkout yet says what it assumed."""
+    text = source.read_text("VERSION_NUMBER")
+    if text is None:
+        plan.note(f"There is no checkout to read yet, so this plan assumes {ASSUMED_VERSION}.")
+        return ASSUMED_VERSION
+    if not re.fullmatch(r"\d{1,4}\.\d{1,4}[\w.+-]{0,40}", text.strip(), re.ASCII):
+        raise NoxyardError(
+            f"VERSION_NUMBER in {source.path} holds {text.strip()[:40]!r}, which is no version.",
+            "It should be one line, such as 1.21.0.",
+        )
+    return text.strip()
+
+
+def release(version: str) -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", version)[:2]
+    return int(major), int(minor[:4])
+
+
+def known_flags(source: Checkout) -> set[str]:
+    """The options that build.py declares. They are read from its text: none of it is run."""
+    text = "\n".join(source.read_text(name) or "" for name in _PARSER_FILES)
+    return {
+        flag
+        for names in _DECLARATION.findall(text)
+        for flag in re.findall(r"""["'](--[\w-]+)["']""", names)
+    }
+
+
+def check_flags(plan: Plan, source: Checkout, arguments: Iterable[object]) -> None:
+    """Fail preflight for each flag that build.py lacks. An abbreviation counts as lacking."""
+    known = known_flags(source)
+    if not known:  # No checkout yet, or a parser that cannot be read: build.py will judge.
+        return
+    for argument in arguments:
+        flag = argument.partition("=")[0] if isinstance(argument, str) else ""
+        # argparse derives --no-X from a boolean option --X.
+        if flag.startswith("--") and not {flag, flag.replace("--no-", "--", 1)} & known:
+            remedy = did_you_mean(flag, known) or "Leave it out."
+            if flag == "--use_vcpkg":
+                remedy = "Set build.deps=fetch."
+            plan.lack(f"This checkout's build.py has no flag {flag}.", remedy)

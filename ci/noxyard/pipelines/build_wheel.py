@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
 from noxyard.ort.build import tree as build_tree
-from noxyard.ort.build.steps import CPU, CUDA, Build, Recipe, build
-from noxyard.plan import Plan, pipeline
+from noxyard.ort.build.settings import Build
+from noxyard.ort.build.steps import CPU, CUDA, Recipe, build
 
 
 @pipeline(Build(), runner="docker")

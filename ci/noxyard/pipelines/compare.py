@@ -5,15 +5,24 @@ from __future__ import annotations
 import dataclasses
 
 from noxyard import ort
-from noxyard.compare import results
-from noxyard.compare.cases import benchmark_cases
-from noxyard.compare.settings import Compare
-from noxyard.diagnose.model import RunModel, users_model
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, Arg, script
+from noxyard.core.steps import Needs
+from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
 from noxyard.ort.api import requirements_of
+from noxyard.ort.diagnose.compare import (
+    RESULT_FILE,
+    Compare,
+    benchmark_cases,
+    judge_operators,
+    judge_outputs,
+    judge_speed,
+    write_result,
+)
+from noxyard.ort.diagnose.model import RunModel, users_model
 from noxyard.ort.wheel.under_test import under_test
-from noxyard.plan import OUT, Arg, Needs, Plan, pipeline, script
-from noxyard.util.text import plural
 
 
 @pipeline(Compare(), also_reads=(RunModel,))
@@ -63,17 +72,17 @@ def compare(plan: Plan, cfg: Compare) -> None:
     names = [case.name for case in cases]
     written = plan.call(
         "result",
-        results.write,
+        write_result,
         *(measured.out / "measured.json", names, about),
         always=True,
         remember=False,
     )
     plan.artifact("compare", written.out, always=True)
-    result = written.out / results.FILE
-    plan.call("operators", results.operators, result, after=[measured], remember=False)
+    result = written.out / RESULT_FILE
+    plan.call("operators", judge_operators, result, after=[measured], remember=False)
     must_match = "outputs" in cfg.fail_on
-    plan.call("outputs", results.outputs, result, must_match, after=[measured], remember=False)
-    plan.gate("speed", results.speed, result, cfg.fail_on, after=[measured])
+    plan.call("outputs", judge_outputs, result, must_match, after=[measured], remember=False)
+    plan.gate("speed", judge_speed, result, cfg.fail_on, after=[measured])
 
 
 def _base_wheel(plan: Plan, cfg: Compare, tested: ort.Wheel) -> ort.Wheel:

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from noxyard.config.settings import Location, Settings
-from noxyard.gates import gtest
+from noxyard.core.files import refuse_characters
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import EXIT_CODE, LOG, UV, Arg, Checkout, Ref
+from noxyard.core.settings import Location, Settings
+from noxyard.core.steps import Needs, Step, call
 from noxyard.genai import checkout as genai
-from noxyard.genai import packages
-from noxyard.plan import (
-    EXIT_CODE,
-    LOG,
-    UV,
-    Arg,
-    Checkout,
-    Needs,
-    Plan,
-    Ref,
-    Step,
-    call,
-    pipeline,
-)
-from noxyard.util.folders import refuse_characters
+from noxyard.genai.checkout import PACKAGES, pinned_version, stage_packages
+from noxyard.ml import gtest
 
 # Set by the user, these would hide cases from the log, or leave some out.
 _EVERY_CASE = {"GTEST_BRIEF": "0", "GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
@@ -149,9 +140,9 @@ def directml(plan: Plan, cfg: DirectML) -> None:
 
 def _ort_home(plan: Plan, cfg: DirectML, source: Checkout | None) -> Ref:
     archives, origins = {}, []
-    for key, package in packages.PACKAGES.items():
+    for key, package in PACKAGES.items():
         chosen: NugetPackage = getattr(cfg, key)
-        pinned = packages.pinned_version(source, key) if source else ""
+        pinned = pinned_version(source, key) if source else ""
         version = chosen.version or pinned or package.original_version
         url = chosen.url.replace("{version}", version) or package.url(version)
         file = "" if url.endswith((".zip", ".nupkg")) else f"{key}-{version}.zip"
@@ -163,4 +154,4 @@ def _ort_home(plan: Plan, cfg: DirectML, source: Checkout | None) -> Ref:
             origin += " (the checkout's pin)" if as_pinned else f" (the checkout pins {pinned})"
         origins.append(origin)
     plan.note(f"The packages are {', '.join(origins)}.")
-    return plan.call("stage", packages.stage, archives).out
+    return plan.call("stage", stage_packages, archives).out

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from noxyard.config.settings import Image, Location, Settings
-from noxyard.ort.models import llama, model
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import LOG, OUT, script
+from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.steps import Needs, call
+from noxyard.ml.hub import fetch_model
 from noxyard.ort.models import python as ort
-from noxyard.plan import LOG, OUT, Needs, Plan, call, pipeline, script
+from noxyard.ort.models.gates import llama_converted, llama_name, llama_parity, note_missing_patches
 
 
 class Precision(Settings):
@@ -72,8 +76,8 @@ def llama2(plan: Plan, cfg: Llama) -> None:
         requirements=cfg.requirements,
         replacing=lambda release: release.llama_pins,
     )
-    llama.note_missing_patches(plan, python)
-    weights = model.fetch(plan, "model", cfg.model)
+    note_missing_patches(plan, python)
+    weights = fetch_model(plan, "model", cfg.model)
 
     # The converter's parity check puts PyTorch on the provider too, which its CPU build cannot do.
     target = cfg.provider if python.torch_has_cuda else "cpu"
@@ -94,9 +98,9 @@ def llama2(plan: Plan, cfg: Llama) -> None:
         convert = python.tool(
             "convert",
             "models.llama.convert_to_onnx",
-            *("-m", llama.name_of(cfg.model), "--input", weights, "--output", OUT),
+            *("-m", llama_name(cfg.model), "--input", weights, "--output", OUT),
             *("--precision", precision, "--execution_provider", target, *chosen.flags),
-            check=call(llama.converted, LOG, OUT, precision, chosen.random_cache_counts),
+            check=call(llama_converted, LOG, OUT, precision, chosen.random_cache_counts),
             on_provider=on_gpu,
             needs=Needs(
                 gpu_memory_gib=chosen.gpu_memory_gib if on_gpu else 0,
@@ -115,4 +119,4 @@ def llama2(plan: Plan, cfg: Llama) -> None:
             needs=Needs(gpu_memory_gib=chosen.gpu_memory_gib),
         )
         python.provider_gate("provider", compare)
-        plan.gate("parity", llama.parity, compare.out / "parity.json", int4, cfg.max_divergence)
+        plan.gate("parity", llama_parity, compare.out / "parity.json", int4, cfg.max_divergence)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from noxyard.bench import measuring, steps, team
-from noxyard.bench.note import Provenance
-from noxyard.bench.remote import Remote
-from noxyard.bench.settings import LITE, Bench, git_url
-from noxyard.plan import Needs, Plan, Secret, Step, pipeline
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import Secret
+from noxyard.core.steps import Needs, Step
+from noxyard.ort.bench import measuring, steps
+from noxyard.ort.bench.history import Provenance, Remote
+from noxyard.ort.bench.measuring import TeamReports
+from noxyard.ort.bench.settings import LITE, Bench, git_url
 
 
 @pipeline(lite=LITE, full=Bench(), lite_leaves_out="MIGraphX, ROCm and the day's image")
@@ -84,7 +87,7 @@ def _origin(plan: Plan, cfg: Bench) -> Provenance:
 
 
 def _push(
-    plan: Plan, where: steps.ResultStore, after: Step, reports: team.Reports | None = None
+    plan: Plan, where: steps.ResultStore, after: Step, reports: TeamReports | None = None
 ) -> None:
     if where.remote:
         profile = f" --profile {plan.profile}" if plan.profile else ""

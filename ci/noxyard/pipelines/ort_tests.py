@@ -6,19 +6,22 @@ import contextlib
 import re
 from dataclasses import replace
 
-from noxyard.config.settings import Image
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.records import RunRecord
+from noxyard.core.references import Checkout
+from noxyard.core.settings import Image
+from noxyard.core.steps import Needs
+from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
-from noxyard.gates import gtest
-from noxyard.model.record import RunRecord
+from noxyard.ml import gtest
 from noxyard.ort.build import suites
-from noxyard.ort.build.job import UNIT_TESTS
-from noxyard.ort.build.steps import CPU, CUDA, Build, BuildEnvironment, build
+from noxyard.ort.build.settings import Build
+from noxyard.ort.build.steps import CPU, CUDA, UNIT_TESTS, BuildEnvironment, build
 from noxyard.ort.build.suites import OrtTests, Suites
-from noxyard.ort.checkout import ONNXRUNTIME
 from noxyard.ort.models.python import runtime_image
+from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.wheel.under_test import under_test
-from noxyard.plan import Checkout, Needs, Plan, pipeline
-from noxyard.util.text import plural
 
 # Windows allows a command line 32,767 characters.
 _LONGEST_FILTERS = 20_000

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from noxyard.ort.build.steps import Build
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.ort.build.settings import Build
 from noxyard.ort.build.suites import OrtTests
-from noxyard.plan import Plan, pipeline
-from noxyard.release import matrix
-from noxyard.release.leg import add_leg
-from noxyard.release.settings import Package
+from noxyard.ort.release import matrix
+from noxyard.ort.release.leg import add_leg
+from noxyard.ort.release.settings import Package
 
 
 @pipeline(Package(), runner="docker", also_reads=(Build, OrtTests))

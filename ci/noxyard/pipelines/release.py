@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, Arg, Secret, script
+from noxyard.core.steps import StepOptions
 from noxyard.errors import NotReplayable
-from noxyard.plan import OUT, Arg, Plan, Secret, StepOptions, pipeline, script
-from noxyard.release import approval
-from noxyard.release.index import index_matches
-from noxyard.release.settings import Package, Release
-from noxyard.release.steps import OWN_PYTHON, PASSWORD, TWINE, ReleaseSteps
+from noxyard.ort.release.check import SUMS_FILE, sums_text
+from noxyard.ort.release.settings import Package, Release
+from noxyard.ort.release.steps import OWN_PYTHON, PASSWORD, TWINE, ReleaseSteps, index_matches
 
 SIGNER = "pypi-attestations==0.0.31"
 # GitHub gives a job these two when it has the permission `id-token: write`.
@@ -37,7 +39,7 @@ def publish(plan: Plan, cfg: Release) -> None:
     approved = release.approved()
     checked = release.check_against(approved)
 
-    sums, program = checked.out / approval.SUMS, script("release/upload.py")
+    sums, program = checked.out / SUMS_FILE, script("release/upload.py")
     where: list[Arg] = [
         *("--repository-url", cfg.repository_url or "<release.repository_url>"),
         *("--index-url", cfg.simple_url if cfg.repository_url else "<release.index_url>"),
@@ -53,7 +55,7 @@ def publish(plan: Plan, cfg: Release) -> None:
     # With --only, the sums may be those that a check of an earlier approval left.
     sending: list[Arg] = [
         "--approved",
-        hashlib.sha256(approval.sums_text(approved).encode()).hexdigest(),
+        hashlib.sha256(sums_text(approved).encode()).hexdigest(),
     ]
     if cfg.attestations:
         twine = plan.environment("signer", OWN_PYTHON, [TWINE, SIGNER])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from noxyard import ort
-from noxyard.diagnose import gates
-from noxyard.diagnose.model import RunModel, users_model
-from noxyard.plan import OUT, Plan, call, pipeline, script
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, script
+from noxyard.core.steps import call
+from noxyard.ort.diagnose.model import RunModel, model_ran, outputs_match, users_model
 
 
 @pipeline(RunModel())
@@ -21,9 +23,9 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
         script("run_model/run.py"),
         *(*model.arguments, *cfg.tolerances(), "--provider", runtime.provider, "--out", OUT),
         mounts=model.files,
-        check=call(gates.ran, OUT / "result.json"),
+        check=call(model_ran, OUT / "result.json"),
     )
     # Otherwise a fallback would compare the CPU with itself, and find that they agree.
     on_provider = runtime.provider_gate("provider", ran)
-    plan.gate("outputs", gates.outputs_match, ran.out / "result.json", after=[on_provider])
+    plan.gate("outputs", outputs_match, ran.out / "result.json", after=[on_provider])
     plan.artifact("run_model", ran.out / "data.npz", after=[on_provider])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from noxyard.config.settings import Image, Settings
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.settings import Image, Settings
 from noxyard.ort.launcher import AnyProvider
 from noxyard.ort.models.python import runtime_image
-from noxyard.ort.wheel import smoke as smoke_test
 from noxyard.ort.wheel import under_test as wheel
-from noxyard.plan import Plan, pipeline
+from noxyard.ort.wheel.under_test import smoke_steps
 
 
 class Smoke(Settings, table="smoke"):
@@ -25,6 +26,6 @@ def smoke(plan: Plan, cfg: Smoke) -> None:
     tested = wheel.under_test(plan, cuda=cfg.provider == "cuda")
     image = runtime_image(plan, cfg.image, tested)
     clean = plan.environment("install", tested.python, [tested.file], image=image)
-    smoke_test.steps(clean, cfg.provider)
+    smoke_steps(clean, cfg.provider)
     if cfg.provider == "cpu":
         plan.note("This tests the CPU provider, and no CUDA code.")

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from noxyard.config.settings import Image, Location, Settings
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import EXIT_CODE, LOG, OUT, Ref, script
+from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError
-from noxyard.ort.checkout import ONNXRUNTIME
-from noxyard.ort.models import diffusion, model, requirements
+from noxyard.ml.hub import fetch_model
 from noxyard.ort.models import python as ort
-from noxyard.plan import EXIT_CODE, LOG, OUT, Needs, Plan, Ref, Step, call, pipeline, script
+from noxyard.ort.models.gates import (
+    collect_images,
+    like_expected,
+    like_pytorch,
+    one_image,
+    unlike_known_bad,
+)
+from noxyard.ort.models.python import cut_off_date
+from noxyard.ort.releases import ONNXRUNTIME
 
 DEMO = "models/stable_diffusion"
 NUMPY = "numpy>=1.24.1,<2"  # What the demo asks for, and its torch 2.0 can use.
@@ -93,8 +104,8 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
         needs=Needs(gpu_memory_gib=cfg.gpu_memory_gib, online=True),
     )
     python.provider_gate("provider", demo)
-    images = plan.call("collect", diffusion.collect_images, demo.out, always=True)
-    single = plan.gate("one-image", diffusion.one_image, images.out, after=[demo])
+    images = plan.call("collect", collect_images, demo.out, always=True)
+    single = plan.gate("one-image", one_image, images.out, after=[demo])
     image = images.out.one("*.png")
 
     checker = plan.environment(
@@ -104,12 +115,12 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
         requirements=[_beside_the_checker(plan, "requirements.txt")],
         overrides=[NUMPY],
         torch_backend="cpu",
-        exclude_newer=requirements.cut_off(plan),
+        exclude_newer=cut_off_date(plan),
         image=python.plain.image,
     )
     for name, other, judge, flags in (
-        ("known-bad", bad, diffusion.unlike_known_bad, ["--negative"]),
-        ("expected", good, diffusion.like_expected, []),
+        ("known-bad", bad, unlike_known_bad, ["--negative"]),
+        ("expected", good, like_expected, []),
     ):
         checker.run(
             name,
@@ -138,7 +149,7 @@ def _picture(plan: Plan, setting: str, given: Path | None, file: str) -> Path | 
 def _against_pytorch(plan: Plan, cfg: StableDiffusion) -> Step:
     python = ort.python(plan, cfg.image, cfg.provider)
     if cfg.model:
-        weights = model.fetch(plan, "model", cfg.model)
+        weights = fetch_model(plan, "model", cfg.model)
         plan.note("The image is compared with PyTorch's: this tests the runtime, not its quality.")
     else:
         weights = python.plain.run("model", script("diffusion/seeded.py"), "--output", OUT).out
@@ -172,5 +183,5 @@ def _against_pytorch(plan: Plan, cfg: StableDiffusion) -> Step:
 
     pair = (draw.out / "image.png", reference.out)
     compare = python.plain.run("compare", script("diffusion/compare.py"), *pair, "--output", OUT)
-    plan.gate("parity", diffusion.like_pytorch, compare.out / "errors.json", *pair, cfg.min_psnr)
+    plan.gate("parity", like_pytorch, compare.out / "errors.json", *pair, cfg.min_psnr)
     return draw

@@ -5,24 +5,28 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from noxyard.config.settings import Image, Settings
+from noxyard.core.files import shipped_dockerfile
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
+from noxyard.core.settings import Image, Settings
+from noxyard.core.steps import Needs, call
 from noxyard.executorch import checkout as executorch
-from noxyard.executorch import dawn, native_tests
-from noxyard.plan import (
-    EXIT_CODE,
-    LOG,
-    OUT,
-    TMP,
-    UV,
-    Arg,
-    Needs,
-    Plan,
-    Ref,
-    call,
-    pipeline,
-    script,
+from noxyard.executorch.gates import (
+    DAWN_HINTS,
+    DAWN_PACKAGES,
+    DAWN_PYTHONS,
+    DEBIAN_PACKAGES,
+    DEBIAN_SWIFTSHADER,
+    DRIVER_VARIABLES,
+    NO_CASE,
+    UPSTREAM_SKIPS,
+    dawn_python,
+    driver_library,
+    judge_dawn,
+    judge_native_tests,
+    vulkan_driver,
 )
-from noxyard.util import shipped
 
 _MODEL_VARIABLE = "WEBGPU_TEST_UPDATE_CACHE_MODEL"
 
@@ -32,7 +36,7 @@ class WebGpu(Settings, table="webgpu"):
 
     allow_skips: tuple[str, ...] = ()
     """Full: more skips to accept, as names or as patterns such as `*f16*` over names or reasons."""
-    upstream_skips: tuple[str, ...] = native_tests.UPSTREAM_SKIPS
+    upstream_skips: tuple[str, ...] = UPSTREAM_SKIPS
     """Full: the skips of ExecuTorch's own green run, which are accepted too. `[]` accepts none."""
     timeout_minutes: float = 150
     """Full: how long each of ExecuTorch's scripts may take."""
@@ -47,11 +51,9 @@ class WebGpu(Settings, table="webgpu"):
 
 
 LITE = WebGpu(
-    image=Image(
-        dockerfile=shipped.dockerfile("models"), build_args={"PACKAGES": dawn.DEBIAN_PACKAGES}
-    )
+    image=Image(dockerfile=shipped_dockerfile("models"), build_args={"PACKAGES": DEBIAN_PACKAGES})
 )
-FULL = WebGpu(image=Image(dockerfile=shipped.dockerfile("executorch")))
+FULL = WebGpu(image=Image(dockerfile=shipped_dockerfile("executorch")))
 
 
 @pipeline(
@@ -125,7 +127,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
     allowed = (*cfg.allow_skips, *cfg.upstream_skips)
     if chosen := plan.facts.variable("GTEST_FILTER"):
         plan.note(f"Only the cases that fit GTEST_FILTER={chosen} are run.")
-        allowed += (native_tests.NO_CASE,)
+        allowed += (NO_CASE,)
     model = executorch.users_path(plan, _MODEL_VARIABLE)
     run(
         "test",
@@ -137,7 +139,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         pass_env=executorch.TEST_SWITCHES,
         exports=[deps],
         reads=[caches],
-        check=call(native_tests.judge, LOG, allowed, EXIT_CODE),
+        check=call(judge_native_tests, LOG, allowed, EXIT_CODE),
         hints=executorch.HINTS,
     )
 
@@ -148,21 +150,21 @@ def _given(values: dict[str, Ref | Path | None]) -> dict[str, Ref | Path]:
 
 def _small_models(plan: Plan, cfg: WebGpu) -> None:
     image = plan.image("image", cfg.image)
-    version = dawn.PYTHONS[0] if image else cfg.python or dawn.python(plan)
-    python = plan.environment("webgpu-python", version, dawn.PACKAGES, image=image)
-    own = None if image else dawn.driver(plan, cfg.vulkan_driver)
-    manifest = dawn.DEBIAN_SWIFTSHADER if image else own
-    library = own and dawn.library(own)
+    version = DAWN_PYTHONS[0] if image else cfg.python or dawn_python(plan)
+    python = plan.environment("webgpu-python", version, DAWN_PACKAGES, image=image)
+    own = None if image else vulkan_driver(plan, cfg.vulkan_driver)
+    manifest = DEBIAN_SWIFTSHADER if image else own
+    library = own and driver_library(own)
     python.run(
         "models",
         *(script("webgpu/small_models.py"), "--output", OUT / "models.json"),
-        env=dict.fromkeys(dawn.DRIVER_VARIABLES, manifest) if manifest else {},
+        env=dict.fromkeys(DRIVER_VARIABLES, manifest) if manifest else {},
         reads=[library],
         remember=bool(image or library),  # Only then does the key cover the driver.
-        check=call(dawn.judge, OUT / "models.json"),
-        hints=dawn.HINTS,
+        check=call(judge_dawn, OUT / "models.json"),
+        hints=DAWN_HINTS,
     )
     plan.note(
         f"ExecuTorch is not tested: this only checks that WebGPU runs here, through Dawn in "
-        f"{dawn.PACKAGES[0]} on {manifest or 'the driver that the system chose'}."
+        f"{DAWN_PACKAGES[0]} on {manifest or 'the driver that the system chose'}."
     )

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from noxyard.config.settings import Image, Location, Settings
-from noxyard.ort import packages
-from noxyard.ort.models import model, transcript
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, script
+from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.steps import Needs, call
+from noxyard.ml.hub import fetch_model
 from noxyard.ort.models import python as ort
-from noxyard.ort.models import whisper as checks
-from noxyard.plan import OUT, Needs, Plan, call, pipeline, script
+from noxyard.ort.models.gates import (
+    NO_LIBSNDFILE,
+    check_speech,
+    same_words,
+    whisper_converted,
+    whisper_inputs,
+    whisper_parity,
+)
+from noxyard.ort.models.python import AUDIO, OPENAI_WHISPER, WHISPER_BENCHMARK
 
 
 class Whisper(Settings, table="whisper", shorthand="model"):
@@ -54,28 +64,28 @@ FULL = Whisper(
 @pipeline(lite=Whisper(), full=FULL, lite_leaves_out="large-v3, CUDA and the benchmark call")
 def whisper(plan: Plan, cfg: Whisper) -> None:
     """Convert Whisper with ONNX Runtime's converter, transcribe speech, and check the words."""
-    for_benchmark = packages.WHISPER_BENCHMARK if cfg.benchmark and not cfg.requirements else ()
+    for_benchmark = WHISPER_BENCHMARK if cfg.benchmark and not cfg.requirements else ()
     python = ort.python(
         plan,
         cfg.image,
         cfg.provider,
         requirements=cfg.requirements,
-        packages=packages.AUDIO if cfg.requirements else for_benchmark,
-        no_deps=packages.OPENAI_WHISPER if for_benchmark else (),
+        packages=AUDIO if cfg.requirements else for_benchmark,
+        no_deps=OPENAI_WHISPER if for_benchmark else (),
         system_packages=["ffmpeg"] if cfg.benchmark else [],
     )
-    weights = model.fetch(plan, "model", cfg.model)
-    recording, expected = checks.speech(plan, cfg.audio, cfg.expected)
+    weights = fetch_model(plan, "model", cfg.model)
+    recording, expected = check_speech(plan, cfg.audio, cfg.expected)
 
     # A mistake in these shows in a second, so the conversion waits for them.
-    inputs = plan.call("inputs", checks.inputs, weights, expected, cfg.exact)
+    inputs = plan.call("inputs", whisper_inputs, weights, expected, cfg.exact)
     audio = python.plain.run(
         "audio",
         script("whisper/read_audio.py"),
         recording,
         "--output",
         OUT / "audio.npy",
-        hints=[checks.NO_LIBSNDFILE],
+        hints=[NO_LIBSNDFILE],
     )
     convert = python.tool(
         "convert",
@@ -83,7 +93,7 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
         *("-m", weights, "--output", OUT, "--use_external_data_format"),
         *cfg.flags,
         data_sets=False,
-        check=call(checks.converted, OUT),
+        check=call(whisper_converted, OUT),
         after=[inputs, audio],
         # The memory is what the smallest model takes.
         needs=Needs(memory_gib=3, gpu="--use_gpu" in cfg.flags),
@@ -113,9 +123,7 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
     words = heard.out / "transcript.txt"
     gates = [
         python.provider_gate("provider", heard),
-        plan.gate(
-            "transcript", transcript.same_words, words, expected, cfg.exact, cfg.max_word_error_rate
-        ),
-        plan.gate("parity", checks.parity, scored.out / "parity.json", cfg.parity_limit),
+        plan.gate("transcript", same_words, words, expected, cfg.exact, cfg.max_word_error_rate),
+        plan.gate("parity", whisper_parity, scored.out / "parity.json", cfg.parity_limit),
     ]
     plan.artifact("whisper", convert.out, words, after=gates)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RESULTS_FOLDER
 from noxyard.errors import NoxyardError
-from noxyard.model.ci_variables import FETCHED, FETCHED_FROM
-from noxyard.workflows import azure_steps, jobs, legs, order
-from noxyard.workflows.azure_steps import DEFAULT_CACHE_DIR, given
+from noxyard.workflows import jobs
 from noxyard.workflows.declaration import Job, Parameter, Trigger, Workflow
-from noxyard.workflows.project import CACHE_DIR, CACHE_PUSH, JobCall, Project
+from noxyard.workflows.jobs import as_text, filled_in, fixed_legs, output_name
+from noxyard.workflows.project import CACHE_DIR, CACHE_PUSH, SHARED_INPUTS, JobCall, Project
 from noxyard.workflows.site import (
     Native,
     OneLine,
@@ -20,6 +20,108 @@ from noxyard.workflows.site import (
     without_empty,
     workflow_keys,
 )
+
+# The steps of a job on Azure, and the template that holds those which all jobs share.
+
+# The tools folder outlives a job on a self-hosted agent, and the environments with it.
+DEFAULT_CACHE_DIR = "$(Agent.ToolsDirectory)/noxyard"
+_SOURCES = "$(System.DefaultWorkingDirectory)"
+
+
+def given(name: str) -> str:
+    return expression(f"parameters.{name}")
+
+
+def task(kind: str, title: str, inputs: Native) -> Native:
+    return {"task": kind, "displayName": title, "inputs": inputs}
+
+
+def download_step(project: Project, name: str, from_run: str) -> Native:
+    """`from_run` is a template expression for an earlier run's id, which may come out empty."""
+    folder = f"{_SOURCES}/{project.path('incoming')}"
+    inputs: Native = {"artifactName": name, "targetPath": f"{folder}/{name}"}
+    if "*" in name:
+        inputs = {"itemPattern": f"{name}/**", "targetPath": folder}
+    if from_run:
+        inputs[expression(f"if {from_run}")] = {
+            "buildType": "specific",
+            "project": "$(System.TeamProjectId)",
+            "definition": "$(System.DefinitionId)",
+            "buildVersionToDownload": "specific",
+            "pipelineId": expression(from_run),
+        }
+    return task("DownloadPipelineArtifact@2", f"Download {name}", inputs)
+
+
+def cache_step(path: str, owner: str, name: str, key_files: Sequence[str] = ()) -> Native:
+    # A part in quotes is a text; one without, and with a dot, is a file whose content counts.
+    start = f'noxyard | "{owner}" | "{name}"'
+    end = key_files or ['"$(Build.BuildId)-$(System.JobAttempt)"']
+    inputs = {"key": " | ".join([start, *end]), "restoreKeys": start, "path": path}
+    # The task fails at the job's end when the session had no reason to make the folder.
+    return task("Cache@2", f"Cache {name}", inputs) | {"continueOnError": True}
+
+
+def upload_step(name: str, folder: str, on_failure: bool) -> Native:
+    # A name can be published only once in a run, so a retry needs another.
+    inputs = {
+        "artifact": f"{name}-$(System.JobAttempt)" if on_failure else name,
+        "targetPath": f"{_SOURCES}/{folder}",
+    }
+    step = task("PublishPipelineArtifact@1", f"Upload {name}", inputs)
+    # A job that failed early has nothing to upload, and that is no second failure.
+    return step | ({"condition": "always()", "continueOnError": True} if on_failure else {})
+
+
+def steps_template(project: Project) -> Native:
+    """The template of steps: all that a job does, with places for steps of the job's own."""
+    defaults = {"python": project.python, "cache_dir": DEFAULT_CACHE_DIR}
+    parameters = [
+        OneLine(name=name, displayName=text, type="string", default=defaults.get(name, ""))
+        for name, text in SHARED_INPUTS.items()
+    ]
+    parameters += [
+        OneLine(name=name, displayName=text, type=kind, default=default)
+        for name, text, kind, default in (
+            ("submodules", "The submodules to check out", "string", "false"),
+            ("env", "Variables of the nox call", "object", {}),
+            ("before", "Steps before noxyard is installed", "stepList", []),
+            ("after", "Steps after the nox call", "stepList", []),
+        )
+    ]
+    return {"parameters": parameters, "steps": list(_template_steps(project))}
+
+
+def _template_steps(project: Project) -> Iterator[object]:
+    results = project.path("results")
+    yield {"checkout": "self", "clean": True, "submodules": given("submodules")}
+    python = task("UsePythonVersion@0", "Set up Python", {"versionSpec": given("python")})
+    yield _when("python", [python])
+    yield given("before")
+    yield from (
+        {"script": run, "displayName": title} for title, run in project.install_commands().items()
+    )
+    yield _when("takes", [download_step(project, given("takes"), "parameters.from_run")])
+    yield _when("results", [cache_step(f"{_SOURCES}/{results}", given("results"), "results")])
+    fetched = {FETCHED: project.fetched([given("takes")]), FETCHED_FROM: given("from_run")}
+    variables = {
+        CACHE_DIR: given("cache_dir"),
+        **_when("results", {RESULTS_FOLDER: results}),
+        **_when("reports", {REPORTS_ARTIFACT: f"{given('reports')}-$(System.JobAttempt)"}),
+        **_when("takes", fetched),
+        expression("insert"): given("env"),
+    }
+    yield {"script": given("run"), "displayName": given("run"), "name": "nox", "env": variables}
+    yield given("after")
+    yield _when(
+        "gives", [upload_step(given("gives"), project.path("artifacts", given("gives")), False)]
+    )
+    yield _when("reports", [upload_step(given("reports"), project.path("runs"), True)])
+
+
+def _when(parameter: str, body: object) -> Native:
+    return {expression(f"if parameters.{parameter}"): body}
+
 
 _UNLESS_FROM_A_FORK = expression("if ne(variables['System.PullRequest.IsFork'], 'True')")
 _APPROVAL_MINUTES = 3 * 24 * 60
@@ -50,7 +152,7 @@ def render(
 
 
 def template(project: Project) -> Native:
-    whole: Native = _as_texts(azure_steps.template(project))
+    whole: Native = _as_texts(steps_template(project))
     return whole
 
 
@@ -74,7 +176,7 @@ def _as_texts(value: Any) -> Any:
         if "task" in value:
             return value
         return type(value)({key: _as_texts(each) for key, each in value.items()})
-    return list(map(_as_texts, value)) if isinstance(value, list) else legs.as_text(value)
+    return list(map(_as_texts, value)) if isinstance(value, list) else as_text(value)
 
 
 def _parameter(parameter: Parameter) -> Native:
@@ -123,7 +225,7 @@ class _AzureJob:
         self.call = JobCall.of(workflow, job, project, site, _leg)
         self.switch, earlier = workflow.earlier_run or ("", "")
         self.from_run = ""
-        if order.may_take_earlier(workflow, job):
+        if jobs.may_take_earlier(workflow, job):
             # The run's id if the switch is on, and else nothing.
             chosen = f"replace(parameters.{self.switch}, 'True', parameters.{earlier})"
             self.from_run = f"replace({chosen}, 'False', '')"
@@ -133,12 +235,12 @@ class _AzureJob:
         job, site = self.job, self.site
         matrix: object = {
             leg["id"]: OneLine({f"leg_{key}": value for key, value in leg.items()})
-            for leg in legs.fixed(job)
+            for leg in fixed_legs(job)
         }
         planned = job.legs and (
-            f"dependencies.{job.legs[0]}.outputs['nox.{legs.output_name(job.legs[1])}']"
+            f"dependencies.{job.legs[0]}.outputs['nox.{output_name(job.legs[1])}']"
         )
-        waits_for, condition = order.needs(self.workflow, job), self._condition(planned)
+        waits_for, condition = jobs.needs(self.workflow, job), self._condition(planned)
         if job.approval:
             approval = self._approval(waits_for, condition)
             yield approval
@@ -151,7 +253,7 @@ class _AzureJob:
             dependsOn=waits_for,
             condition=condition,
             strategy=matrix and {"matrix": matrix},
-            pool=OneLine(legs.filled(self._pool(), _leg)),
+            pool=OneLine(filled_in(self._pool(), _leg)),
             timeoutInMinutes=site.timeout_minutes or job.timeout_minutes,
             workspace=OneLine(clean="all"),
         )
@@ -172,7 +274,7 @@ class _AzureJob:
             condition=condition,
             pool="server",
             timeoutInMinutes=_APPROVAL_MINUTES,
-            steps=[azure_steps.task("ManualValidation@1", f"Approve {self.job.name}", inputs)],
+            steps=[task("ManualValidation@1", f"Approve {self.job.name}", inputs)],
         )
 
     def _pool(self) -> Native:
@@ -192,14 +294,14 @@ class _AzureJob:
 
     def _condition(self, planned_legs: str | None) -> str:
         workflow, job = self.workflow, self.job
-        if self.from_run and not order.gathers(job):
+        if self.from_run and not jobs.gathers(job):
             parts = [f"or(succeeded(), and(not(canceled()), {_is_on(self.switch)}))"]
-        elif order.may_follow_a_skip(workflow, job):
+        elif jobs.may_follow_a_skip(workflow, job):
             parts = ["not(canceled())"]
         else:
             parts = ["succeeded()"]
-        parts += map(_passed, order.must_pass(workflow, job))
-        if workflow.earlier_run and order.hands_on(workflow, job):
+        parts += map(_passed, jobs.must_pass(workflow, job))
+        if workflow.earlier_run and jobs.hands_on(workflow, job):
             parts.append(f"not({_is_on(self.switch)})")
         if planned_legs:
             parts.append(f"ne({planned_legs}, '')")
@@ -217,13 +319,13 @@ class _AzureJob:
 
     def _template_parameters(self, parameters: Native) -> Native:
         job, project, site, call = self.job, self.project, self.site, self.call
-        before = [azure_steps.download(project, name, self.from_run) for name in call.other_takes]
+        before = [download_step(project, name, self.from_run) for name in call.other_takes]
         for cache in job.caches if site.caches else ():
             path = jobs.cache_path(call.cache_dir or DEFAULT_CACHE_DIR, cache)
             name = jobs.cache_name(cache)
-            before.append(azure_steps.cache(path, call.label, name, cache.key_files))
+            before.append(cache_step(path, call.label, name, cache.key_files))
         after = [
-            azure_steps.upload(jobs.upload_name(a), project.path("artifacts", a.name), a.on_failure)
+            upload_step(jobs.upload_name(a), project.path("artifacts", a.name), a.on_failure)
             for a in call.other_gives
         ]
         shared = call.shared_inputs(project, self.from_run and expression(self.from_run))
@@ -237,7 +339,7 @@ class _AzureJob:
     def _variables(self, parameters: Native) -> Native:
         job, project, site = self.job, self.project, self.site
         found = parameters | {to: f"$({name})" for name, to in job.secrets.items()}
-        found |= legs.filled(project.setting_variables(job, identity=False), _leg)
+        found |= filled_in(project.setting_variables(job, identity=False), _leg)
         if places := project.fetched(self.call.other_takes):
             found[FETCHED] = places
             if self.from_run:

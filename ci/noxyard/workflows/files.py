@@ -1,15 +1,29 @@
-"""All the files that a set of workflows becomes on one CI system, and where each goes."""
+"""The files that a set of workflows becomes, and how those on disk are checked and replaced."""
 
 from __future__ import annotations
 
+import difflib
+import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from noxyard.workflows import azure, document, github, github_steps
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
+
+from noxyard.core.files import MIB, read_text, write_atomically
+from noxyard.errors import NoxyardError
+from noxyard.workflows import azure, github
 from noxyard.workflows.declaration import System, Workflow
+from noxyard.workflows.github import ACTIONS, composite_action
 from noxyard.workflows.project import Project
-from noxyard.workflows.site import SiteAdditions
+from noxyard.workflows.site import Native, OneLine, SiteAdditions
+
+# All the files that a set of workflows becomes on one CI system, and where each goes.
 
 
 def default_folder(system: System, root: Path, project: Project) -> Path:
@@ -38,11 +52,11 @@ def render(
             if not place.is_relative_to(root) or any(site.runs_in for site in by_job.values()):
                 template = f"/{shared.relative_to(root).as_posix()}/steps.yml@self"
             rendered = azure.render(workflow, project, by_job, template)
-        yield place / f"{workflow.name}.yml", document.text(rendered)
+        yield place / f"{workflow.name}.yml", yaml_text(rendered)
     if system == "github":
-        yield shared / "action.yml", document.text(github_steps.action(project))
+        yield shared / "action.yml", yaml_text(composite_action(project))
     else:
-        yield shared / "steps.yml", document.text(azure.template(project))
+        yield shared / "steps.yml", yaml_text(azure.template(project))
 
 
 def _shared_folder(system: System, root: Path, folder: Path, project: Project) -> Path:
@@ -51,3 +65,154 @@ def _shared_folder(system: System, root: Path, folder: Path, project: Project) -
     elif system == "github" and folder.parts[-2:] == (".github", "workflows"):
         folder = folder.with_name("actions")  # Linters take any file in `workflows` for one.
     return folder / project.shared_name
+
+
+# A rendered workflow as YAML text.
+
+# Texts that YAML 1.1, which some tools still read, takes for booleans or numbers.
+_AMBIGUOUS = re.compile(r"y|n|yes|no|on|off|true|false|[-+]?\d[\d_:.]*", re.IGNORECASE)
+_RELEASES = dict(ACTIONS.values())
+
+
+def yaml_text(workflow: Native) -> str:
+    parts = []
+    for key, value in workflow.items():
+        if key == "jobs":
+            each = (
+                [{k: v} for k, v in value.items()]
+                if isinstance(value, dict)
+                else [[v] for v in value]
+            )
+            parts.append(
+                "jobs:\n" + "\n".join(_dump({key: job}).partition("\n")[2] for job in each)
+            )
+        else:
+            parts.append(_dump({key: value}))
+        parts.append("" if key in ("name", "description") else "\n")
+    pins = rf"(?m)^[ -]+uses: actions/\S+@({'|'.join(_RELEASES)})$"
+    whole = re.sub(pins, lambda found: f"{found[0]} # {_RELEASES[found[1]]}", "".join(parts[:-1]))
+    # zizmor asks for `$/` in place of `./`, which actionlint refuses.
+    own_action = r"(?m)^ +- uses: \./.*/noxyard[\w-]*$"
+    return re.sub(own_action, r"\g<0> # zizmor: ignore[self-repository]", whole)
+
+
+def _dump(value: Native) -> str:
+    yaml, stream = YAML(), io.StringIO()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.width = 1 << 16
+    yaml.dump(_styled(value), stream)
+    return stream.getvalue()
+
+
+def _styled(value: Any) -> Any:
+    """A copy, which also keeps what is used twice from becoming an anchor: Azure has none."""
+    if isinstance(value, dict):
+        pairs = CommentedMap(
+            {k if k.isprintable() else _styled(k): _styled(each) for k, each in value.items()}
+        )
+        if isinstance(value, OneLine):
+            pairs.fa.set_flow_style()
+        return pairs
+    if isinstance(value, list | tuple):
+        items = CommentedSeq(map(_styled, value))
+        if (
+            all(isinstance(each, str) and each.isprintable() for each in value)
+            and len(repr(value)) < 100
+        ):
+            items.fa.set_flow_style()
+        return items
+    if not isinstance(value, str) or isinstance(value, ScalarString):
+        return value
+    if "\n" in value and value.replace("\n", "").isprintable() and value == value.strip() + "\n":
+        return LiteralScalarString(value)
+    if _AMBIGUOUS.fullmatch(value) or not value.isprintable():
+        return DoubleQuotedScalarString(value)
+    return value
+
+
+# The generated files on disk: how they differ from what they should be, and putting that right.
+
+_NOT_SEARCHED = {".git", ".nox", ".noxyard", "node_modules"}
+# A folder with one of these is another repository, an environment, a build tree or a cache.
+_FOREIGN_MARKS = {".git", "pyvenv.cfg", "CMakeCache.txt", "CACHEDIR.TAG"}
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    old: str | None
+    new: str | None
+    is_copy: bool = False
+    """Whether someone may have copied this left-over file here, so that it is theirs to delete."""
+
+    def diff(self, label: str) -> str:
+        old, new = ((text or "").splitlines() for text in (self.old, self.new))
+        before, after = (label if text else "/dev/null" for text in (self.old, self.new))
+        return "\n".join(difflib.unified_diff(old, new, before, after, lineterm=""))
+
+
+def find_changes(
+    bodies: Mapping[Path, str], folders: Collection[Path], root: Path, noxfile: PurePosixPath
+) -> list[Change]:
+    """How the files on disk differ from `bodies`, each under a header that marks it as generated.
+
+    Any other file that `noxfile` generated, in `folders` or anywhere below `root`, is left over.
+    """
+    # The mark names the noxfile, as several may share a folder.
+    mark = f"# Generated by noxyard from {noxfile}. Do not edit.\n"
+
+    def header(path: Path) -> str:
+        name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+        return (
+            f"{mark}# After a change to the settings or a workflow, `nox -s ci` rewrites {name}.\n"
+        )
+
+    found = [
+        Change(path, _read_own(path, mark), f"{header(path)}\n{body}")
+        for path, body in bodies.items()
+    ]
+    if foreign := [str(each.path) for each in found if each.old is None and each.path.exists()]:
+        raise NoxyardError(
+            f"This noxfile did not generate {', '.join(foreign)}, so noxyard will not replace it.",
+            "Move or delete it, or set ci.github_dir or ci.azure_dir to another folder.",
+        )
+    others = {*_yaml_files(root, noxfile), *(f for each in folders for f in each.glob("*.yml"))}
+    for path in sorted(others - bodies.keys()):
+        if not path.is_symlink() and (old := _read_own(path, mark)):
+            written_here = path.parent in folders or old.startswith(header(path))
+            found.append(Change(path, old, None, is_copy=not written_here))
+    return [each for each in found if each.old != each.new]
+
+
+def _yaml_files(root: Path, noxfile: PurePosixPath) -> Iterator[Path]:
+    for name, subfolders, files in os.walk(root):
+        folder = Path(name)
+        # A project inside this one, such as noxyard itself, marks its files with the same words.
+        if folder != root and (
+            _FOREIGN_MARKS & {*subfolders, *files} or (folder / noxfile).exists()
+        ):
+            subfolders.clear()
+            continue
+        subfolders[:] = {*subfolders} - _NOT_SEARCHED
+        yield from (folder / file for file in files if file.endswith((".yml", ".yaml")))
+
+
+def apply_changes(stale: Sequence[Change]) -> None:
+    for change in stale:
+        try:
+            if change.new is not None:
+                write_atomically(change.path, change.new)
+            elif not change.is_copy:
+                change.path.unlink()
+        except OSError as error:
+            raise NoxyardError(
+                f"Cannot write {change.path}: {error.strerror}.", "Check the folder."
+            ) from None
+
+
+def _read_own(path: Path, mark: str) -> str | None:
+    try:
+        text = read_text(path, limit=8 * MIB)  # Git may have given it other line ends.
+    except NoxyardError:
+        return None
+    return text if text.startswith(mark) else None

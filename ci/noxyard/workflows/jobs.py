@@ -1,13 +1,142 @@
-"""What a job's fields mean, whichever system runs it."""
+"""What the fields of a workflow and its jobs mean, and what they must satisfy, on any CI system."""
 
 from __future__ import annotations
 
+import dataclasses
+import graphlib
+import itertools
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
-from noxyard.errors import NoxyardError
-from noxyard.workflows import legs
+from noxyard.core.report import dialect
+from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Workflow
+
+# A job's legs: the fixed ones of its `matrix`, and the `{leg.KEY}` places that they fill.
+
+T = TypeVar("T")
+
+LEG_PLACE = re.compile(r"\{leg\.(\w+)\}")
+LEG_ID = re.compile(r"[A-Za-z]\w{0,99}", re.ASCII)
+"""What Azure allows as the name of a matrix's entry."""
+
+
+def as_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def has_legs(job: Job) -> bool:
+    return bool(job.legs or job.matrix)
+
+
+def output_name(machine: str) -> str:
+    """The name of the job output that lists a machine's legs."""
+    return "legs_" + re.sub(r"\W", "_", machine)
+
+
+def fixed_legs(job: Job) -> list[dict[str, str]]:
+    """The legs of the job's `matrix`, each with an `id`."""
+    rows = job.matrix or ()
+    if isinstance(rows, Mapping):
+        rows = [dict(zip(rows, each, strict=True)) for each in itertools.product(*rows.values())]
+    texts = [{key: as_text(value) for key, value in row.items()} for row in rows]
+    return [{"id": _id(row), **row} for row in texts]
+
+
+def _id(row: Mapping[str, str]) -> str:
+    name = "_".join(row.values())
+    if not name[:1].isalpha():
+        name = f"{next(iter(row), 'leg')}_{name}"
+    return re.sub(r"\W+", "_", name, flags=re.ASCII)
+
+
+def filled_in(value: T, leg: Callable[[str], str]) -> T:
+    """A copy of a text, list, mapping or dataclass, with `leg(KEY)` for each `{leg.KEY}` in it."""
+    result: Any = value
+    if isinstance(value, str):
+        result = LEG_PLACE.sub(lambda found: leg(found[1]), value)
+    elif isinstance(value, list | tuple):
+        result = type(value)(filled_in(each, leg) for each in value)
+    elif isinstance(value, Mapping):
+        result = {key: filled_in(each, leg) for key, each in value.items()}
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        result = dataclasses.replace(value, **filled_in(vars(value), leg))
+    return result  # type: ignore[no-any-return]
+
+
+def expanded_legs(job: Job) -> list[Job]:
+    """The job as each leg of its `matrix` runs it, or just the job if it has no matrix."""
+    return [filled_in(job, leg.__getitem__) for leg in fixed_legs(job)] or [job]
+
+
+# Which jobs of a workflow wait for which, and what must have passed before each starts.
+
+
+def handed_on(job: Job) -> list[str]:
+    """The names under which other jobs can take this job's artifacts."""
+    artifacts = (artifact for leg in expanded_legs(job) for artifact in gives(leg))
+    return [upload_name(each) for each in artifacts if not each.on_failure]
+
+
+def givers(workflow: Workflow, job: Job, pattern: str) -> list[str]:
+    """The other jobs that upload an artifact whose name matches `pattern`."""
+    return [
+        other.name
+        for other in workflow.jobs
+        if other.name != job.name and any(fnmatchcase(name, pattern) for name in handed_on(other))
+    ]
+
+
+def _all_givers(workflow: Workflow, job: Job) -> list[str]:
+    patterns = (pattern for leg in expanded_legs(job) for pattern in takes(leg))
+    return [name for pattern in patterns for name in givers(workflow, job, pattern)]
+
+
+def needs(workflow: Workflow, job: Job) -> list[str]:
+    """The jobs that `job` waits for, less the givers that one of its `needs` has waited for."""
+    source = [job.legs[0]] if job.legs else []
+    needed = (each for each in workflow.jobs if each.name in job.needs)
+    done = {name for each in needed for name in _all_givers(workflow, each)}
+    from_givers = (name for name in _all_givers(workflow, job) if name not in done)
+    return list(dict.fromkeys([*source, *job.needs, *from_givers]))
+
+
+def hands_on(workflow: Workflow, job: Job) -> bool:
+    """Whether another job takes one of this job's artifacts."""
+    return any(job.name in _all_givers(workflow, other) for other in workflow.jobs)
+
+
+def gathers(job: Job) -> bool:
+    """Whether the job judges a set of artifacts, and so must also run when some are missing."""
+    return any("*" in name for name in job.takes)
+
+
+def may_take_earlier(workflow: Workflow, job: Job) -> bool:
+    return bool(workflow.earlier_run and takes(job))
+
+
+def may_follow_a_skip(workflow: Workflow, job: Job) -> bool:
+    """Whether the job should run although a job before it, at any distance, was skipped.
+
+    Both systems' default condition looks at all of those jobs, so such a job needs its own.
+    """
+    if gathers(job) or may_take_earlier(workflow, job):
+        return True
+    before = needs(workflow, job)
+    return any(may_follow_a_skip(workflow, each) for each in workflow.jobs if each.name in before)
+
+
+def must_pass(workflow: Workflow, job: Job) -> list[str]:
+    """The jobs whose results the job's condition has to name."""
+    if gathers(job) or may_take_earlier(workflow, job):
+        return list(job.needs)
+    return needs(workflow, job) if may_follow_a_skip(workflow, job) else []
+
+
+# What a job's fields mean, whichever system runs it.
 
 _HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|\d+(\.\d+)?)(-arm|-intel)?", re.IGNORECASE)
 
@@ -36,7 +165,7 @@ def kind(parameter: Parameter) -> str:
 
 def is_hosted(pool: str, job: Job) -> bool:
     """Whether `pool` names a hosted image, in every leg of the job's matrix."""
-    names = [legs.filled(pool, leg.__getitem__) for leg in legs.fixed(job)] or [pool]
+    names = [filled_in(pool, leg.__getitem__) for leg in fixed_legs(job)] or [pool]
     hosted = {bool(_HOSTED.fullmatch(name)) for name in names}
     if len(hosted) > 1:
         raise NoxyardError(
@@ -78,7 +207,7 @@ def cache_path(cache_dir: str, cache: Cache) -> str:
     return f"{cache_dir}/folders/{cache.name}".rstrip("/")
 
 
-def sessions(job: Job) -> list[str]:
+def job_sessions(job: Job) -> list[str]:
     return [job.sessions] if isinstance(job.sessions, str) else list(job.sessions)
 
 
@@ -94,3 +223,224 @@ def gives(job: Job) -> list[Artifact]:
 
 def upload_name(artifact: Artifact) -> str:
     return artifact.upload_as or artifact.name
+
+
+# What a workflow must satisfy, so that a mistake shows here and not after a push.
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_REF = re.compile(r"[\w./+-]+\*?|\*")
+
+
+def check_workflow(workflow: Workflow, sessions: Collection[str]) -> None:
+    """Raise for everything that is wrong with `workflow`, whose jobs may call `sessions`."""
+    _refuse(workflow, list(_shape_faults(workflow, "it")))
+    _refuse(workflow, [f"Job {j.name} {fault}" for j in workflow.jobs for fault in _leg_faults(j)])
+    _refuse(workflow, list(dict.fromkeys(_faults(workflow, sessions))))
+
+
+def check_gives(workflow: Workflow, job: Job, made: Collection[str]) -> None:
+    """Raise if `job` uploads an artifact that is not among those `made` by its sessions."""
+    faults = []
+    for artifact in gives(job):
+        pattern = filled_in(artifact.name, lambda key: "*")
+        if not any(fnmatchcase(name, pattern) for name in made):
+            advice = did_you_mean(artifact.name, made) or f"They make {', '.join(made) or 'none'}."
+            faults.append(f"Job {job.name} gives {artifact.name}, which its sessions do not make.")
+            faults.append(advice)
+    _refuse(workflow, faults)
+
+
+def _refuse(workflow: Workflow, faults: Sequence[str]) -> None:
+    if faults:
+        raise NoxyardError(
+            f"Workflow {workflow.name}: {' '.join(faults)}", "Correct it in the noxfile."
+        )
+
+
+def _shape_faults(value: object, where: str) -> Iterator[str]:
+    """Finds text where a list belongs, and text that a CI system would evaluate."""
+    if isinstance(value, str):
+        if "${{" in value or "$(" in value or "$[" in value:
+            yield f"{where} holds {value!r}, which a CI system would evaluate; use a Parameter."
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            inner = getattr(value, field.name)
+            if str(field.type).startswith("Sequence") and not isinstance(inner, list | tuple):
+                yield f"`{field.name}` must be a list."
+            elif field.name != "concurrency":
+                yield from _shape_faults(inner, f"`{field.name}`")
+    elif isinstance(value, Mapping | Sequence):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _shape_faults(each, where)
+
+
+def _leg_faults(job: Job) -> Iterator[str]:
+    if not _is_matrix(job.matrix):
+        yield (
+            "needs a `matrix` that maps names to lists, or is a list of mappings. Its names may"
+            " hold letters, digits and `_`; write a version such as 3.10 as text."
+        )
+        return
+    if job.legs and job.matrix:
+        yield "has both `legs` and a `matrix`."
+    used = set(LEG_PLACE.findall(repr(job)))
+    if used and not has_legs(job):
+        yield "uses {leg...}, but has no `legs` or `matrix`."
+    if job.legs and LEG_PLACE.search(f"{job.sessions}{job.arguments}{job.pool}{job.python}"):
+        yield "may use {leg...} in its call, pool or Python only with a `matrix`."
+    ids = [leg["id"] for leg in fixed_legs(job)]
+    for leg in fixed_legs(job):
+        if not LEG_ID.fullmatch(leg["id"]) or ids.count(leg["id"]) > 1:
+            yield f"needs a unique `id` of letters, digits and `_` for its leg {leg}."
+            return
+        if missing := sorted(used - leg.keys()):
+            yield f"uses {{leg.{missing[0]}}}, which its leg {leg['id']} lacks."
+            return
+
+
+def _is_matrix(matrix: object) -> bool:
+    if isinstance(matrix, Mapping):
+        if not all(isinstance(each, list | tuple) and each for each in matrix.values()):
+            return False
+        matrix = [{key: value} for key, values in matrix.items() for value in values]
+    return isinstance(matrix, list | tuple) and all(
+        isinstance(row, Mapping)
+        and all(_IDENTIFIER.fullmatch(str(k)) and isinstance(v, str | int) for k, v in row.items())
+        for row in matrix
+    )
+
+
+def _faults(workflow: Workflow, sessions: Collection[str]) -> Iterator[str]:
+    if not _FILE_NAME.fullmatch(workflow.name):
+        yield "Its name must suit a file: letters, digits, `_`, `.` and `-`."
+    if not workflow.jobs:
+        yield "It has no jobs."
+    job_names = [job.name for job in workflow.jobs]
+    job_names += [f"{job.name}_approval" for job in workflow.jobs if job.approval]
+    for names in (job_names, [each.name for each in workflow.parameters]):
+        for name in dict.fromkeys(names):
+            if names.count(name) > 1:
+                yield f"The name {name} is used twice."
+            if not _IDENTIFIER.fullmatch(name):
+                yield f"The name {name!r} may hold only letters, digits and `_`."
+    yield from _start_faults(workflow)
+    for job in workflow.jobs:
+        faults = [*_call_faults(job, sessions), *_artifact_faults(workflow, job)]
+        faults += _condition_faults(workflow, job)
+        yield from (f"Job {job.name} {fault}" for fault in faults)
+    try:
+        waits = {job.name: needs(workflow, job) for job in workflow.jobs}
+        graphlib.TopologicalSorter(waits).prepare()
+    except graphlib.CycleError as error:
+        yield f"Its jobs wait for each other: {' -> '.join(error.args[1])}."
+
+
+def _start_faults(workflow: Workflow) -> Iterator[str]:
+    takes_inputs = workflow.manual or workflow.reusable
+    if not (takes_inputs or starts_itself(workflow)):
+        yield "Nothing starts it."
+    if workflow.reusable and starts_itself(workflow):
+        yield "A reusable workflow has no triggers; its caller has."
+    if workflow.parameters and not takes_inputs:
+        yield "Parameters need `manual` or `reusable`."
+    if workflow.pull_request and workflow.pull_request.tags:
+        yield "Pull requests have no tags."
+    for cron in workflow.schedule:
+        if len(cron.split()) != 5:
+            yield f"The schedule {cron!r} does not have cron's five fields."
+    for parameter in workflow.parameters:
+        if parameter.choices and parameter.default not in (*parameter.choices, None):
+            yield f"The default of {parameter.name} is not among its choices."
+        if parameter.default is None and starts_itself(workflow):
+            yield f"{parameter.name} needs a default, for runs that nobody starts by hand."
+    if workflow.earlier_run:
+        kinds = {each.name: kind(each) for each in workflow.parameters}
+        switch, run = map(kinds.get, workflow.earlier_run)
+        if switch != "boolean" or run not in ("number", "string"):
+            yield "`earlier_run` must name a boolean parameter, then one for the run's id."
+
+
+def _call_faults(job: Job, sessions: Collection[str]) -> Iterator[str]:
+    for leg in expanded_legs(job):
+        for session in job_sessions(leg):
+            if (name := session.partition("(")[0]) not in sessions:
+                nearest = did_you_mean(name, sessions)
+                yield f"calls {name}, which the noxfile lacks. {nearest}".strip()
+    if not job_sessions(job):
+        yield "calls no session."
+    if job.profile not in ("full", "lite", None):
+        yield "must name its profile: full or lite."
+    if job.timeout_minutes < 1:
+        yield "needs a timeout of a minute or more."
+
+
+def _artifact_faults(workflow: Workflow, job: Job) -> Iterator[str]:
+    others = [leg for each in workflow.jobs if each is not job for leg in expanded_legs(each)]
+    given = [upload_name(each) for other in others for each in gives(other)]
+    for name in (name for leg in expanded_legs(job) for name in takes(leg)):
+        if not givers(workflow, job, name):
+            yield f"takes {name}, which no other job hands on. {did_you_mean(name, given)}".strip()
+    artifacts = [artifact for leg in expanded_legs(job) for artifact in gives(leg)]
+    own = [upload_name(each) for each in artifacts]
+    for artifact, name in zip(artifacts, own, strict=True):
+        if not all(_FILE_NAME.fullmatch(LEG_PLACE.sub("x", n)) for n in (name, artifact.name)):
+            yield f"gives {name!r}; a name may hold only letters, digits, `_`, `.` and `-`."
+        if (job.legs and not LEG_PLACE.search(name)) or (job.matrix and own.count(name) > 1):
+            yield f"has legs that would all upload {name}; put {{leg.id}} in the name."
+        if not job.legs and name in given:
+            yield f"uploads {name}, and so does another job."
+
+
+def _condition_faults(workflow: Workflow, job: Job) -> Iterator[str]:
+    others = [each.name for each in workflow.jobs if each is not job]
+    if job.legs and job.legs[0] not in others:
+        yield f"takes its legs from {job.legs[0]}, which is not another job."
+    for name in job.needs:
+        if name not in others:
+            yield f"needs {name}, which is not another job. {did_you_mean(name, others)}".strip()
+    for field, refs in (("only_on", job.only_on), ("only_on_tags", job.only_on_tags)):
+        for ref in refs:
+            if not _REF.fullmatch(ref):
+                yield f"has {ref!r} in `{field}`; only a last `*` is understood."
+    if job.or_if and not ((job.only_on or job.only_on_tags) and _IDENTIFIER.fullmatch(job.or_if)):
+        yield "needs `only_on` or `only_on_tags`, and a plain name in `or_if`."
+    texts = [each.name for each in workflow.parameters if kind(each) == "string"]
+    if job.or_with and not (job.only_on or job.only_on_tags):
+        yield "needs `only_on` or `only_on_tags` for its `or_with`."
+    if not isinstance(job.or_with, Mapping) or not all(
+        name in texts and isinstance(text, str) and "'" not in text
+        for name, text in job.or_with.items()
+    ):
+        yield "needs an `or_with` that maps text parameters to texts with no `'`."
+    if job.only_if and not has_switch(workflow, job.only_if):
+        yield f"has {job.only_if} in `only_if`, which is not a boolean parameter."
+    if job.approval and job.legs:
+        yield "cannot have both `legs` and an `approval`; let it need a job that has the approval."
+
+
+# Hands a matrix that a session worked out to the CI jobs that run it.
+
+
+def fan_out(legs: Iterable[Mapping[str, str]]) -> None:
+    """Start each `Job(legs=(THIS_JOB, machine))` once for each leg with that `machine`.
+
+    A leg also needs a unique `id`. Outside CI the legs are only checked.
+    """
+    by_machine: dict[str, dict[str, Mapping[str, str]]] = {}
+    for leg in legs:
+        name, taken = leg.get("id", ""), (key for each in by_machine.values() for key in each)
+        if not LEG_ID.fullmatch(name) or name in taken or not leg.get("machine"):
+            raise NoxyardError(
+                f"The leg {dict(leg)} cannot be a CI job.",
+                "Give it a `machine`, and a unique `id` of letters, digits and `_`.",
+            )
+        by_machine.setdefault(leg["machine"], {})[name] = leg
+    if not (system := dialect.detect()):
+        return
+    for machine, named in by_machine.items():
+        matrix: object = [dict(leg) for leg in named.values()]
+        if isinstance(system, dialect.Azure):
+            # These become variables, where a plain `os` would replace Windows' own.
+            matrix = {name: {f"leg_{k}": v for k, v in leg.items()} for name, leg in named.items()}
+        system.set_output(output_name(machine), json.dumps(matrix, separators=(",", ":")))

@@ -1,15 +1,79 @@
-"""The repository that wrappers are written for, and the nox call that a job makes in it."""
+"""The repository that wrappers are written for: how its jobs install noxyard and call nox."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from importlib import metadata
+from pathlib import Path, PurePosixPath
 
-from noxyard.workflows import jobs, legs
+from noxyard.core.network.access import file_url_path
+from noxyard.core.network.lockfile import shown
+from noxyard.errors import NoxyardError
+from noxyard.workflows import jobs
 from noxyard.workflows.declaration import Artifact, Job, Workflow
+from noxyard.workflows.jobs import as_text, expanded_legs, filled_in, has_legs
 from noxyard.workflows.site import SiteAdditions
+
+# Where CI gets noxyard from: one exact build, and never whatever has that name on PyPI.
+
+_REMEDY = (
+    "Set ci.install to git+https://HOST/PATH@COMMIT, to a wheel's URL that ends in #sha256=DIGEST,"
+    " or to a folder or wheel in this repository."
+)
+
+
+def pinned_install(setting: str, root: Path) -> str:
+    """What to give pip, in a checkout of `root`. With no setting: where this noxyard came from."""
+    source = setting.strip() or _origin()
+    source = re.sub(r"^noxyard\s*@\s*", "", source, flags=re.IGNORECASE)
+    source = str(file_url_path(source) or source)
+    if not source:
+        raise NoxyardError("It is not known where CI can install noxyard from.", _REMEDY)
+    return _url(source) if "://" in source else _path(source, root)
+
+
+def _origin() -> str:
+    try:
+        origin = json.loads(metadata.distribution("noxyard").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        return ""
+    url = str(origin.get("url", ""))
+    if commit := origin.get("vcs_info", {}).get("commit_id"):
+        inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        return f"git+{url}@{commit}{inside}"
+    if sha256 := origin.get("archive_info", {}).get("hashes", {}).get("sha256"):
+        return f"{url}#sha256={sha256}"
+    return url
+
+
+def _url(url: str) -> str:
+    if "?" in url or re.match(r"[^/]*://[^/]*:[^/]*@|(git\+)?https?://[^/]*@", url):
+        raise NoxyardError(
+            f"ci.install ({shown(url)}) has a login or a query, which would be committed.",
+            "Leave it out, and sign in with a `before` step.",
+        )
+    if not re.fullmatch(r"git\+.*@[0-9a-f]{40}(#.*)?|https?://.*[#&]sha256=[0-9a-f]{64}.*", url):
+        raise NoxyardError(f"ci.install ({url}) is not pinned to one build.", _REMEDY)
+    return url
+
+
+def _path(text: str, root: Path) -> str:
+    path = (root / text).resolve()
+    if not (path.is_file() or (path / "pyproject.toml").is_file()):
+        raise NoxyardError(
+            f"ci.install ({text}) is no URL, wheel or project folder. noxyard is not on PyPI.",
+            _REMEDY,
+        )
+    if not path.is_relative_to(root):
+        raise NoxyardError(f"CI cannot reach noxyard at {path}, outside this repository.", _REMEDY)
+    # With no ./ in front, pip would look a folder's name up on the index.
+    return "." if path == root else f"./{path.relative_to(root).as_posix()}"
+
+
+# The repository that wrappers are written for, and the nox call that a job makes in it.
 
 CACHE_DIR = "NOXYARD_CACHE_DIR"
 CACHE_PUSH = "NOXYARD_CACHE_PUSH"
@@ -80,7 +144,7 @@ class Project:
             published = job.wheel not in jobs.takes(job)
             options += ["--wheel", job.wheel if published else self.path("incoming", job.wheel)]
         options += job.arguments
-        words += ["-s", *jobs.sessions(job), *(["--", *options] if options else [])]
+        words += ["-s", *jobs.job_sessions(job), *(["--", *options] if options else [])]
         return jobs.command(words)
 
     def fetched(self, names: Sequence[str]) -> str:
@@ -90,9 +154,9 @@ class Project:
     def setting_variables(self, job: Job, identity: bool) -> dict[str, str]:
         """The job's own settings, as variables."""
         return {
-            jobs.variable(key): legs.as_text(value)
+            jobs.variable(key): as_text(value)
             .replace("{incoming}", self.path("incoming"))
-            .replace("{identity}", legs.as_text(identity))
+            .replace("{identity}", as_text(identity))
             for key, value in job.settings.items()
         }
 
@@ -141,9 +205,9 @@ class JobCall:
         site: SiteAdditions,
         leg: Callable[[str], str],
     ) -> JobCall:
-        for each in legs.expanded(job):
+        for each in expanded_legs(job):
             project.nox_command(each)  # It refuses a leg's value that a shell would interpret.
-        label = f"{job.name}-{{leg.id}}" if legs.has_legs(job) else job.name
+        label = f"{job.name}-{{leg.id}}" if has_legs(job) else job.name
         carried = _keeps_results(job) and site.caches and not project.remote(job, site)
         call = cls(
             run=project.nox_command(job),
@@ -155,7 +219,7 @@ class JobCall:
             reports=f"reports-{label}" if job.reports else "",
             results=f"{workflow.name}-{label}" if carried else "",
         )
-        return legs.filled(call, leg)
+        return filled_in(call, leg)
 
     @property
     def shared_take(self) -> str:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from noxyard.util.files import parse_toml, read_text
+from noxyard.core.files import parse_toml, read_text
 from noxyard.workflows.uv_install import DEPENDENCY_LOCK, INSTALLER_LOCK
 
 

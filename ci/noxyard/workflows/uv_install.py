@@ -11,8 +11,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from noxyard.runners import pip_settings
-from noxyard.util.urls import file_url_path
+from noxyard.core.environments.indexes import current_pip_settings
+from noxyard.core.network.access import file_url_path
 
 LOCKS = Path(__file__).with_name("locks")
 INSTALLER_LOCK = LOCKS / "installer.txt"
@@ -45,7 +45,7 @@ def _exists(location: str) -> bool:
 
 
 def main() -> int:
-    settings = pip_settings.current()
+    settings = current_pip_settings()
     argv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
     # A repository's [tool.uv] is for its own project. With hashes, any index will do.
     argv += ["--no-config", "--system-certs", "--index-strategy", "unsafe-first-match"]

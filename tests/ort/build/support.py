@@ -5,12 +5,11 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from noxyard.model.facts import Facts
-from noxyard.model.gpus import InstalledToolkit
-from noxyard.plan import Ref, Unkeyed
-from noxyard.plan.inputs import FoundCheckout
-from noxyard.plan.refs import Joined
-from noxyard.util.files import GIB
+from noxyard.core.facts import Facts
+from noxyard.core.files import GIB
+from noxyard.core.gpus import InstalledToolkit
+from noxyard.core.plan import FoundCheckout
+from noxyard.core.references import Joined, Ref, Unkeyed
 from tests.ort.planning import inputs_in
 
 CPU_ARTIFACT = "drop-ort-linux-cpu"

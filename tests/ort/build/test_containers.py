@@ -23,7 +23,7 @@ def test_the_real_source_is_configured_and_compiles_with_no_network(yard, ort_so
 
         import noxyard
         from noxyard.ort.build.steps import CPU, Build, build
-        from noxyard.plan import pipeline
+        from noxyard import pipeline
 
         @pipeline(Build(args=("--target", "/onnxruntime_src/onnxruntime/core/common/status.cc^")))
         def one_object(plan, cfg):

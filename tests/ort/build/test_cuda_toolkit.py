@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from noxyard import catalog
-from noxyard.engine import preflight
-from noxyard.model import gpus
+from noxyard.core import gpus
+from noxyard.core.engine import preflight
 from tests.ort.planning import plan_of
 from tests.support.nvidia import H100, install_gpus, install_toolkit
 

@@ -7,16 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from noxyard.core import files
+from noxyard.core.facts import DockerDaemon
+from noxyard.core.files import GIB
+from noxyard.core.gpus import Gpu
+from noxyard.core.pipelines import pipeline
+from noxyard.core.references import Secret
 from noxyard.errors import NoxyardError
-from noxyard.model.facts import DockerDaemon, Gpu
-from noxyard.ort import checkout
-from noxyard.ort.build import resources
+from noxyard.ort import releases
 from noxyard.ort.build import steps as build
-from noxyard.ort.build.steps import Build
+from noxyard.ort.build import toolchain
+from noxyard.ort.build.settings import Build
 from noxyard.pipelines.build_wheel import build_wheel_cpu, build_wheel_cuda
-from noxyard.plan import Secret, pipeline
-from noxyard.util import shipped
-from noxyard.util.files import GIB
 from tests.ort.build.support import arguments_of, make_plan, standin
 
 
@@ -113,7 +115,7 @@ def test_a_flag_that_the_checkout_lacks_fails_preflight(source, arguments, expec
 
 
 def test_our_own_flags_are_checked_and_later_layouts_are_read(source):
-    script = source / checkout.BUILD_PY
+    script = source / releases.BUILD_PY
     script.write_text(script.read_text().replace('"--use_vcpkg",', ""))
     [problem] = problems(make_plan(build_wheel_cpu, source))
     assert "build.deps=fetch" in problem
@@ -134,10 +136,10 @@ def test_jobs_and_threads_fit_the_memory(source, cpus, gib, jobs, threads):
 
 @given(st.integers(1, 512), st.integers(4, 2048), st.integers(1, 8))
 def test_nvcc_never_gets_more_memory_than_there_is(cpus, gib, architectures):
-    jobs = resources.jobs_for(cpus, gib * GIB, 1)
-    threads = resources.nvcc_threads_for(jobs, gib * GIB, architectures)
+    jobs = toolchain.jobs_for(cpus, gib * GIB, 1)
+    threads = toolchain.nvcc_threads_for(jobs, gib * GIB, architectures)
     assert 1 <= jobs <= cpus
-    assert jobs * threads * resources.MEMORY_PER_NVCC_THREAD <= gib * GIB
+    assert jobs * threads * toolchain.MEMORY_PER_NVCC_THREAD <= gib * GIB
 
 
 def test_a_container_is_sized_by_its_engine_and_its_limit(source):
@@ -268,7 +270,8 @@ def test_the_real_checkout_takes_eigen_from_where_its_hash_still_fits(ort_source
     reader = reader[reader.index("file(STRINGS") : reader.index("endforeach()")]
     (tmp_path / "deps.txt").write_bytes((ort_source / "cmake/deps.txt").read_bytes())
     (tmp_path / "read.cmake").write_text(
-        f'cmake_minimum_required(VERSION 3.20)\ninclude("{shipped.folder("scripts").as_posix()}'
+        "cmake_minimum_required(VERSION 3.20)\n"
+        f'include("{files.shipped_folder("scripts").as_posix()}'
         f'/build/eigen_mirror.cmake")\n{reader}endforeach()\n'
         'message("${DEP_URL_eigen} ${DEP_SHA1_eigen}")'
     )
@@ -394,5 +397,5 @@ def test_the_real_parser_accepts_every_command_line(ort_source):
 
     assert parsed.returncode == 0, parsed.stderr[-2000:]
     assert [problem for plan in plans for problem in problems(plan)] == []
-    declared, read = set(json.loads(parsed.stdout)), checkout.known_flags(plans[0].checkouts[0])
+    declared, read = set(json.loads(parsed.stdout)), releases.known_flags(plans[0].checkouts[0])
     assert declared <= read

@@ -2,7 +2,7 @@
 
 import pytest
 
-from noxyard.ort.build import staging
+from noxyard.ort.build import tree
 
 pytestmark = pytest.mark.needs("posix")
 
@@ -27,7 +27,7 @@ def refresh(tmp_path):
     def run(edited, *more):
         edge = "build onnxruntime_pybind11_state.so: LINK a.o\n  FLAGS = -O2\n  POST_BUILD = "
         (folder / "build.ninja").write_text(edge + " && ".join((*COPIES, *more)))
-        done = staging.refresh(folder, source, edited)
+        done = tree.refresh_staged(folder, source, edited)
         return done, {each.name: each.read_text() for each in (folder / "package").iterdir()}
 
     return run

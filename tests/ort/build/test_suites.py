@@ -6,13 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from noxyard.core import files
+from noxyard.core.pipelines import pipeline
 from noxyard.errors import NoxyardError
-from noxyard.gates import gtest
+from noxyard.ml import gtest
 from noxyard.ort.build import steps, suites
 from noxyard.pipelines.build_wheel import build_wheel_cpu
 from noxyard.pipelines.ort_tests import ort_tests
-from noxyard.plan import pipeline
-from noxyard.util import shipped
 from tests.ort.build.support import arguments_of, make_plan, set_answer, standin, text_of
 from tests.ort.planning import plan_of
 from tests.support.yard import write_files
@@ -131,7 +131,7 @@ PYTHON_TESTS = {
 def test_python_cases_of_every_kind_and_a_missing_program_are_reported(tmp_path):
     write_files(tmp_path / "onnxruntime/test/python", PYTHON_TESTS)
     write_files(tmp_path, {"onnxruntime/test/testdata/a.txt": "data", "tree/testdata/old": ""})
-    argv = [sys.executable, shipped.folder("scripts") / "ort_tests/run_suites.py"]
+    argv = [sys.executable, files.shipped_folder("scripts") / "ort_tests/run_suites.py"]
     argv += [
         "--source",
         tmp_path,

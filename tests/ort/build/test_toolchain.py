@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from noxyard.model.compilers import identify
+from noxyard.core.facts import identify
 from noxyard.pipelines.build_wheel import build_wheel_cpu
 from tests.ort.build.support import answer_of, built_wheel, standin
 from tests.support.desk import Desk

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from noxyard.ort.build import ccache, outside
-from noxyard.ort.build import hints as build_hints
+from noxyard.ort.build import steps, toolchain
 from noxyard.ort.build import tree as build_tree
+from noxyard.ort.build import tree as outside
 
 
 @pytest.fixture
@@ -85,15 +85,15 @@ def test_what_a_container_read_in_a_users_folder_is_watched(tmp_path):
     [compiler] = tree.glob("CMakeFiles/*/*")
     compiler.write_bytes(b'set(CMAKE_CUDA_COMPILER "/opt/cuda/bin/nvcc")\n')
 
-    outside.record(tree, scope, 0, [tree])  # All were written after this build began.
-    assert len(outside.changes(tree / outside.RECORD, tree, scope)) == 2
-    outside.record(tree, scope, 2**63, [tree])
-    assert outside.changes(tree / outside.RECORD, tree, scope) == {}
+    outside.record_outside_files(tree, scope, 0, [tree])  # All were written after this build began.
+    assert len(outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope)) == 2
+    outside.record_outside_files(tree, scope, 2**63, [tree])
+    assert outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope) == {}
 
     library, nvcc = tmp_path / "kit/lib/a b.so", tmp_path / "kit/bin/nvcc"
     library.write_text("new")
     nvcc.unlink()
-    assert outside.changes(tree / outside.RECORD, tree, scope) == {
+    assert outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope) == {
         str(library): False,
         str(nvcc): True,
     }
@@ -130,9 +130,9 @@ def test_the_packed_tree_is_pruned_and_the_tree_is_not(ctx, tmp_path):
 def test_the_counters_of_an_older_ccache_are_understood(ctx):
     lines = ["# a.cc", "direct_cache_hit", "secondary_storage_hit"]
     lines += ["# b.cc", "cache_miss", "direct_cache_miss", "secondary_storage_timeout"]
-    (ctx.out / ccache.STATISTICS).write_text("\n".join(lines))
+    (ctx.out / toolchain.CCACHE_STATISTICS).write_text("\n".join(lines))
 
-    verdict = ccache.report(ctx, ctx.out)
+    verdict = toolchain.ccache_report(ctx, ctx.out)
 
     assert verdict.summary == "1 of 2 objects came from ccache, 1 of them from the remote cache"
     assert verdict.measures[0].value == 50
@@ -155,7 +155,7 @@ def test_the_counters_of_an_older_ccache_are_understood(ctx):
     ],
 )
 def test_each_known_failure_has_its_one_hint(line, remedy):
-    [hint] = [each for each in build_hints.HINTS if re.search(each.pattern, line)]
+    [hint] = [each for each in steps.BUILD_HINTS if re.search(each.pattern, line)]
     assert remedy in hint.remedy
 
 
@@ -178,4 +178,4 @@ def test_each_known_failure_has_its_one_hint(line, remedy):
     ],
 )
 def test_the_first_error_is_a_compilers(line, is_error):
-    assert bool(re.search(build_hints.FIRST_ERROR, line)) == is_error
+    assert bool(re.search(steps.FIRST_ERROR, line)) == is_error

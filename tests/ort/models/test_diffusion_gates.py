@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import diffusion
+from noxyard.ort.models import gates
 from scripts.diffusion.compare import squared_error
 
 ALIKE = "similarity Score:  {97.5}\n"
@@ -22,14 +22,14 @@ def judge(check, tmp_path, text, status):
 @pytest.mark.parametrize(
     ("check", "text", "status", "passed", "words"),
     [
-        (diffusion.like_expected, ALIKE + "a and b are same", 0, True, "matches the expected"),
-        (diffusion.like_expected, UNLIKE + "a and b are different", 1, False, "does not match"),
-        (diffusion.like_expected, UNLIKE, 0, False, "does not match"),
+        (gates.like_expected, ALIKE + "a and b are same", 0, True, "matches the expected"),
+        (gates.like_expected, UNLIKE + "a and b are different", 1, False, "does not match"),
+        (gates.like_expected, UNLIKE, 0, False, "does not match"),
         # The checker itself passes a score that is not a number, either way.
-        (diffusion.like_expected, "similarity Score:  {nan}\n", 0, False, "does not match"),
-        (diffusion.unlike_known_bad, UNLIKE, 0, True, "is not the known-bad"),
-        (diffusion.unlike_known_bad, ALIKE + "this incorrect image", 1, False, "matches the known"),
-        (diffusion.unlike_known_bad, ALIKE, 0, False, "matches the known-bad"),
+        (gates.like_expected, "similarity Score:  {nan}\n", 0, False, "does not match"),
+        (gates.unlike_known_bad, UNLIKE, 0, True, "is not the known-bad"),
+        (gates.unlike_known_bad, ALIKE + "this incorrect image", 1, False, "matches the known"),
+        (gates.unlike_known_bad, ALIKE, 0, False, "matches the known-bad"),
     ],
 )
 def test_the_score_decides(tmp_path, check, text, status, passed, words):
@@ -39,7 +39,7 @@ def test_the_score_decides(tmp_path, check, text, status, passed, words):
     assert [each.path for each in verdict.pictures] == ["new.png", "old.png"]
 
 
-@pytest.mark.parametrize("check", [diffusion.like_expected, diffusion.unlike_known_bad])
+@pytest.mark.parametrize("check", [gates.like_expected, gates.unlike_known_bad])
 @pytest.mark.parametrize(
     ("text", "status", "words"),
     [
@@ -60,7 +60,7 @@ def test_a_crash_is_not_taken_for_a_verdict(tmp_path, check, text, status, words
 def test_exactly_one_image(tmp_path, names, words):
     for name in names:
         (tmp_path / f"{name}.png").touch()
-    verdict = diffusion.one_image(tmp_path)
+    verdict = gates.one_image(tmp_path)
     assert verdict.passed is (len(names) == 1)
     assert words in verdict.summary
 
@@ -78,7 +78,7 @@ def test_exactly_one_image(tmp_path, names, words):
 def test_psnr_tells_seeds_apart(tmp_path, same, other, passed, words):
     errors = tmp_path / "errors.json"
     errors.write_text(json.dumps({"same-seed": same, "other-seed": other}))
-    verdict = diffusion.like_pytorch(errors, tmp_path / "image.png", tmp_path, 60)
+    verdict = gates.like_pytorch(errors, tmp_path / "image.png", tmp_path, 60)
     assert verdict.passed is passed
     assert words in verdict.summary
 

@@ -23,8 +23,8 @@ DAMAGING = """
     from pathlib import Path
     import noxyard
     from noxyard.pipelines import llama2 as llama, stable_diffusion as diffusion
-    from noxyard.plan import OUT, Environment, Ref
-    from noxyard.plan.refs import substitute
+    from noxyard import OUT, Environment, Ref
+    from noxyard.core.references import substitute
 
     def damage(plan, maker, reader, file, node):
         python, made = Environment(plan, None, (plan["environment"],)), plan[maker].out

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import llama
+from noxyard.ort.models import gates
 from scripts.llama.rounding import round_to_int4
 
 CLOSE = "Are PyTorch and ONNX Runtime results close? True\n"
@@ -26,10 +26,10 @@ def test_the_converter_has_to_find_both_passes_close(tmp_path, text, passed, wor
     log = tmp_path / "log"
     log.write_bytes(b"\xff\n" + text.encode())
     (tmp_path / "rank_0_x_decoder_merged_model_fp32_opt.onnx").touch()
-    verdict = llama.converted(log, tmp_path, "fp32")
+    verdict = gates.llama_converted(log, tmp_path, "fp32")
     assert verdict.passed is passed
     assert words in verdict.summary
-    assert not llama.converted(log, tmp_path, "int4").passed
+    assert not gates.llama_converted(log, tmp_path, "int4").passed
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_the_converter_has_to_find_both_passes_close(tmp_path, text, passed, wor
 def test_only_the_pass_on_a_random_cache_can_be_excused(tmp_path, text, passed):
     (tmp_path / "log").write_text(text)
     (tmp_path / "model_fp16.onnx").touch()
-    verdict = llama.converted(tmp_path / "log", tmp_path, "fp16", random_cache_counts=False)
+    verdict = gates.llama_converted(tmp_path / "log", tmp_path, "fp16", random_cache_counts=False)
     assert verdict.passed is passed
 
 
@@ -48,7 +48,7 @@ def parity(tmp_path, changed=None, **numbers):
     if changed:
         found[changed] = {**good, **numbers}
     (tmp_path / "parity.json").write_text(json.dumps(found))
-    return llama.parity(tmp_path / "parity.json", False, 0.001)
+    return gates.llama_parity(tmp_path / "parity.json", False, 0.001)
 
 
 def test_parity_reports_size_and_speed(tmp_path):
@@ -70,7 +70,7 @@ def test_either_pass_alone_fails_parity(tmp_path, name, numbers):
 def test_half_a_result_is_no_verdict(tmp_path):
     (tmp_path / "parity.json").write_text('{"prompt": {}}')
     with pytest.raises(NoxyardError, match="No verdict"):
-        llama.parity(tmp_path / "parity.json", False, 0.001)
+        gates.llama_parity(tmp_path / "parity.json", False, 0.001)
 
 
 def test_rounding_puts_each_blocks_peak_on_the_lowest_level():

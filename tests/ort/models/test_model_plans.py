@@ -6,9 +6,8 @@ from argparse import ArgumentParser
 
 import pytest
 
+from noxyard.core.facts import Facts, Machine
 from noxyard.errors import NoxyardError
-from noxyard.model.facts import Facts
-from noxyard.model.machine import Machine
 from noxyard.pipelines.llama2 import llama2
 from noxyard.pipelines.stable_diffusion import stable_diffusion
 from noxyard.pipelines.whisper import whisper

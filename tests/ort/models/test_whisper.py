@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from noxyard.core.references import OUT
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import whisper as checks
+from noxyard.ort.models import gates
 from noxyard.pipelines.whisper import whisper
-from noxyard.plan import OUT
 from tests.ort import standins
 from tests.ort.planning import plan_of
 
@@ -133,7 +133,7 @@ def test_bad_inputs_are_refused_before_the_conversion(tmp_path, change, message)
         if text is not None:
             (tmp_path / name).write_text(text)
     with pytest.raises(NoxyardError, match=message):
-        checks.inputs(SimpleNamespace(log=print), tmp_path, tmp_path / "said.txt", False)
+        gates.whisper_inputs(SimpleNamespace(log=print), tmp_path, tmp_path / "said.txt", False)
     assert "inputs" in plan_of(whisper, tmp_path, profile="lite")["convert"].after
 
 
@@ -156,4 +156,4 @@ def test_a_converter_that_leaves_no_model_fails_its_own_step(tmp_path):
 def test_parity(tmp_path, change, passes):
     found = {"tokens": 23, "largest_difference": 5e-5, "largest_regret": 0.0, **change}
     (tmp_path / "parity.json").write_text(json.dumps(found))
-    assert checks.parity(tmp_path / "parity.json", 0.01).passed == passes
+    assert gates.whisper_parity(tmp_path / "parity.json", 0.01).passed == passes

@@ -10,15 +10,15 @@ import numpy
 import pytest
 import uv
 
-from noxyard.model.manifest import Manifest
+from noxyard.core import files
+from noxyard.core.records import Manifest
 from noxyard.ort import releases
-from noxyard.ort.packages import AUDIO, lite_pins
-from noxyard.util import shipped
+from noxyard.ort.models.python import AUDIO, lite_pins
 from tests.ort import standins
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("network", "posix")]
 
-SAID = shipped.data("speech.txt").read_text()
+SAID = files.shipped_data("speech.txt").read_text()
 LITE = ("--profile", "lite")
 
 
@@ -87,8 +87,8 @@ def test_common_audio_needs_no_ffmpeg(passed):
     def run(*argv):
         return subprocess.run([*python, *argv], cwd=passed.folder, capture_output=True, text=True)
 
-    assert run("-c", ENCODE, shipped.data("speech.wav")).stderr == ""
-    read = shipped.folder("scripts") / "whisper/read_audio.py"
+    assert run("-c", ENCODE, files.shipped_data("speech.wav")).stderr == ""
+    read = files.shipped_folder("scripts") / "whisper/read_audio.py"
     original = numpy.load(passed.folder / "original.npy")
     for name in ("96k.flac", "48k.wav", "out of phase.wav"):
         assert run(read, name, "--output", "heard.npy").returncode == 0
@@ -174,7 +174,7 @@ def test_full_runs_to_its_end_and_no_false_success_passes(passed):
             "requirements.txt": "\n".join(lite_pins(releases.OLDEST.version)[:4]),
             "convert_to_onnx.py": CONVERTER.format(fault=fault),
             "benchmark.py": BENCHMARK.format(heard=heard),
-            "test/1272-141231-0002.mp3": shipped.data("speech.wav").read_bytes(),
+            "test/1272-141231-0002.mp3": files.shipped_data("speech.wav").read_bytes(),
             "test/whisper_ort_output.txt": f"{HEARD}\n",
         }
         tools = {f"models/whisper/{name}": content for name, content in tools.items()}

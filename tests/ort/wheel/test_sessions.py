@@ -7,8 +7,9 @@ import zipfile
 
 import pytest
 
-from noxyard.ort import packages, releases
-from noxyard.ort.wheel.smoke import same_as_numpy
+from noxyard.ort import releases
+from noxyard.ort.models import python
+from noxyard.ort.wheel.under_test import same_as_numpy
 from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
 from tests.ort import standins
@@ -19,8 +20,8 @@ PUBLISHER = """
     from pathlib import Path
 
     import noxyard
-    from noxyard.plan import pipeline
-    from noxyard.plan.refs import input_ref
+    from noxyard import pipeline
+    from noxyard.core.references import input_ref
 
     @pipeline()
     def drop(plan):
@@ -140,8 +141,8 @@ def test_the_pins_follow_what_a_zip_behind_a_url_holds(desk, release):
         options = ("--profile", "lite", "--wheel", server.url)
         outcome = desk.run(whisper, *options, "--only", "wheel*,pins")
     assert ", ".join(release.pins) in outcome["pins"].verdict.summary
-    (pins,) = desk.folder.parent.rglob(packages.PINS_FILE)
-    assert pins.read_text().splitlines() == list(packages.lite_pins(release.version))
+    (pins,) = desk.folder.parent.rglob(python.PINS_FILE)
+    assert pins.read_text().splitlines() == list(python.lite_pins(release.version))
     assert (
         "pins"
         in plan_of(whisper, desk.folder, profile="lite", wheel=server.url)["environment"].uses

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from noxyard.core.files import sha256_file
+from noxyard.core.records import Manifest, ManifestFile
 from noxyard.errors import NoxyardError
-from noxyard.model.manifest import Manifest, ManifestFile
 from noxyard.ort import releases
 from noxyard.ort.wheel.under_test import under_test
 from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
-from noxyard.util.files import sha256_file
 from tests.ort import standins
 from tests.ort.planning import plan_of
 

@@ -8,7 +8,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
-from noxyard.config.settings import Image, Settings
+from noxyard.core.settings import Image, Settings
 from noxyard.errors import NoxyardError
 
 # The steps have to know these, so they cannot arrive as extra arguments.

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from noxyard.config.settings import Settings
+from noxyard.core.plan import Plan
+from noxyard.core.references import LOG, TMP, Checkout, Ref, script
+from noxyard.core.settings import Settings
+from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError, did_you_mean
-from noxyard.gates import gtest
+from noxyard.ml import gtest
 from noxyard.ort.build.steps import BuildEnvironment, Built
-from noxyard.ort.packages import WHEEL_REQUIRES
-from noxyard.plan import LOG, TMP, Checkout, Needs, Plan, Ref, Step, call, script
+from noxyard.ort.models.python import WHEEL_REQUIRES
 
 STEP = "tests"
 PYTHON_TESTS = "onnxruntime/test/python"

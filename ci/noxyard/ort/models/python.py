@@ -7,22 +7,69 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from noxyard.config.settings import Image, Packages
-from noxyard.gates import gpu_code
-from noxyard.ort import packages as pinned
+from noxyard.core.files import shipped_dockerfile
+from noxyard.core.plan import Environment, Plan
+from noxyard.core.references import Ref
+from noxyard.core.settings import Image, Packages
+from noxyard.core.steps import Needs, Step
+from noxyard.core.verdict import Context, Verdict
+from noxyard.ml import gpu_code
 from noxyard.ort import releases
-from noxyard.ort.checkout import ONNXRUNTIME
-from noxyard.ort.cuda import toolkit_for
 from noxyard.ort.launcher import PROVIDERS, Launcher
 from noxyard.ort.launcher import Provider as Provider
-from noxyard.ort.models import requirements as aged
+from noxyard.ort.releases import ONNXRUNTIME, toolkit_for
 from noxyard.ort.wheel import under_test as wheel
-from noxyard.plan import Environment, Needs, Plan, Ref, Step
-from noxyard.util import shipped
+from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheel.under_test import checkout_version
+
+# The Python packages that the model sessions install for every release of ONNX Runtime.
+
+PINS_FILE = "pins.txt"
+
+# The wheel is a layer of its own, so what any release of it requires has to be underneath.
+WHEEL_REQUIRES = ("coloredlogs", "flatbuffers", "numpy", "packaging", "protobuf", "sympy")
+# Some mirrors have soundfile 0.14.0 only as the wheel that leaves out libsndfile.
+AUDIO = ("soundfile==0.13.1", "soxr==1.2.0")
+WHISPER_BENCHMARK = (
+    "more-itertools",
+    "numba==0.68.1",
+    "onnxruntime-extensions==0.15.2",
+    "tiktoken==0.14.0",
+)
+OPENAI_WHISPER = ("openai-whisper==20250625",)
+"""Installed without its dependencies, among which is a GPU compiler that it does not need."""
+
+# One set for every lite session: an environment costs a gigabyte, nearly all of it torch.
+_COMMON = (
+    "torch==2.13.0",
+    "numpy==2.2.6",
+    "numpy<2.4",  # Also over a machine's own: the tools call int() on arrays of one element.
+    "psutil==7.2.2",
+    "huggingface-hub==0.36.2",
+    "diffusers==0.30.3",
+    "optimum==2.1.0",
+    "optimum-onnx==0.1.0",
+    "pillow==13.0.0; python_version >= '3.11'",
+    *AUDIO,
+)
+
+
+def lite_pins(version: Version) -> tuple[str, ...]:
+    """All that the lite sessions install for the model tools of that release."""
+    return (*releases.row_for(version).pins, *_COMMON)
+
+
+def write_lite_pins(ctx: Context, wheel: Path) -> Verdict:
+    """Write the pins for a wheel whose release the plan could not know."""
+    version = WheelName.parse(wheel.name).version
+    (ctx.out / PINS_FILE).write_text("\n".join(lite_pins(version)), encoding="utf-8")
+    return Verdict(True, f"For release {version}: {', '.join(releases.row_for(version).pins)}")
+
 
 TOOLS = "onnxruntime/python/tools/transformers"
 
@@ -84,13 +131,13 @@ def python(
         needs=Needs(disk_gib=2),  # The least that one with torch takes, with uv's cache.
         image=runtime_image(plan, image, tested, system_packages),
     )
-    besides = (*pinned.WHEEL_REQUIRES, *libraries, *packages)
+    besides = (*WHEEL_REQUIRES, *libraries, *packages)
 
     if requirements:
         major = tested.cuda.partition(".")[0] or "12"
         files = [f"{TOOLS}/{each}".replace("{cuda}", major) for each in requirements]
         overrides = replacements
-        for pin in aged.replacements(plan, files, tested.python, torch_backend):
+        for pin in replaced_requirements(plan, files, tested.python, torch_backend):
             overrides += _unless_overridden(plan, [pin])
         if overrides:
             plan.note(f"In place of what the checkout's requirements ask: {', '.join(overrides)}.")
@@ -98,14 +145,14 @@ def python(
             besides,
             requirements=[plan.checkout(ONNXRUNTIME) / each for each in files],
             overrides=overrides,
-            exclude_newer=aged.cut_off(plan),
+            exclude_newer=cut_off_date(plan),
         )
     else:
         if known:
-            plain = install((*pinned.lite_pins(version), *besides))
+            plain = install((*lite_pins(version), *besides))
         else:
-            pins = plan.call("pins", pinned.write_lite_pins, tested.file)
-            plain = install(besides, requirements=[pins.out / pinned.PINS_FILE])
+            pins = plan.call("pins", write_lite_pins, tested.file)
+            plain = install(besides, requirements=[pins.out / PINS_FILE])
         if replacements:  # A layer, so that all lite sessions still share the environment.
             plain = plain.layer("own-pins", *replacements)
     if cuda:
@@ -134,7 +181,7 @@ def runtime_image(
     extra = {"PACKAGES": " ".join(system_packages)} if system_packages else {}
     ours = dataclasses.replace(
         image,
-        dockerfile=shipped.dockerfile("models"),
+        dockerfile=shipped_dockerfile("models"),
         base=image.base or (toolkit_for(tested.cuda).base_image if tested.cuda else ""),
         build_args={**extra, **image.build_args},
     )
@@ -176,3 +223,60 @@ def _tools(plan: Plan, tested: wheel.Wheel, required: bool) -> Ref | None:
     # The launcher also takes the quantiser and shape inference from the folder above.
     above, _, name = TOOLS.rpartition("/")
     return (checkout / above).only() / name
+
+
+# Installing a checkout's own requirements files, which are mostly unpinned and have aged.
+
+
+@dataclass(frozen=True)
+class AgedPin:
+    """A pin in upstream's files that has no wheel for a newer Python, or for a newer CUDA."""
+
+    pin: str
+    last_python: tuple[int, int]
+    replacement: str
+    torch_backends: tuple[str, ...] = ()
+    """The only builds of PyTorch that have it. Empty when that does not matter."""
+
+
+# The Pythons are those of the wheels on PyPI.
+AGED_PINS = (
+    AgedPin("numpy==1.23.3", (3, 11), "numpy==2.1.3"),
+    AgedPin("tensorrt==8.5.1.7", (3, 10), "tensorrt==10.8.0.43"),  # As in 1.21's own images.
+    # It holds torch at 2.0.1. For CUDA 12, upstream's file asks for torch 2.4 or later by hand.
+    AgedPin("torchvision==0.15.2", (3, 11), "torchvision>=0.19", ("cpu", "cu118")),
+)
+
+
+def cut_off_date(plan: Plan) -> str:
+    """The date as of which to resolve them: that of the checkout's commit, or of its release."""
+    source = plan.checkout(ONNXRUNTIME)
+    date = source.commit_date or releases.row_for(checkout_version(plan)).date
+    if not plan.settings(Packages).exclude_newer:
+        plan.note(
+            f"The checkout's requirements are resolved as of {date[:10]}, the date of its "
+            f"{'commit' if source.commit_date else 'release'}. packages.exclude_newer sets another."
+        )
+    return date
+
+
+def replaced_requirements(
+    plan: Plan, files: Sequence[str], python: str, torch_backend: str
+) -> list[str]:
+    """Overrides for the pins in the checkout's `files` that cannot be installed as they are."""
+    source = plan.checkout(ONNXRUNTIME)
+    lines = {
+        re.sub(r"#.*|\s", "", line).lower()
+        for file in files
+        for line in (source.read_text(file) or "").splitlines()
+    }
+    version = tuple(map(int, re.findall(r"\d+", python)[:2]))
+    return [
+        each.replacement
+        for each in AGED_PINS
+        if each.pin in lines
+        and (
+            version > each.last_python
+            or (each.torch_backends and torch_backend not in each.torch_backends)
+        )
+    ]

@@ -1,18 +1,328 @@
-"""Which wheel is tested: `--wheel`, else the checkout's build, else the published one."""
+"""Adds the steps that get the wheel under test: `--wheel`, the checkout's, or the published one."""
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 from packaging.version import Version
 
-from noxyard.gates import gpu_code
+from noxyard.core.network import lockfile
+from noxyard.core.network.access import file_url_path
+from noxyard.core.network.lockfile import is_remote, shown
+from noxyard.core.network.zips import Archive, open_zip
+from noxyard.core.plan import Environment, Plan
+from noxyard.core.references import OUT, UV, Arg, Ref, Unkeyed, script
+from noxyard.core.settings import absolute
+from noxyard.core.steps import Hint, Step, StepOptions
+from noxyard.core.verdict import Measure, Verdict, read_findings
+from noxyard.errors import NoxyardError
+from noxyard.ml import gpu_code
 from noxyard.ort import releases
-from noxyard.ort.checkout import ONNXRUNTIME
-from noxyard.ort.wheel.finder import Wheel as Wheel
-from noxyard.ort.wheel.finder import WheelFinder, any_python, named_by
-from noxyard.ort.wheel.finder import checkout_version as checkout_version
-from noxyard.plan import Plan
+from noxyard.ort.launcher import PROVIDERS, AnyProvider, Launcher
+from noxyard.ort.releases import ONNXRUNTIME
+from noxyard.ort.wheel import choice
+from noxyard.ort.wheel.choice import (
+    Expected,
+    InstallTarget,
+    WheelName,
+    choose,
+    cuda_of,
+    take_file,
+    wheels_under,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+# Adds the steps that get a wheel, for each place that one can come from.
+
+_FORMS = (
+    "--wheel takes a file, a folder, a zip, a URL, pypi, pypi:latest, pypi:VERSION, "
+    "pypi:NAME==VERSION, git:REV or run:ID."
+)
+_ANY_PYTHON = tuple(f"3.{minor}{gil}" for gil in ("", "t") for minor in range(10, 20))
+
+
+@dataclass(frozen=True)
+class Wheel:
+    file: Ref
+    version: Version
+    python: str
+    """The Python to install it in."""
+    cuda: str = ""
+    """The CUDA version that it needs, when CUDA was asked for."""
+    image: Step | None = None
+    """The only image that it runs in, for a wheel that links to its build image's libraries."""
+    assumed: bool = False
+    """`version` is a guess: only the file, once it is fetched, says which release this is."""
+
+
+def named_by(reference: str, finder: WheelFinder) -> Wheel:
+    """The wheel that a `--wheel` value names."""
+    reference = reference.strip()
+    scheme, _, rest = reference.partition(":")
+    if not reference:
+        raise NoxyardError("--wheel is empty.", _FORMS)
+    if scheme.lower() == "pypi":
+        return finder.from_index(rest.strip())
+    if scheme.lower() == "git" and not rest.startswith("//"):
+        return finder.of_revision(rest.strip())
+    if scheme.lower() == "run":
+        return finder.of_run(rest.strip())
+    if is_remote(reference):
+        return finder.remote(reference)
+    if path := file_url_path(reference):
+        reference = str(path)
+    elif "://" in reference:
+        raise NoxyardError(f"Cannot download {shown(reference)}.", "Use http or https.")
+    return finder.local(absolute(reference, finder.plan.inputs.invoked_from))
+
+
+def checkout_version(plan: Plan) -> Version:
+    """The checkout's release, without any suffix."""
+    text = releases.version(plan, plan.checkout(ONNXRUNTIME))
+    return Version(re.split(r"(?<=\d)(?!\.?\d)", text)[0])
+
+
+def any_python(version: Version) -> Sequence[str]:
+    """Every Python version, starting with those that the release is published for."""
+    return tuple(dict.fromkeys((*releases.row_for(version).pythons, *_ANY_PYTHON)))
+
+
+@dataclass(frozen=True)
+class WheelFinder:
+    """`pythons` gives those that will do for a release, and `role` names the wheel in notes."""
+
+    plan: Plan
+    cuda: bool
+    pythons: Callable[[Version], Sequence[str]]
+    role: str
+
+    def built(self, origin: str = "built from the checkout") -> Wheel:
+        from noxyard.ort.build import steps as build
+        from noxyard.ort.build.steps import usual_python
+
+        version = checkout_version(self.plan)
+        fitting = self._target(version).pythons
+        # The build sessions' own Python where it will do, so that their tree is used again.
+        usual = usual_python(self.plan, releases.minor_of(version))
+        python = usual if usual in fitting else self._known_python(version)
+        built = build.wheel(self.plan, cuda=self.cuda, python=python)
+        if built.python not in fitting:
+            raise NoxyardError(
+                f"The wheel would be built for Python {built.python}, but this session's packages "
+                f"for release {version} need {' or '.join(sorted(fitting))}.",
+                "Set build.python; with build.deps=system, only smoke takes any Python.",
+            )
+        cuda = built.cuda or ""
+        wheel = self._take(built.wheel, "", version, built.python, cuda, origin)
+        return dataclasses.replace(wheel, image=built.image)
+
+    def of_revision(self, revision: str) -> Wheel:
+        with self.plan.at_revision(ONNXRUNTIME, revision) as commit:
+            return self.built(f"built from commit {commit[:12]}")
+
+    def from_index(self, text: str) -> Wheel:
+        from noxyard.core.network.download import Downloads
+
+        request = self._request(text)
+        version, plan = request.version, self.plan
+        python = self._known_python(version)
+        cuda = releases.row_for(version).published_cuda if self.cuda else ""
+        origin = "from the package index"
+        expected = self._expected(version, python, cuda, origin, request.any_release)
+        wanted: tuple[Arg, ...] = request.requirements
+        if request.moving:
+            found = plan.call(
+                "wheel:resolve",
+                choice.resolve,
+                *(UV, wanted, expected.target),
+                remember=False,
+                fetches=request.description,
+            )
+            wanted = ((found.out / choice.RESOLVED).text(),)
+        step = plan.call(
+            "wheel",
+            choice.take,
+            *(UV, wanted, expected),
+            Unkeyed(plan.inputs.root / lockfile.NAME),
+            Unkeyed(plan.settings(Downloads)),
+            shared=True,
+            background=True,
+            fetches=request.description,
+        )
+        plan.note(f"{self.role} is {request.description}.")
+        return Wheel(step.out.one("*.whl"), version, python, cuda, assumed=request.any_release)
+
+    def _request(self, text: str) -> choice.IndexRequest:
+        project = "onnxruntime-gpu" if self.cuda else "onnxruntime"
+        if not text and self.plan.has_checkout(ONNXRUNTIME):
+            return choice.nearest_release(checkout_version(self.plan), project)
+        request = choice.parse_index_ref(text or str(releases.NEWEST.version), project)
+        if self.cuda and request.project == "onnxruntime":
+            raise NoxyardError(
+                "The project onnxruntime has no CUDA provider.",
+                f"Use --wheel pypi:onnxruntime-gpu=={request.version}.",
+            )
+        return request
+
+    def of_run(self, run_id: str) -> Wheel:
+        kept = self.plan.earlier_artifacts(run_id)
+        files = {
+            f"{name}/{path}": folder / path
+            for name, folder in kept.items()
+            for path in wheels_under(folder)
+        }
+        if not files:
+            raise NoxyardError(
+                f"Run {run_id} left no wheel, or it is no longer kept.",
+                "Name a run of a build session; see nox -s runs.",
+            )
+        path, name = self._choose(list(files), f"Run {run_id}")
+        return self._file(files[path], name, f"run {run_id}", f"run {run_id}")
+
+    def remote(self, url: str) -> Wheel:
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise NoxyardError(f"{shown(url)} is not a valid URL.", _FORMS) from None
+        checksum = re.fullmatch("sha256=(.*)", parts.fragment)
+        sha256 = checksum[1] if checksum else None
+        file = unquote(parts.path.rpartition("/")[2])
+        is_wheel = file.lower().endswith(".whl")
+        if is_wheel:
+            name = self._choose([file], shown(url))[1]
+            version, file, python = name.version, name.file, self._python_for(name)
+        else:
+            # The pins follow whatever it holds. Only its Python and CUDA have to be guessed.
+            version, file = self._assumed_version(), "artifact.zip"
+            python = self._target(version).pythons[0]
+        download = self.plan.download("wheel:download", url, file=file, sha256=sha256)
+        origin = f"from {shown(url)}"
+        return self._take(download, "", version, python, "", origin, assumed=not is_wheel)
+
+    def local(self, path: Path) -> Wheel:
+        if os.path.isdir(path):  # noqa: PTH112 (never raises, whatever was typed)
+            found, name = self._choose(list(wheels_under(path)), str(path))
+            file = path / found
+            return self._file(file, name, file.parent.name, str(file.parent))
+        if not os.path.isfile(path):  # noqa: PTH113
+            raise NoxyardError(f"There is no {path}.", _FORMS)
+        if path.suffix.lower() == ".whl":
+            name = self._choose([path.name], str(path))[1]
+            return self._file(path, name, path.parent.name, str(path.parent))
+        with open_zip(path) as archive:
+            member, name = self._choose(archive.matching("*.whl"), str(path))
+            cuda = _cuda_inside(archive, member) if self.cuda else ""
+        origins = (f"from {path.name}", f"from {path}")
+        return self._take(path, member, name.version, self._python_for(name), cuda, *origins)
+
+    def _file(self, path: Path, name: WheelName, short_place: str, place: str) -> Wheel:
+        with open_zip(path) as archive:
+            cuda = cuda_of(archive)
+        commit = _built_from(path)
+        origins = (f"from {short_place}{commit}", f"from {place}{commit}")
+        return self._take(path, "", name.version, self._python_for(name), cuda, *origins)
+
+    def _take(
+        self,
+        source: Path | Ref,
+        member: str,
+        version: Version,
+        python: str,
+        cuda: str,
+        origin: str,
+        full_origin: str = "",
+        *,
+        assumed: bool = False,
+    ) -> Wheel:
+        """`origin` joins the step's key. `full_origin`, for the summary, may be a whole path."""
+        cuda = (cuda or releases.row_for(version).published_cuda) if self.cuda else ""
+        expected = self._expected(version, python, cuda, origin, assumed)
+        step = self.plan.call("wheel", take_file, source, member, expected)
+        what = f"the one for Python {python}" if assumed else f"release {version}"
+        self.plan.note(f"{self.role} is {what}, {full_origin or origin}.")
+        return Wheel(step.out.one("*.whl"), version, python, cuda, assumed=assumed)
+
+    def _expected(
+        self, version: Version, python: str, cuda: str, origin: str, assumed: bool
+    ) -> Expected:
+        target = dataclasses.replace(self._target(version), pythons=(python,))
+        release = None if assumed else releases.minor_of(version)
+        return Expected(target, release, cuda, origin)
+
+    def _choose(self, paths: list[str], place: str) -> tuple[str, WheelName]:
+        """Which Pythons will do depends on the release, and that on the wheel that is chosen."""
+        anything = self._target(None)
+        try:
+            version = choose(paths, anything, place)[1].version
+        except NoxyardError:
+            return choose(paths, self._target(self._assumed_version()), place)
+        return choose(paths, self._target(version), place)
+
+    def _known_python(self, version: Version) -> str:
+        known, fitting = releases.row_for(version).pythons, self._target(version).pythons
+        # The pins were tried with the first, so it wins over nox's own Python if it is installed.
+        tried = known[0] in fitting and self.plan.runner == "host"
+        if tried and self.plan.facts.which(f"python{known[0]}"):
+            return known[0]
+        return next((each for each in fitting if each in known), fitting[0])
+
+    def _assumed_version(self) -> Version:
+        """The release to plan for when no file name says: the checkout's, or else the oldest."""
+        if self.plan.has_checkout(ONNXRUNTIME):
+            return checkout_version(self.plan)
+        return releases.OLDEST.version
+
+    def _python_for(self, name: WheelName) -> str:
+        return name.python or self._target(name.version).pythons[0]
+
+    def _target(self, version: Version | None) -> InstallTarget:
+        """A Python that is there already comes first, since uv would have to download another."""
+        if self.plan.runner == "docker":
+            system, present = "linux", "3.10" if self.cuda else "3.11"
+        else:
+            system, present = self.plan.facts.system, self.plan.facts.python
+        if self.plan.fixed_python:
+            pythons: Sequence[str] = (self.plan.fixed_python,)
+        else:
+            pythons = self.pythons(version) if version else _ANY_PYTHON
+        ordered = sorted(pythons, key=lambda each: each != present)
+        return InstallTarget(system, self.plan.facts.machine, tuple(ordered), self.cuda)
+
+
+def _built_from(wheel: Path) -> str:
+    """The commit, if the wheel still lies in the artifact of its build."""
+    from noxyard.core.records import MANIFEST_NAME, Manifest
+
+    if not (wheel.parent / MANIFEST_NAME).is_file():
+        return ""
+    made = Manifest.read(wheel.parent)
+    listed = {(file.path, file.size) for file in made.files}
+    if not made.commit or (wheel.name, wheel.stat().st_size) not in listed:
+        return ""
+    changes = " with local changes" if made.dirty else ""
+    return f", built from commit {made.commit[:12]}{changes}"
+
+
+def _cuda_inside(archive: Archive, member: str) -> str:
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as scratch:
+        file = archive.extract(member, Path(scratch, "wheel"))
+        with open_zip(file, label=f"{member} in {archive.label}") as wheel:
+            return cuda_of(wheel)
+
+
+# Which wheel is tested: `--wheel`, else the checkout's build, else the published one.
 
 UNDER_TEST = "The wheel under test"
 
@@ -49,3 +359,44 @@ def under_test(
     if cuda:
         gpu_code.check_wheel(plan, wheel.file, wheel.cuda, role)
     return wheel
+
+
+# The quickest proof that a wheel works: install it alone, and run a small model on it.
+
+# Single precision leaves differences near 1e-6 in outputs near 1.
+TOLERANCE = 1e-4
+
+_HINTS = (
+    Hint(
+        r"ImportError: .*(cannot open shared object|version `GLIBC)",
+        "The wheel needs libraries that are not here. Run it in the image that it was built in, "
+        "with --runner docker and smoke.image.",
+    ),
+    Hint("ModuleNotFoundError", "The wheel imports something that it does not list as required."),
+)
+
+
+def smoke_steps(
+    clean: Environment, provider: AnyProvider = "cpu", **options: Unpack[StepOptions]
+) -> list[Step]:
+    """Add the steps, and return the gates. `clean` has the wheel, and only what that requires."""
+    python = Launcher(environment=clean, provider=PROVIDERS[provider])
+    options = {"timeout_s": 600, "hints": _HINTS, **options}
+    ran = python.script(
+        "run",
+        script("smoke/run_model.py"),
+        *("--provider", python.provider, "--output", OUT / "result.json"),
+        on_provider=True,
+        **options,
+    )
+    return [
+        python.provider_gate("provider", ran),
+        clean.plan.gate("numpy", same_as_numpy, ran.out / "result.json"),
+    ]
+
+
+def same_as_numpy(result: Path) -> Verdict:
+    found = read_findings(result, "version", "largest_difference")
+    difference = Measure("largest difference", found["largest_difference"], at_most=TOLERANCE)
+    agrees = "agrees with" if difference.holds else "differs from"
+    return Verdict.of(f"ONNX Runtime {found['version']} {agrees} NumPy.", difference)

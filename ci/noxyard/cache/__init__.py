@@ -1,1 +1,0 @@
-"""Maps a key to an output, and keeps the folders of outputs. It knows no plan."""

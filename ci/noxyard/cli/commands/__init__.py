@@ -1,1 +1,0 @@
-"""The sessions that have no plan of their own."""

@@ -1,1 +1,0 @@
-"""Comparing two wheels' speed and outputs, with no history."""

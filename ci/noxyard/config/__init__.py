@@ -1,1 +1,0 @@
-"""Settings: their tables, where their values come from, and their types."""

@@ -1,0 +1,1 @@
+"""What runs any pipeline. It knows no upstream project, no torch and no nox."""

@@ -1,0 +1,160 @@
+"""A step that gathers files, and puts them where others look for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from noxyard.core.actions.base import StepAction
+from noxyard.core.actions.execution import ActiveRun, Execution
+from noxyard.core.actions.paths import InputFiles, StepPaths
+from noxyard.core.cancel import CancelToken
+from noxyard.core.files import Lock, move, read_own_json, remove_tree, walk, write_json
+from noxyard.core.records import MANIFEST_NAME, Manifest, ManifestFile, rescue_edits
+from noxyard.core.steps import MakeArtifact
+from noxyard.errors import NoxyardError
+
+
+class ArtifactAction(StepAction[MakeArtifact]):
+    shareable = False  # It only copies outputs that are shared already.
+
+    def describe(self) -> str:
+        return f"fills artifacts/{self.wanted.name}"
+
+    def execute(self, execution: Execution) -> None:
+        """After a failure it may stay empty, so that no earlier run's files pass for this one's."""
+        name = self.wanted.name
+        for place, source in self._sources(execution.paths):
+            execution.cancel.check()
+            if (target := execution.out / place).exists():
+                raise NoxyardError(f"The artifact {name} would get {place} twice.", "Rename one.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, target)
+        failure = any(not each.current for each in list(execution.active.results.values()))
+        if not any(execution.out.iterdir()) and not (self.step.always and failure):
+            raise NoxyardError(f"There is nothing to put in the artifact {name}.")
+
+    def deliver(self, active: ActiveRun) -> None:
+        """Make `artifacts/NAME` a copy of the step's output, with a manifest of this run."""
+        source, store = active.results[self.step.name].folder, active.work_lease.store
+        target = store.base / "artifacts" / self.wanted.name
+        made = self._manifest(active, _files(source, walk(source), active.inputs))
+        names = [each.path for each in made.files]
+        with Lock(store.slot(self.step.slot) / "publishing").held(
+            CancelToken(active.options.cancelled)
+        ):
+            if (
+                not target.is_dir()
+                or _files(target, names, active.inputs) != made.files
+                or set(self._delivered(active, target)) - set(names)
+            ):
+                self._replace(active, source, target, made)
+            elif dataclasses.replace(made, run="") != _manifest_without_run(target):
+                made.write(target)
+        active.record.artifacts[self.wanted.name] = str(source)
+
+    def _sources(self, paths: StepPaths) -> Iterator[tuple[Path, Path]]:
+        for place, ref in self.wanted.files:
+            try:
+                if not (source := paths.path(ref)).exists():
+                    name = self.wanted.name
+                    raise NoxyardError(f"The artifact {name} needs {source}, which is not there.")
+            except NoxyardError:
+                if self.step.always:
+                    continue
+                raise
+            if source.is_file():
+                yield Path(place or source.name), source
+            else:
+                yield from _files_in(source, Path(place), ())
+
+    def _manifest(self, active: ActiveRun, files: tuple[ManifestFile, ...]) -> Manifest:
+        results, record, origin = active.results, active.record, active.origin()
+        before = [each.name for each in active.selection.ancestors([self.step])]
+        current = {name: results[name].current for name in before if name in results}
+        commit = origin.get("commit")
+        # What --only kept, or a step read while it changed, may be of any state of the checkout.
+        dirty = origin.get("dirty") if all(current.values()) or not commit else True
+        passed = tuple(filter(current.get, current))
+        about = dict(self.wanted.about)
+        return Manifest(
+            self.wanted.name, record.id, record.session, files, commit, dirty, passed, about
+        )
+
+    def _receipt(self, active: ActiveRun) -> Path:
+        """The file that lists what was last put in the artifact, in case its manifest is lost."""
+        return active.work_lease.store.slot(self.step.slot) / "published"
+
+    def _delivered(self, active: ActiveRun, target: Path) -> dict[str, str]:
+        """The checksums of the files that an earlier run put there."""
+        earlier = _manifest_without_run(target)
+        return earlier.checksums if earlier else read_own_json(self._receipt(active))
+
+    def _replace(self, active: ActiveRun, source: Path, target: Path, made: Manifest) -> None:
+        receipt, names = self._receipt(active), made.checksums
+        if target.is_symlink() or (
+            target.exists() and not receipt.exists() and not (target / MANIFEST_NAME).exists()
+        ):
+            raise NoxyardError(
+                f"{target} is there, and noxyard did not make it.",
+                "Move it, or choose another --workdir.",
+            )
+        new, old = (active.work_lease.store.new_attempt(self.step.slot) for _ in range(2))
+        active.work_lease.make(new, old)
+        shutil.copytree(source, new)
+        made.write(new)
+        # The copy may take minutes, so only now is it known what the user has saved there.
+        delivered = self._delivered(active, target)
+        ours = {*delivered, *(() if _manifest_without_run(target) else names)}
+        theirs = sorted(set(walk(target)) - ours - {"", MANIFEST_NAME})
+        theirs = [
+            name for name in theirs if (target / name).is_symlink() or (target / name).is_file()
+        ]
+        if clash := next((name for name in theirs if name in names), None):
+            raise NoxyardError(
+                f"{target / clash} is in the way, and noxyard did not make it.", "Move it."
+            )
+        for name in theirs:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(target / name, new / name, follow_symlinks=False)
+        if theirs:
+            active.warn(f"{target} keeps files that noxyard did not make: {', '.join(theirs[:5])}.")
+        if rescued := rescue_edits(target, delivered, made.checksums):
+            active.warn(rescued)
+        write_json(receipt, made.checksums)
+        target.parent.mkdir(exist_ok=True)
+        if target.exists():
+            move(target, old)
+        move(new, target)
+        remove_tree(old)
+
+
+def _files_in(folder: Path, place: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, Path]]:
+    """Links become copies, since a CI system's transfer would lose them."""
+    for entry in sorted(folder.iterdir()):
+        if entry.is_file():
+            yield place / entry.name, entry
+        elif entry.is_dir() and entry.resolve() not in (*above, folder.resolve()):
+            yield from _files_in(entry, place / entry.name, (*above, folder.resolve()))
+        else:
+            raise NoxyardError(
+                f"{entry} is no file, or a link that leads to none.", "Leave it out."
+            )
+
+
+def _files(folder: Path, names: Iterable[str], inputs: InputFiles) -> tuple[ManifestFile, ...]:
+    sums = inputs.hasher.listing(folder, lambda: sorted(set(names) - {MANIFEST_NAME}))
+    found = {name: (folder / name).lstat() for name in sums}
+    return tuple(
+        ManifestFile(name, sums[name], each.st_size, f"{each.st_mode & 0o777:o}")
+        for name, each in found.items()
+    )
+
+
+def _manifest_without_run(folder: Path) -> Manifest | None:
+    try:
+        return dataclasses.replace(Manifest.read(folder), run="")
+    except NoxyardError:
+        return None

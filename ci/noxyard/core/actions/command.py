@@ -1,0 +1,118 @@
+"""The steps that run a program, call a function or give a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from noxyard.core.actions.base import StepAction
+from noxyard.core.actions.execution import Execution, as_verdict
+from noxyard.core.actions.paths import InputFiles, StepPaths
+from noxyard.core.plan import Plan
+from noxyard.core.references import UV, Arg
+from noxyard.core.steps import Call, Command, Function
+from noxyard.core.store.local import RUNNER
+from noxyard.core.verdict import Verdict
+from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from noxyard.core.runners.protocol import ProcessSpec
+
+
+# A step that runs a program.
+
+
+class CommandAction(StepAction[Command]):
+    has_shell = True
+
+    def problems(self, plan: Plan) -> Iterator[NoxyardError]:
+        step = self.step
+        users_path = not (step.image or step.python or step.exports or "PATH" in step.env)
+        if users_path and step.needs.system in (None, plan.facts.system):
+            yield from missing_programs(plan, [n for n in self.programs() if Path(n).name == n])
+
+    def programs(self) -> list[str]:
+        program = self.wanted.argv[0]
+        from_environment = self.step.python and program == "python"
+        return [program] if isinstance(program, str) and not from_environment else []
+
+    def key_parts(self, paths: StepPaths) -> dict[str, Any]:
+        return {**runner_part(paths), **index_part(paths)}
+
+    def processes(self, paths: StepPaths) -> list[ProcessSpec]:
+        from noxyard.core.actions.process import process_spec
+
+        return [process_spec(paths, self.wanted.argv)]
+
+    def commands(self, paths: StepPaths, inputs: InputFiles) -> list[str]:
+        from noxyard.core.runners.protocol import pasteable_command, quoted_words
+
+        (spec,), saved = self.processes(paths), self.step.stdout
+        into = quoted_words([str(paths.out / saved)], windows=spec.windows) if saved else ""
+        return [pasteable_command(spec) + (into and f" > {into.removeprefix('& ')}")]
+
+    def execute(self, execution: Execution) -> None:
+        if UV in self.step.refs:
+            fetch_uv(execution)
+        execution.run_process(*self.processes(execution.paths))
+
+
+def missing_programs(plan: Plan, names: Sequence[str]) -> Iterator[NoxyardError]:
+    for name in (each for each in names if plan.facts.which(each) is None):
+        one_word = "Pass each word as an argument: there is no shell."
+        remedy = one_word if " " in name else "Install it."
+        yield NoxyardError(f"There is no program {name} on the PATH.", remedy)
+
+
+def runner_part(paths: StepPaths) -> dict[str, Any]:
+    return {RUNNER: "docker" if paths.step.image else "host"}
+
+
+def index_part(paths: StepPaths) -> dict[str, Any]:
+    """What a step that names uv gets depends on where the packages come from."""
+    if UV not in paths.step.refs:
+        return {}
+    from noxyard.core.environments.indexes import Indexes
+
+    return {"the package indexes": Indexes.fingerprint(paths.plan)}
+
+
+def fetch_uv(execution: Execution) -> None:
+    """Get a uv that the step's container can run, if the host's is for another system."""
+    from noxyard.core.actions.process import process_spec
+    from noxyard.core.environments.venvs import fetch_uv_arguments
+
+    paths = execution.paths
+    if paths.image and not (program := paths.path(UV)).exists():
+        on_host = dataclasses.replace(paths, step=dataclasses.replace(paths.step, image=None))
+        argv: list[Arg] = [UV, *fetch_uv_arguments(program, paths.image.machine)]
+        execution.capture(process_spec(on_host, argv, activate=False), check=True)
+
+
+# A step that calls a function, with a `Context`.
+
+
+class FunctionAction(StepAction[Function]):
+    def calls(self) -> list[Call]:
+        return [self.wanted, *super().calls()]
+
+    def key_parts(self, paths: StepPaths) -> dict[str, Any]:
+        return index_part(paths)
+
+    def execute(self, execution: Execution) -> Verdict | None:
+        from noxyard.core.actions.fetch import restore_download
+
+        if self.step.fetches and execution.paths.plan.inputs.offline:
+            return restore_download(execution)
+        result = execution.call(self.wanted, execution)
+        return None if result is None else as_verdict(result)
+
+
+# A step that passes or fails by a function's verdict. No verdict is a failure.
+
+
+class GateAction(FunctionAction):
+    def execute(self, execution: Execution) -> Verdict:
+        return as_verdict(execution.call(self.wanted))

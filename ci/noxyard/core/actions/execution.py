@@ -1,0 +1,477 @@
+"""One attempt at a step: its folders, its log, and the processes and functions that it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import os
+import re
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from noxyard.core.actions.paths import InputFiles, Results, StepPaths
+from noxyard.core.cancel import GRACE_S, CancelToken, Task
+from noxyard.core.config import add_secrets
+from noxyard.core.facts import Facts
+from noxyard.core.files import MIB, write_json
+from noxyard.core.plan import Plan
+from noxyard.core.records import Listener, RunRecord
+from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
+from noxyard.core.report import wording
+from noxyard.core.report.wording import shorten
+from noxyard.core.secrets import Secrets, StreamMask, asked_variable
+from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
+from noxyard.core.store.local import LastOutputs
+from noxyard.core.store.ownership import Lease
+from noxyard.core.text import strip_ansi, wrong_field
+from noxyard.core.verdict import Unit, Verdict
+from noxyard.errors import Cancelled, NoxyardError, ProgramFailed, did_you_mean
+
+if TYPE_CHECKING:
+    from noxyard.core.runners.protocol import Exit, ProcessSpec, Runner, Sink
+
+
+# What a run is given besides its plan.
+
+
+@dataclass
+class CallState:
+    """What the runs of one nox call share."""
+
+    secrets: Secrets = field(default_factory=lambda: Secrets(os.environ))
+    records: list[RunRecord] = field(default_factory=list)
+    passed: set[tuple[str, str]] = field(default_factory=set)
+    """The steps that have passed, with their keys: `--force` does not run them twice."""
+    failed: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The session in which a step failed with a key: no other session tries it again."""
+
+    def add_secrets_of(self, plan: Plan) -> None:
+        """From now on, mask the secrets that the plan's settings, notes and steps hold."""
+        secrets, steps = self.secrets, plan.steps.values()
+        for name in {secret.variable for step in steps for secret in step.secrets}:
+            secrets.add(asked_variable(name) or "")
+        for name, defaults in plan.tables.items():
+            add_secrets(secrets, name, plan.inputs.config.apply(defaults))
+        for step in steps:
+            secrets.add_named("", step.env)
+        written = [(step.arguments, step.fetches, step.announce) for step in steps]
+        for text in _texts([written, plan.notes, list(map(str, plan.problems))], set()):
+            secrets.add_from_urls(text)
+
+    def add_secrets_of_process(self, spec: ProcessSpec) -> None:
+        """A URL may be whole only once its parts have been joined."""
+        self.secrets.add_named("", [spec.argv, spec.env, spec.hidden_env])
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    force: bool = False
+    only: tuple[str, ...] = ()
+    listener: Listener = field(default_factory=Listener)
+    """By default, nothing is shown."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Setting it stops the run, as Ctrl-C does."""
+    call: CallState = field(default_factory=CallState)
+    record: RunRecord | None = None
+    """The record to fill in, when the caller began one before it made the plan."""
+
+
+def _texts(value: Any, above: set[int]) -> Iterator[str]:
+    """Every text inside a step's arguments. `above` holds the values that contain this one."""
+    if isinstance(value, str):
+        yield value
+    elif id(value) not in above and not isinstance(value, Ref | Path):
+        with contextlib.suppress(Exception):  # The key refuses such a value, and says why.
+            for each in members(value):
+                yield from _texts(each, above | {id(value)})
+
+
+# Which of a plan's steps `--only` lets run.
+
+
+def matching(plan: Plan, pattern: str) -> list[str]:
+    """The steps that fit by name, or by the name inside a group: `build` for `cpu:build`."""
+    for patterns in ([pattern], [f"*:{pattern}", f"{pattern}:*"]):
+        if found := [name for name in plan.steps if any(fnmatchcase(name, p) for p in patterns)]:
+            return found
+    remedy = did_you_mean(pattern, plan.steps) or f"Its steps: {', '.join(plan.steps)}."
+    raise NoxyardError(f"No step of {plan.session} matches {pattern!r}.", remedy)
+
+
+class Selection:
+    def __init__(self, plan: Plan, only: Sequence[str]) -> None:
+        self.steps = plan.ordered()
+        self.named = {name for each in only if each[:1] != "!" for name in matching(plan, each)}
+        self.held = {name for each in only if each[:1] == "!" for name in matching(plan, each[1:])}
+        self.needed = set(self.named or plan.steps) - self.held
+        """The chosen steps, and all whose outputs lead to them."""
+        for step in reversed(self.steps):
+            if step.name in self.needed:
+                self.needed.update(step.uses)
+
+    def leaves_out(self, step: Step) -> bool:
+        return step.name in self.held or (bool(self.named) and step.name not in self.named)
+
+    def ancestors(self, steps: Sequence[Step]) -> list[Step]:
+        """The steps that these follow, directly or not."""
+        found = {name for step in steps for name in step.follows}
+        for step in reversed(self.steps):
+            if step.name in found:
+                found.update(step.follows)
+        return [step for step in self.steps if step.name in found]
+
+    def hidden_failures(self, history: LastOutputs) -> list[NoxyardError]:
+        """`--only` is no way round a failed gate. An old output may be asked for by name."""
+        going = [step for step in self.steps if not self.leaves_out(step) and not step.always]
+        return [
+            NoxyardError(
+                f"--only leaves out {step.name}, which failed last time.",
+                "Name that step too, or run without --only.",
+            )
+            for step in self.ancestors(going)
+            if self.leaves_out(step)
+            and history.failed(step.name)
+            and not (step.name in self.held and step.reusable and history.last(step.name))
+        ]
+
+
+# A step's log: writing it as it comes, and reading a failure's cause from it.
+
+FULL_DISK = "The disk is full. Free some space; nox -s clean shows what noxyard keeps."
+SHARED_MEMORY = "It may have run out of shared memory (/dev/shm). For Docker, set docker.shm_gib."
+_CAUSE_LINES = 40
+_COMMON_HINTS = (
+    Hint(
+        r"Bus error|(out of|insufficient) shared memory|unable to (write|allocate).*(shm|</torch_)",
+        SHARED_MEMORY,
+    ),
+    Hint("No space left on device", FULL_DISK),
+    Hint(
+        "No interpreter found for|Failed to download `?https://github.com/astral-sh/python",
+        "uv found no such Python and could not download one. Put one on the PATH; "
+        "for a container, use an image that has it, or --runner host.",
+    ),
+    Hint(
+        "Failed to fetch.*download.pytorch.org",
+        "PyTorch's index is out of reach. Put its wheel in a folder, and set packages.find_links.",
+    ),
+)
+
+
+class StepLog:
+    def __init__(self, step: Step, path: Path, secrets: Secrets, listener: Listener) -> None:
+        self._name = step.name
+        self._listener = listener
+        self._mask = StreamMask(secrets)
+        self._progress = re.compile(step.progress.encode(), re.M) if step.progress else None
+        self._lock = threading.Lock()
+        self._file = path.open("wb")
+
+    def write(self, chunk: bytes) -> None:
+        with self._lock:
+            self._emit(self._mask.feed(chunk))
+
+    def line(self, text: str) -> None:
+        self.write(f"{text}\n".encode(errors="replace"))
+
+    def flush(self) -> None:
+        with self._lock:
+            self._emit(self._mask.flush())
+
+    def close(self) -> None:
+        with self._lock, self._file:
+            self._emit(self._mask.flush())
+
+    def _emit(self, data: bytes) -> None:
+        if not data or self._file.closed:  # A function that was left behind may still write.
+            return
+        self._file.write(data)
+        self._file.flush()
+        self._listener.step_output(self._name, data)
+        if self._progress and (found := self._progress.findall(data[-16384:])):
+            done, total = found[-1]
+            self._listener.step_progress(self._name, int(done[:18]), int(total[:18]), "items")
+
+
+def error_text(error: NoxyardError | OSError) -> str:
+    if isinstance(error, NoxyardError):
+        return str(error)
+    return FULL_DISK if error.errno == errno.ENOSPC else f"{error}."
+
+
+def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
+    """The remedies that fit the log, and its first error with the lines after it."""
+    hints = dict.fromkeys((*step.hints, *_COMMON_HINTS), False)
+    first_error = ""
+    for block in _blocks(log):
+        for hint in [hint for hint, seen in hints.items() if not seen]:
+            hints[hint] = re.search(hint.pattern, block, re.M) is not None
+        if (
+            step.first_error
+            and not first_error
+            and (found := re.search(step.first_error, block, re.M))
+        ):
+            start = block.rfind("\n", 0, found.start()) + 1
+            first_error = "\n".join(block[start : start + 4000].splitlines()[:8])
+    return list(dict.fromkeys(hint.remedy for hint, seen in hints.items() if seen)), first_error
+
+
+def cause_of_failure(log: Path, first_error: str) -> str:
+    """The line of the log that says why its program failed; empty if none does."""
+    return cause_in(wording.tail_of(log, _CAUSE_LINES), wording.printable(first_error))
+
+
+def _blocks(log: Path) -> Iterator[str]:
+    """Whole lines, a little at a time, without colours."""
+    with log.open("rb") as file:
+        while block := file.read(4 * MIB) + file.readline(MIB):
+            yield strip_ansi(block.decode(errors="replace")).replace("\r\n", "\n")
+
+
+# Finds, in a failed program's log, the line that says why it failed.
+
+_LONGEST = 300
+_TRACEBACK = "Traceback (most recent call last):"
+_COMPLAINT = re.compile(
+    r"(^|: )(fatal|(fatal )?error( [A-Z]+\d+)?)\b ?:|\[error\]|^E: |^\s*\u00d7 "
+    r"|: (command )?not found$|: No such file or directory$|: Permission denied$",
+    re.IGNORECASE,
+)
+
+
+def cause_in(tail: Sequence[str], first_error: str = "") -> str:
+    """The first error that the step's own pattern found, or else the last one in `tail`.
+
+    It is empty when no line can be told to be the cause.
+    """
+    lines = [line for line in tail if line.strip()]
+    found = _whole_message(first_error.splitlines()) if first_error else _last_error(lines)
+    if not found and len(lines) == 1:  # As `sys.exit("...")` leaves it.
+        found = lines[-1]
+    return shorten(" ".join(found.split()), _LONGEST)
+
+
+def _last_error(lines: Sequence[str]) -> str:
+    exceptions = set(_exception_lines(lines))
+    for number in reversed(range(len(lines))):
+        if number in exceptions or _COMPLAINT.search(lines[number]):
+            return _whole_message(lines[number:])
+    return ""
+
+
+def _exception_lines(lines: Sequence[str]) -> list[int]:
+    """Where each of Python's tracebacks ends: at the first line after its frames."""
+    ends, inside = [], False
+    for number, line in enumerate(lines):
+        if line.endswith(_TRACEBACK) or line.startswith('  File "'):
+            inside = True
+        elif inside and not line[0].isspace():
+            ends.append(number)
+            inside = False
+    return ends
+
+
+def _whole_message(lines: Sequence[str]) -> str:
+    """A line that ends in a colon, as CMake's do, says what is wrong only in the next."""
+    return " ".join(lines[:2]) if lines[0].rstrip().endswith(":") else lines[0]
+
+
+def runner_for(spec: ProcessSpec, facts: Facts, run_id: str = "") -> Runner:
+    from noxyard.core.runners.containers import DockerRunner
+    from noxyard.core.runners.host import HostRunner
+
+    return DockerRunner(facts, run_id) if spec.image else HostRunner(run_id)
+
+
+def prepare(paths: StepPaths, inputs: InputFiles) -> None:
+    """Make the folders and files that the step's references lead to."""
+    for folder in (paths.out, paths.tmp):
+        folder.mkdir(parents=True, exist_ok=True)
+        if paths.step.image and paths.step.needs.image_user:
+            folder.chmod(0o777)
+    for root in {ref.root for ref in paths.step.refs}:
+        if root.writable and root.path:
+            root.path.mkdir(parents=True, exist_ok=True)
+        elif root.kind == "listing" and (tree := root.path):
+            names = inputs.in_checkout(root)
+            write_json(paths.root(root), inputs.hasher.listing(tree, names.copy))
+
+
+@dataclass(frozen=True)
+class ActiveRun:
+    """What an action may know of the run that it is part of."""
+
+    record: RunRecord
+    options: RunOptions
+    selection: Selection
+    results: Results
+    inputs: InputFiles
+    work_lease: Lease
+    cache_lease: Lease
+    origin: Callable[[], dict[str, Any]]
+    """The checkout's commit, and whether it is dirty by now."""
+    commit: Callable[[], str | None]
+    """The commit alone, which costs nothing to ask again."""
+
+    @property
+    def folder(self) -> Path:
+        return self.work_lease.store.base / "runs" / self.record.id
+
+    def lease(self, step: Step) -> Lease:
+        """The run's lease on the folder that keeps the step's output."""
+        return self.cache_lease if step.shared else self.work_lease
+
+    def warn(self, text: str) -> None:
+        text = self.options.call.secrets.mask(text)
+        if text not in self.record.warnings:
+            self.record.warnings.append(text)
+            self.options.listener.warning(text)
+
+
+@dataclass
+class Execution:
+    """An action runs in one of these. It is also the `Context` of a function step."""
+
+    active: ActiveRun
+    paths: StepPaths
+    cancel: CancelToken
+    output: StepLog
+    warnings: list[str] = field(default_factory=list)
+    exit_code: int = 0
+    private: str = ""
+
+    @property
+    def out(self) -> Path:
+        return self.paths.out
+
+    @property
+    def tmp(self) -> Path:
+        return self.paths.tmp
+
+    def log(self, line: str) -> None:
+        self.output.line(line)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(self.active.options.call.secrets.mask(text))
+        self.active.options.listener.warning(self.warnings[-1])
+
+    def keep_private(self, reason: str) -> None:
+        self.private = self.active.options.call.secrets.mask(reason) or self.paths.step.name
+
+    def progress(self, done: int, total: int | None, unit: Unit = "items") -> None:
+        self.cancel.check()
+        self.active.options.listener.step_progress(self.paths.step.name, done, total, unit)
+
+    def sleep(self, seconds: float) -> None:
+        self.cancel.sleep(seconds)
+
+    def run(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        check: bool = True,
+    ) -> tuple[int, str]:
+        from noxyard.core.actions.process import process_spec
+
+        words = tuple(map(str, argv))
+        on_host = dataclasses.replace(self.paths.step, image=None)
+        base = process_spec(dataclasses.replace(self.paths, step=on_host), words)
+        spec = dataclasses.replace(
+            base,
+            argv=words,
+            cwd=str(cwd or base.cwd),
+            hidden_env={**base.hidden_env, **(env or {})},
+        )
+        return self.capture(spec, check=check)
+
+    def capture(self, spec: ProcessSpec, *, check: bool, log: bool = True) -> tuple[int, str]:
+        """Run a process, and return its status and the end of its output."""
+        tail = bytearray()
+
+        def keep(chunk: bytes) -> None:
+            if log:
+                self.output.write(chunk)
+            tail.extend(chunk)
+            del tail[:-MIB]
+
+        ended = self._start(spec, keep, None)
+        if check:
+            _check_exit(ended, spec)
+        return ended.code, tail.decode(errors="replace")
+
+    def run_process(self, spec: ProcessSpec) -> None:
+        """Run one of the step's own commands. Its failure is an error, unless a check judges it."""
+        step = self.paths.step
+        if step.stdout is None:
+            ended = self._start(spec, self.output.write, None)
+        else:
+            mask = StreamMask(self.active.options.call.secrets)
+            with (self.out / step.stdout).open("wb") as file:
+                ended = self._start(spec, self.output.write, lambda b: file.write(mask.feed(b)))
+                file.write(mask.flush())
+            if mask.changed:
+                self.warn(
+                    f"{step.name} printed what looks secret, so {step.stdout} has *** there. "
+                    "For the exact text, have the program write the file itself."
+                )
+        self.exit_code = ended.code
+        if ended.out_of_memory or EXIT_CODE not in stand_ins(step.check):
+            _check_exit(ended, spec)
+
+    def call(self, call: Call, *first: object) -> object:
+        """Call a function on a thread of its own, so that the step can still be stopped."""
+        arguments = (*first, *self.paths.values(call.args, self.exit_code))
+        try:
+            return Task(lambda: call.function(*arguments)).result(self.cancel, GRACE_S + 0.3)
+        except (NoxyardError, Cancelled, OSError):
+            raise
+        except BaseException as error:
+            frames = from_the_call(error)
+            self.log("".join(traceback.format_exception(type(error), error, frames)))
+            place = raised_in(error, call.function)
+            raise NoxyardError(
+                f"{place}It raised {error!r}.", "The log has the traceback."
+            ) from None
+
+    def _start(self, spec: ProcessSpec, output: Sink, stdout: Sink | None) -> Exit:
+        self.cancel.check()
+        active = self.active
+        with contextlib.ExitStack() as noted:
+            # The next run may share only one of the two folders with this one.
+            for lease in (active.work_lease, active.cache_lease) if spec.image else ():
+                noted.enter_context(lease.container())
+            runner = runner_for(spec, self.paths.plan.facts, active.record.id)
+            return runner.run(spec, self.cancel, output, stdout)
+
+
+def as_verdict(result: object) -> Verdict:
+    if not isinstance(result, Verdict):
+        raise NoxyardError(f"It gave no verdict, but {result!r}.", "Return a Verdict.")
+    if wrong := wrong_field(result):
+        raise NoxyardError(f"Its verdict is not sound: {wrong}.", "Correct the function.")
+    return dataclasses.replace(result, passed=bool(result.passed))  # NumPy has a bool of its own.
+
+
+def _check_exit(ended: Exit, spec: ProcessSpec) -> None:
+    program = Path(spec.argv[0].replace("\\", "/")).name
+    if ended.out_of_memory:
+        raise NoxyardError(
+            f"{program} ran out of memory.",
+            "Give it more, or choose a smaller model or fewer jobs.",
+        )
+    number = -ended.code if ended.code < 0 else ended.code - 128 if spec.image else 0
+    if number > 0 and number in set(signal.Signals):  # On Windows, 0 is CTRL_C_EVENT.
+        name = signal.Signals(number).name
+        remedy = SHARED_MEMORY if spec.image and name == "SIGBUS" else ""
+        raise NoxyardError(f"{program} was killed by {name}.", remedy)
+    if ended.code:
+        raise ProgramFailed(f"{program} exited with status {ended.code}.")

@@ -1,0 +1,197 @@
+"""A step that makes a Python environment, or a layer over one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.actions.base import StepAction
+from noxyard.core.actions.command import fetch_uv, runner_part
+from noxyard.core.actions.execution import Execution
+from noxyard.core.actions.paths import StepPaths
+from noxyard.core.actions.process import check_listable, check_spelling
+from noxyard.core.actions.resolving import (
+    PackageRequest,
+    Pins,
+    Resolver,
+    as_requirements,
+    entry_name,
+    resolver_in,
+    target_of,
+)
+from noxyard.core.environments import indexes, venvs
+from noxyard.core.environments.indexes import Indexes
+from noxyard.core.environments.venvs import (
+    cut_off_instant,
+    date_flags,
+    included_files,
+    local_packages,
+    project_name,
+    requirement_lines,
+    requirement_variables,
+)
+from noxyard.core.facts import Machine
+from noxyard.core.files import read_own_json, sha256_file, write_json
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, Arg, Ref, Root
+from noxyard.core.runners.protocol import ProcessSpec
+from noxyard.core.settings import Packages
+from noxyard.core.steps import Install
+from noxyard.core.store.bundle import WHEELS, Bundle, project_of
+from noxyard.core.store.hashing import digest_of
+from noxyard.core.store.local import Key
+from noxyard.core.text import plural
+from noxyard.core.verdict import Verdict
+from noxyard.errors import NoxyardError
+
+_MACHINE = "the environment of --python"
+
+
+class InstallAction(StepAction[Install]):
+    shareable = False
+
+    def problems(self, plan: Plan) -> Iterator[NoxyardError]:
+        try:
+            check_spelling(plan.inputs.cache_dir, "uv")
+            if not self.step.image:
+                check_listable(str(plan.inputs.cache_dir), os.pathsep)
+        except NoxyardError as error:
+            yield error
+
+    def programs(self) -> list[str]:
+        return [self.wanted.interpreter.value] if self.wanted.interpreter else []
+
+    def key_parts(self, paths: StepPaths) -> dict[str, Any]:
+        plan, packages = paths.plan, paths.plan.settings(Packages)
+        files = paths.values(self.wanted.requirements)
+        named = [
+            each for each in (*self.wanted.packages, *self.wanted.no_deps) if type(each) is str
+        ]
+        parts = runner_part(paths)
+        if named or self.wanted.packages or files:
+            named += [line for _, line in requirement_lines(files)]
+            parts |= {
+                "packages.overrides": packages.overrides,
+                "an included requirements file": [*map(sha256_file, included_files(files))],
+                "a variable in a requirements file": requirement_variables(files),
+                "a local package": [*map(indexes.listing, local_packages(named))],
+                "the package indexes": Indexes.fingerprint(plan, files),
+            }
+        if machine := self._machine(paths):
+            has = sorted(machine.packages.items())
+            parts[_MACHINE] = [machine.python, has, packages.keep_pins, packages.hide]
+            parts["the place of --python"] = machine.folders
+        if os.name == "nt" and not self.step.image:  # There, a program holds its Python's path.
+            parts["the cache's place"] = [
+                str(plan.inputs.cache_dir),
+                *map(str, paths.outputs.values()),
+            ]
+        return parts
+
+    def processes(self, paths: StepPaths) -> list[ProcessSpec]:
+        request = PackageRequest.of(paths, self.wanted)
+        flags = date_flags(cut_off_instant(self.wanted.exclude_newer), request.exempt)
+        return [*self._make(request), *self._fill(request, flags)]
+
+    def execute(self, execution: Execution) -> Verdict | None:
+        paths = execution.paths
+        request, machine = PackageRequest.of(paths, self.wanted), self._machine(paths)
+        fetch_uv(execution)
+        for spec in self._make(request):
+            execution.run_process(spec)
+        with resolver_in(execution, ("--python", self._venv)) as resolver:
+            request, added = self._decide(request, resolver, machine.packages if machine else {})
+            flags = resolver.cut_off_flags(request)
+        request.write_overrides()
+        _forget_rebuilt(execution, request)
+        for spec in self._fill(request, flags):
+            execution.run_process(spec)
+        venvs.list_packages(execution.out)
+        if self.step.python:
+            venvs.free_scripts(execution.out)
+        if machine is None:
+            return None
+        venvs.put_over(execution.out, machine, paths.plan.settings(Packages).hide)
+        return Verdict(True, _differences(PackageRequest.of(paths, self.wanted), machine, added))
+
+    def identity(self, key: Key, out: Path, digest: str) -> str:
+        """An environment holds its own place, so its packages' contents stand for it."""
+        return digest_of([key.parts.get(_MACHINE), venvs.contents(out)])
+
+    @property
+    def _venv(self) -> Ref:
+        return Ref(Root("step", self.step.python[0])) if self.step.python else OUT
+
+    def _machine(self, paths: StepPaths) -> Machine | None:
+        return None if self.step.image or self.step.python else paths.plan.inputs.python
+
+    def _make(self, request: PackageRequest) -> list[ProcessSpec]:
+        python = self.wanted.interpreter or self.wanted.python
+        flags = ("--no-project", "--relocatable", "--allow-existing")
+        return [request.uv("venv", *flags, "--python", python, OUT)] if python else []
+
+    def _fill(self, request: PackageRequest, flags: list[str]) -> list[ProcessSpec]:
+        # Copies, as a hard link would let damage to one environment reach uv's cache and the rest.
+        # Bytecode is made now, as steps may not write any.
+        how: tuple[Arg, ...] = ("--python", self._venv, "--link-mode=copy", "--compile-bytecode")
+        how += ("--target", OUT) if self.step.python else ()
+        return [*request.with_dependencies(*how, *flags), *request.without_dependencies(*how)]
+
+    def _decide(
+        self, request: PackageRequest, resolver: Resolver, there: Mapping[str, str]
+    ) -> tuple[PackageRequest, Pins]:
+        """A bundle and a machine's own Python both leave an exact list to install."""
+        plan = request.paths.plan
+        bundle = Bundle(plan.inputs.bundle) if plan.inputs.offline and plan.inputs.bundle else None
+        name = entry_name(request, target_of(plan, self.step), in_image=bool(self.step.image))
+        if bundle and (entry := bundle.entry(name)):
+            if lacking := sorted(set(entry["left_out"]) - there.keys()):
+                raise NoxyardError(
+                    f"The bundle leaves out {', '.join(lacking)}, which this Python does not have.",
+                    "Describe this machine again, and repeat the --prefetch with that.",
+                )
+            only = Indexes(find_links=(str(bundle.folder / WHEELS),), no_index=True)
+            request = dataclasses.replace(request, indexes=only)
+            pins: Pins = entry["pins"]
+            pins |= resolver.lacking(request.files.but(no_deps=()), {**there, **pins})
+            bundle.wheels(pins)  # Fails unless each is the file that was put there.
+        elif there:
+            pins = resolver.lacking(request.but(no_deps=request.named.install.no_deps), there)
+            request = request.beside(there)
+        else:
+            return request, {}
+        exact = (*as_requirements(pins), *request.files.install.no_deps)
+        return request.but(packages=(), requirements=(), exclude_newer="", no_deps=exact), pins
+
+
+def _forget_rebuilt(execution: Execution, request: PackageRequest) -> None:
+    """uv's cache knows a wheel from a folder by its name, and would miss that it was rebuilt."""
+    paths = execution.paths
+    cache = paths.path(paths.uv_cache)
+    folders = filter(None, map(indexes.local, request.indexes.find_links))
+    now = {str(at / name): state for at in folders for name, *state in indexes.listing(at)}
+    before = read_own_json(file := cache / ".noxyard-links.json")
+    if rebuilt := {project_of(Path(n).name) for n in now if before.get(n, now[n]) != now[n]}:
+        execution.run_process(request.uv("cache", "clean", *sorted(rebuilt)))
+    if now:
+        write_json(file, {**before, **now})
+
+
+def _differences(request: PackageRequest, machine: Machine, added: Pins) -> str:
+    differing, replaced = [], []
+    asked = (*request.lines, *request.pinned.values(), *request.install.overrides)
+    exact = (re.match(r"[^;=]*===?\s*([^\s;,]+)", each) for each in asked)
+    pins = {project_name(found[0]): found[1] for found in exact if found}
+    for name, version in machine.packages.items():
+        if added.get(name, version) != version:
+            ours = "from a file" if added[name].startswith("@") else added[name]
+            replaced.append(f"{name} {ours} (it has {version})")
+        elif pins.get(name, version) not in (version, version.partition("+")[0]):
+            differing.append(f"{name} {version} (pinned: {pins[name]})")
+    text = f"Python {machine.python} of --python, with {plural(len(added), 'package')} added."
+    text += f" Its own, in place of the pins: {', '.join(differing)}." if differing else ""
+    return text + (f" Added in place of its own: {', '.join(replaced)}." if replaced else "")

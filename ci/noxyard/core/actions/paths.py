@@ -1,0 +1,325 @@
+"""Where a step's references lead, the digests of what is there, and earlier steps' results."""
+
+from __future__ import annotations
+
+import bisect
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from noxyard.core.cancel import CancelToken
+from noxyard.core.files import read_text, walk
+from noxyard.core.network.git import NEVER_INPUTS, checkout_files, checkout_history
+from noxyard.core.plan import Plan
+from noxyard.core.references import (
+    Content,
+    ExitCode,
+    Joined,
+    Match,
+    Ref,
+    Root,
+    Secret,
+    Unkeyed,
+    as_ref,
+    substitute,
+)
+from noxyard.core.secrets import asked_variable
+from noxyard.core.steps import Step
+from noxyard.core.store import ownership
+from noxyard.core.store.hashing import Hasher, Snapshot, digest_of
+from noxyard.core.store.local import CacheEntry, Key, StateLog, Store
+from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from noxyard.core.runners.images import LocalImage
+
+
+# Turns a step's references into paths on this machine.
+
+
+@dataclass(frozen=True)
+class StepPaths:
+    """Where one step's references lead."""
+
+    plan: Plan
+    step: Step
+    out: Path
+    outputs: Mapping[str, Path]
+    image: LocalImage | None = None
+    log: Path | None = None
+    preview: bool = False
+    """Whether a path that cannot be known yet is a placeholder, and no error."""
+
+    @property
+    def tmp(self) -> Path:
+        return self.out.with_suffix(".tmp")
+
+    @property
+    def uv_cache(self) -> Ref:
+        """The cache of the step's uv. Containers have one of their own."""
+        return self.plan.cache("uv-containers" if self.step.image else "uv")
+
+    def root(self, root: Root) -> Path:
+        from noxyard.core.environments.venvs import uv_for_container, uv_on_host
+
+        if root.kind == "step":
+            return self.outputs[root.name]
+        if root.kind == "listing":
+            return self.tmp / f"{root.name}-files.json"
+        if root.kind == "uv":
+            if self.step.image is None:
+                return uv_on_host()
+            machine = self.image.machine if self.image else self.plan.facts.machine
+            return uv_for_container(self.plan.facts, machine, self.plan.inputs.cache_dir)
+        own = {"out": self.out, "tmp": self.tmp, "log": self.log}
+        return own.get(root.kind) or root.path or Path(f"<{root.name} checkout>")
+
+    def parts(self, ref: Ref) -> tuple[str, ...]:
+        parts: tuple[str, ...] = ()
+        for part in ref.parts:
+            here = self.root(ref.root).joinpath(*parts)
+            parts += self._one(here, part.pattern) if isinstance(part, Match) else (part,)
+        return parts
+
+    def path(self, ref: Ref) -> Path:
+        return self.root(ref.root).joinpath(*self.parts(ref))
+
+    def text(self, value: Any, place: Callable[[Ref], str]) -> str:
+        if isinstance(value, Unkeyed):
+            return self.text(value.value, place)
+        if isinstance(value, Joined):
+            return "".join(self.text(part, place) for part in value.parts)
+        if isinstance(value, Content):
+            file = self.path(value.file)
+            return (
+                f"<text of {file.name}>"
+                if self.preview and not file.is_file()
+                else read_text(file).strip()
+            )
+        if isinstance(value, Path | Ref):
+            return place(as_ref(value))
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise NoxyardError(
+                f"Step {self.step.name} has {value!r} as an argument.",
+                "Use text, a number, a path or a reference; a secret goes in env.",
+            )
+        return str(value)
+
+    def values(self, args: Sequence[Any], exit_code: int = 0) -> Any:
+        """A function's arguments, with paths and text in place of references."""
+
+        def resolve(each: Any) -> Any:
+            if isinstance(each, Ref):
+                return self.path(each)
+            if isinstance(each, Unkeyed):
+                return substitute(each.value, resolve)
+            if isinstance(each, Secret):
+                return asked_variable(each.variable) or None
+            if isinstance(each, ExitCode):
+                return exit_code
+            return self.text(each, lambda ref: str(self.path(ref)))
+
+        return substitute(tuple(args), resolve)
+
+    def _one(self, folder: Path, pattern: str) -> tuple[str, ...]:
+        found = sorted(folder.glob(pattern))
+        if len(found) == 1:
+            return found[0].relative_to(folder).parts
+        if self.preview:
+            return (f"<{pattern}>",)
+        if found:
+            names = ", ".join(str(each.relative_to(folder)) for each in found[:5])
+            raise NoxyardError(
+                f"{len(found)} files in {folder} fit {pattern}: {names}.", "One must."
+            )
+        there = ", ".join(sorted(each.name for each in folder.glob("*"))[:8]) or "nothing"
+        raise NoxyardError(f"No file in {folder} fits {pattern}.", f"It holds {there}.")
+
+
+# Digests of the files that steps read.
+
+T = TypeVar("T")
+
+
+class InputFiles:
+    """Each input is looked at once, until `forget` says that time has passed."""
+
+    def __init__(self, plan: Plan, cancel: CancelToken, *, read_only: bool = False) -> None:
+        self._plan = plan
+        self._seen: dict[Any, Any] = {}
+        self.hasher = Hasher(
+            plan.inputs.cache_dir / "hashes",
+            read_only=read_only,
+            check=cancel.check,
+            left_out={*self.own_folders, *NEVER_INPUTS},
+        )
+
+    def forget(self) -> None:
+        self._seen = {}
+
+    @property
+    def own_folders(self) -> tuple[str, ...]:
+        """What noxyard itself keeps, which is never an input."""
+        inputs = self._plan.inputs
+        projects = [inputs.root, *(each.path for each in self._plan.checkouts if each.path)]
+        return self._once(
+            "own", lambda: ownership.own_paths(inputs.workdir, inputs.cache_dir, projects)
+        )
+
+    def snapshot(self, paths: StepPaths, ref: Ref) -> Snapshot:
+        root = ref.root
+        if root.kind == "history":
+            digest = self._once(root, lambda: digest_of(checkout_history(paths.root(root))))
+            return Snapshot(digest, digest)
+        if root.kind in ("checkout", "listing") and not ref.parts:
+            tree = root.path or Path("<none>")
+            scan = (tree, root.excluded)
+            return self._once(scan, lambda: self.hasher.snapshot(tree, self.in_checkout(root).copy))
+        return self.of_path(paths.path(ref))
+
+    def of_path(self, path: Path) -> Snapshot:
+        def names() -> list[str]:
+            return sorted(walk(path, {*self.own_folders, *NEVER_INPUTS}))
+
+        return self._once(path, lambda: self.hasher.snapshot(path, names))
+
+    def in_checkout(self, root: Root) -> list[str]:
+        """The names of a checkout's inputs, in order."""
+
+        def listed() -> list[str]:
+            if root.path is None:
+                return []
+            folders = (str(root.path / each) for each in root.excluded)
+            names = checkout_files(root.path, (*self.own_folders, *folders))
+            return [name for name in names if not _excluded(root, name)] if root.excluded else names
+
+        return self._once(("names", root.path, root.excluded), listed)
+
+    def unseen_by_git(self, ref: Ref) -> bool:
+        """Whether a reference names a path of a checkout that git ignores, but that exists."""
+        root, name = ref.root, "/".join(map(str, ref.parts))
+        if root.kind != "checkout" or root.writable or not root.path or not name:
+            return False
+        names = self.in_checkout(root)
+        below = names[bisect.bisect_left(names, f"{name}/") :][:1]
+        listed = name in names[bisect.bisect_left(names, name) :][:1]
+        listed = listed or any(each.startswith(f"{name}/") for each in below)
+        return not listed and not _excluded(root, name) and (root.path / name).exists()
+
+    def output(self, step: Step, folder: Path) -> str:
+        """The digest of a step's output. A link that a container made points into the container."""
+        follow = step.image is None
+        return self.hasher.snapshot(folder, lambda: sorted(walk(folder)), follow=follow).digest
+
+    def _once(self, what: object, look: Callable[[], T]) -> T:
+        seen = self._seen
+        if what not in seen:
+            seen[what] = look()
+        return cast("T", seen[what])
+
+
+def _excluded(root: Root, name: str) -> bool:
+    return any(
+        fnmatch.fnmatchcase(name, each) or fnmatch.fnmatchcase(name, f"{each}/*")
+        for each in root.excluded
+    )
+
+
+# What each step gives the later ones, and where that is kept.
+
+BY_HAND = "by-hand"
+"""The output folder in a dry run's commands."""
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    identity: str
+    entry: CacheEntry | None = None
+    image: LocalImage | None = None
+    current: bool = True
+    """False for what a failed step left, and for a stale output that `--only` took."""
+
+    @property
+    def is_here(self) -> bool:
+        """False while its output is only in the shared cache."""
+        return self.entry is None or self.entry.fetched
+
+
+@dataclass(frozen=True)
+class Decision:
+    run: bool
+    reason: str
+    key: Key | None = None
+    result: Result | None = None
+    """The earlier result that stands in for running the step."""
+    fetch: bool = False
+    """Whether a preview expects its output to be fetched from the shared cache."""
+    despite_key: bool = False
+    """Whether it runs for a reason that its key does not show, and so may do something new."""
+
+
+class Results(dict[str, Result]):
+    """The results of a plan's steps so far, by name."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._users: dict[Path, list[Step]] = {}
+        self._writers: dict[Path, list[Step]] = {}
+        for step in plan.ordered():
+            for root in {ref.root for ref in step.refs}:
+                if root.kind in ("folder", "checkout") and root.writable and root.path:
+                    self._writers.setdefault(root.path, []).append(step)
+            for state in step.states:
+                self._users.setdefault(state, []).append(step)
+
+    def before_in_state(self, step: Step) -> list[Step]:
+        """The steps that work in this one's kept folders before it."""
+        earlier = (takewhile(lambda e: e.name != step.name, self._users[s]) for s in step.states)
+        return list({each.name: each for steps in earlier for each in steps}.values())
+
+    def made_from(self, step: Step) -> list[Step]:
+        """The step, and every step whose work may have reached it, however indirectly."""
+        found, waiting = {step.name: step}, [step]
+        while waiting:
+            each = waiting.pop()
+            paths = [ref.root.path for ref in each.refs if ref.root.path]
+            folders = [at for at in self._writers if any(it.is_relative_to(at) for it in paths)]
+            beside = [other for folder in folders for other in self._writers[folder]]
+            for source in (
+                *(self.plan[name] for name in each.uses),
+                *self.before_in_state(each),
+                *(other for other in beside if other.name in self),
+            ):
+                if source.name not in found:
+                    found[source.name] = source
+                    waiting.append(source)
+        return list(found.values())
+
+    def lineage(self, step: Step) -> str:
+        """What stands for a step's work in its kept folders, in later steps' keys."""
+        result = self.get(step.name)
+        if result and result.current and result.entry:
+            return result.entry.lineage
+        # It failed or was left out, so only the folders can say what they hold.
+        logged = [StateLog(state).lineage(step.name) for state in step.states]
+        return (all(logged) and logged[0]) or f"unknown at {self.plan.facts.now}"
+
+    def store(self, step: Step) -> Store:
+        inputs = self.plan.inputs
+        return Store(inputs.cache_dir if step.shared else inputs.workdir)
+
+    def folder(self, step: Step, attempt: str = BY_HAND) -> Path:
+        return self.store(step).slot(step.slot) / attempt
+
+    def of_entry(self, step: Step, entry: CacheEntry, *, current: bool = True) -> Result:
+        return Result(self.folder(step, entry.attempt), entry.identity, entry, current=current)
+
+    def paths(self, step: Step, out: Path | None = None) -> StepPaths:
+        """Every step that it uses must have its result."""
+        outputs = {name: self[name].folder for name in step.uses}
+        image = self[step.image].image if step.image else None
+        return StepPaths(self.plan, step, out or self.folder(step), outputs, image)

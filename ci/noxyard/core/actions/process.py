@@ -1,0 +1,438 @@
+"""Turns a step's command into a process: for the host, a container or Windows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from noxyard.core.actions.paths import StepPaths
+from noxyard.core.environments import indexes as index_settings
+from noxyard.core.environments.indexes import Indexes, current_pip_settings
+from noxyard.core.files import GIB, file_name, shipped_data, walk
+from noxyard.core.gpus import VISIBLE
+from noxyard.core.network import git
+from noxyard.core.network.access import OFFLINE_VARIABLES, refuse_exposure
+from noxyard.core.network.git import NEVER_INPUTS, checkout_files
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref
+from noxyard.core.runners.images import DEFAULT_PATH
+from noxyard.core.runners.protocol import Mount, ProcessSpec
+from noxyard.core.secrets import asked_variable, is_secret
+from noxyard.core.settings import Docker, absolute
+from noxyard.core.store.backends import cache_credentials
+from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from noxyard.core.environments.indexes import Indexes
+
+
+_FOREIGN_PYTHON = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "CONDA_PREFIX")
+_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+_SHM_GIB = 8  # torch passes tensors through /dev/shm. Only what is used takes memory.
+_SELINUX = Path("/sys/fs/selinux/enforce")
+
+
+def process_spec(
+    paths: StepPaths, argv: Sequence[Arg], *, activate: bool = True, indexes: Indexes | None = None
+) -> ProcessSpec:
+    """How to run `argv` as the step: in its Python environment, and with these `indexes` for uv.
+
+    With no `argv`, it has the step's PATH and declared variables, and costs no look at pip.
+    """
+    process = _Process(paths, argv)
+    if process.mounts:
+        process.enter_container(process.mounts)
+    if paths.step.python and activate:
+        process.activate()
+    if argv and (UV in argv or UV in paths.step.refs):
+        process.use_uv(indexes)
+    return process.finish()
+
+
+def check_listable(folder: str, separator: str) -> None:
+    if separator in folder:
+        raise NoxyardError(
+            f"{folder} has a {separator!r} in its name, so it cannot go on PATH or PYTHONPATH.",
+            "Rename that folder, or choose another with --cache-dir or --workdir.",
+        )
+
+
+def container_user(plan: Plan) -> str | None:
+    """The user whose files belong to the caller: under a rootless daemon, that is root."""
+    if plan.facts.uid is None:
+        return None
+    rootless = plan.facts.docker is not None and plan.facts.docker.rootless
+    return "0:0" if rootless else f"{plan.facts.uid}:{getattr(os, 'getgid', int)()}"
+
+
+class _Process:
+    """Collects a process's words, variables and mounts."""
+
+    def __init__(self, paths: StepPaths, argv: Sequence[Arg]) -> None:
+        self.paths, self.plan, self.step, self.argv = paths, paths.plan, paths.step, argv
+        self.mounts = Mounts(paths) if self.step.image else None
+        system = self.step.needs.system or self.plan.facts.system
+        self.windows = system == "windows" and not self.mounts
+        self.words = [self.text(each) for each in argv]
+        self.env = {_TELEMETRY: os.environ.get(_TELEMETRY, "1")}
+        self.hidden: dict[str, str] = {}
+        self.unset = [*git.hook_variables(), *(_FOREIGN_PYTHON if self.step.python else ())]
+        self.unset += cache_credentials(self.plan.inputs.config)
+        self.path: list[str] = []
+        self.python_path = [self.text(each) for each in self.step.python_path]
+
+    def place(self, ref: Ref) -> str:
+        if self.mounts:
+            return self.mounts.place(ref)
+        return str(PureWindowsPath(self.paths.path(ref)) if self.windows else self.paths.path(ref))
+
+    def text(self, value: Arg) -> str:
+        return self.paths.text(value, self.place)
+
+    def enter_container(self, mounts: Mounts) -> None:
+        step = self.step
+        for ref in (TMP, OUT, *step.refs):
+            if ref.root.kind != "log":
+                self.place(Ref(ref.root) if ref.root.kind == "step" and not step.mounts else ref)
+        if not step.needs.image_user:
+            self.env |= {"HOME": self.place(TMP), "USER": "noxyard"}
+        if step.needs.online and self.argv:
+            self.hidden |= container_variables(self.plan, mounts)
+        if step.python:
+            self._share_pythons(mounts, writable=UV in self.argv or UV in step.refs)
+
+    def activate(self) -> None:
+        venv, *layers = (Ref(Root("step", name)) for name in self.step.python)
+        programs = venv / ("Scripts" if self.windows else "bin")
+        self.path = [
+            self.place(each) for each in (*(top / "bin" for top in layers[::-1]), programs)
+        ]
+        self.python_path += map(self.place, reversed(layers))
+        self.env |= {"VIRTUAL_ENV": self.place(venv)}
+        self.env |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+        self.env |= {"PYTHONUTF8": "1"} if self.windows else {}
+        if self.words[:1] == ["python"]:
+            self.words[0] = self.place(programs / ("python.exe" if self.windows else "python"))
+        if (machine := self.plan.inputs.python) and not self.mounts:
+            from noxyard.core.environments import venvs
+
+            # Its own programs start its own Python, which must see our packages first too.
+            self.path += filter(None, [machine.programs])
+            self.python_path += map(str, venvs.sites(self.paths.path(venv)))
+            if libraries := list(map(str, venvs.gpu_libraries(machine))):
+                libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+                self.env["LD_LIBRARY_PATH"] = ":".join(libraries)
+
+    def use_uv(self, indexes: Indexes | None) -> None:
+        from noxyard.core.environments.indexes import Indexes, dropped_variables
+        from noxyard.core.environments.venvs import companion_files, requirement_variables
+
+        def on_host(value: Arg) -> str:
+            return self.paths.text(value, lambda ref: str(self.paths.path(ref)))
+
+        flags = ("-r", "--requirement", "-c", "--constraint")
+        named = [file for flag, file in pairwise(self.argv) if flag in flags]
+        files = [Path(on_host(self.step.cwd or TMP), on_host(file)) for file in named]
+        indexes = indexes or Indexes.for_plan(self.plan).and_those_of(files)
+        if not self.plan.inputs.offline:
+            indexes.refuse_exposed_logins()
+        self.hidden |= uv_variables(indexes, self.mounts)
+        self.unset += dropped_variables()
+        self.env |= uv_settings_file(indexes, self.mounts)
+        self.env["UV_CACHE_DIR"] = self.place(self.paths.uv_cache)
+        if self.mounts:
+            self._share_pythons(self.mounts, writable=True)
+            self.hidden |= requirement_variables(files)
+            for file, value in zip(files, named, strict=True):
+                self.mounts.beside(file, self.text(value), companion_files(file))
+
+    def finish(self) -> ProcessSpec:
+        step, env, hidden, image = self.step, self.env, self.hidden, self.paths.image
+        for folder in (*self.path, *self.python_path):
+            check_listable(folder, ":" if self.mounts else os.pathsep)
+        if self.python_path:
+            env["PYTHONPATH"] = (";" if self.windows else ":").join(self.python_path)
+        for name in step.exports:
+            env |= _exports(self.paths.outputs[name] / "exports")
+        for name in step.pass_env:
+            if (passed := asked_variable(name)) is not None:
+                env.pop(name, None)
+                (hidden if is_secret(name, passed) else env)[name] = passed
+        for name, value in step.env.items():
+            if not isinstance(value, Secret):
+                env[name] = self.text(value)
+            elif asked_variable(value.variable) or not value.optional:
+                hidden[name] = asked_variable(value.variable) or ""
+        env |= OFFLINE_VARIABLES if self.plan.inputs.offline else {}
+        hidden = {name: value for name, value in hidden.items() if name not in env}
+        words, cwd, path = tuple(self.words), self.text(step.cwd or TMP), tuple(self.path)
+        gpus = self.plan.facts.chosen_gpus if step.needs.gpu else ()
+        if self.mounts is None:
+            # By UUID, since CUDA numbers GPUs of different models unlike nvidia-smi.
+            hidden |= {VISIBLE: ",".join(gpus)} if gpus and VISIBLE not in env else {}
+            unset = tuple(self.unset)
+            return ProcessSpec(
+                words, cwd, env, hidden, unset, path, needs=step.needs, windows=self.windows
+            )
+        plan, docker = self.plan, self.plan.settings(Docker)
+        for_models = step.python or step.needs.gpu
+        return ProcessSpec(
+            words,
+            cwd,
+            env,
+            hidden,
+            path=path,
+            image=(image.tag if self.paths.preview else image.id) if image else f"<{step.image}>",
+            image_path=image.path if image else DEFAULT_PATH,
+            mounts=tuple(self.mounts.mounts.values()),
+            user=None if step.needs.image_user else container_user(plan),
+            owner=container_user(plan) if step.needs.image_user and plan.facts.uid else None,
+            network="none" if plan.inputs.offline else step.needs.network or docker.network,
+            memory=int(docker.memory_gib * GIB) if docker.memory_gib else None,
+            needs=step.needs,
+            windows=plan.facts.system == "windows",
+            gpus=gpus,
+            shm_gib=docker.shm_gib or step.needs.shm_gib or (_SHM_GIB if for_models else 0),
+            unlabelled=plan.facts.system == "linux" and _SELINUX.exists(),
+        )
+
+    def _share_pythons(self, mounts: Mounts, *, writable: bool) -> None:
+        """A Python that uv downloads must outlive the container."""
+        self.env["UV_PYTHON_INSTALL_DIR"] = "/noxyard/pythons"
+        folder = self.paths.path(self.plan.cache("pythons"))
+        mounts.add(folder, "/noxyard/pythons", writable=writable)
+
+
+def _exports(file: Path) -> dict[str, str]:
+    entries = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+# What a step's container sees of the host, and where.
+
+# A link to one of these means the container's own.
+_SYSTEM = re.compile(r"/((bin|dev|etc|lib\w*|proc|sbin|sys|usr)(/.*)?|noxyard|run|tmp|var)?")
+
+
+class Mounts:
+    """Gives each reference a path in the container that is the same on every machine."""
+
+    def __init__(self, paths: StepPaths) -> None:
+        self.paths = paths
+        self.mounts: dict[str, Mount] = {}
+        # A part of a checkout that is mounted writable leaves the rest read-only.
+        others = dataclasses.replace(paths.step, mounts={}).refs
+        self._writable = {_identity(ref.root) for ref in others if ref.root.writable}
+        self._writable |= {_identity(OUT.root), _identity(TMP.root)}
+        self._places: list[tuple[object, tuple[str, ...], str]] = []
+        for target, value in paths.step.mounts.items():
+            self._add(as_ref(value), target)
+
+    def place(self, ref: Ref) -> str:
+        parts = self.paths.parts(ref)
+        fitting = [
+            (len(prefix), target)
+            for root, prefix, target in self._places
+            if root == _identity(ref.root) and parts[: len(prefix)] == prefix
+        ]
+        if not fitting:
+            self._add(Ref(ref.root), self._default_target(ref.root))
+            return self.place(ref)
+        length, target = max(fitting, key=lambda each: each[0])
+        return str(PurePosixPath(target, *parts[length:]))
+
+    def add(self, source: Path, target: str, *, writable: bool = False) -> None:
+        check_spelling(source, "the Docker engine")
+        self.mounts.setdefault(target, Mount(source, target, writable))
+
+    def in_place(self, path: Path) -> str:
+        """Mount a file or folder at the path that it has here, which a setting or a file names."""
+        target = posixpath.normpath(re.sub(r"^(\w):", r"/\1", path.as_posix()))
+        self.add(path, target)
+        return target
+
+    def beside(self, file: Path, target: str, others: Iterable[Path]) -> None:
+        """Mount what a file names, so that the same names lead there from its `target`."""
+        for other in others:
+            if other.is_relative_to(file.parent):
+                name = other.relative_to(file.parent).as_posix()
+                self._follow(file.parent, posixpath.dirname(target), name)
+            else:
+                self.in_place(other)
+
+    def _default_target(self, root: Root) -> str:
+        if root.kind in ("out", "step"):
+            return f"/noxyard/steps/{self.paths.plan[root.name or self.paths.step.name].slot}"
+        if root.kind in ("input", "folder"):
+            name = self.paths.root(root).name.replace(":", "_")  # PYTHONPATH would part it there.
+            return f"/noxyard/in/{len(self._places)}/{name}"
+        return f"/noxyard/{root.kind}/{file_name(root.name)}".rstrip("/")
+
+    def _add(self, ref: Ref, target: str) -> None:
+        source, kind = self.paths.path(ref), ref.root.kind
+        self._places.append((_identity(ref.root), self.paths.parts(ref), target))
+        writable = ref.root.writable or _identity(ref.root) in self._writable
+        self.add(source, target, writable=writable)
+        if kind in ("checkout", "input") and source.is_dir():
+            # Such as a model in the hub's cache, which is a folder of links to files beside it.
+            for name in _links(source, kind, self.paths.plan.facts.now):
+                self._follow_link(source / name, posixpath.join(target, name))
+        if kind in ("checkout", "input", "folder") and source.is_dir():
+            self._add_history(source, target)
+
+    def _follow(self, folder: Path, place: str, pointer: str) -> tuple[Path, str]:
+        """Make `pointer` lead from `place` to what it leads to from `folder`. Gives both ends."""
+        source = Path(os.path.realpath(folder / pointer))
+        target = posixpath.normpath(posixpath.join(place, pointer))
+        inner = PurePosixPath(target)
+        overlaps = any(
+            inner.is_relative_to(m) or inner in PurePosixPath(m).parents for m in self.mounts
+        )
+        if source.exists() and not overlaps and not _SYSTEM.fullmatch(target):
+            self.add(source, target)
+        return source, target
+
+    def _follow_link(self, link: Path, place: str) -> tuple[Path, str]:
+        return self._follow(link.parent, posixpath.dirname(place), link.readlink().as_posix())
+
+    def _add_history(self, tree: Path, place: str) -> None:
+        """A worktree, a submodule and a clone with `--shared` keep history outside their folder."""
+        git, at = tree / ".git", posixpath.join(place, ".git")
+        if git.is_symlink():
+            git, at = self._follow_link(git, at)
+        for pointer in _matches_in(git, r"^gitdir: *(.+)"):
+            # The shared part first, since a worktree's own part lies inside it.
+            for common in _matches_in(tree / pointer / "commondir", "(.+)"):
+                self._follow(tree, place, posixpath.join(pointer, common))
+            git, at = self._follow(tree, place, pointer)
+        if not git.is_dir():
+            return
+        for common in _matches_in(git / "commondir", "(.+)"):
+            git, at = self._follow(git, at, common)
+        for link in filter(Path.is_symlink, git.iterdir()):
+            self._follow_link(link, posixpath.join(at, link.name))
+        for pointer in _matches_in(git / "objects/info/alternates", r"^([^#].*)"):
+            self._follow(git / "objects", posixpath.join(at, "objects"), pointer)
+        for pointer in _matches_in(git / "config", r'^\s*worktree *= *"?([^"\n]+)'):
+            self._follow(git, at, pointer)
+        for name in _matches_in(tree / ".gitmodules", r'^\s*path *= *"?([^"\n]+)'):
+            if (tree / name).resolve().parent.is_relative_to(tree.resolve()):
+                self._add_history(tree / name, posixpath.join(place, name))
+
+
+def check_spelling(path: Path, reader: str) -> None:
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise NoxyardError(
+            f"The path {str(path)!a} is not UTF-8, which {reader} cannot take.", "Rename it."
+        ) from None
+
+
+def _identity(root: Root) -> object:
+    return root.kind, root.name, root.path
+
+
+@functools.lru_cache(maxsize=16)
+def _links(folder: Path, kind: str, _call: object) -> list[str]:
+    """Looked for once in each nox call."""
+    names = checkout_files(folder, ()) if kind == "checkout" else walk(folder, NEVER_INPUTS)
+    return [name for name in names if os.path.islink(f"{folder}/{name}")]  # noqa: PTH114 (quicker)
+
+
+def _matches_in(file: Path, pattern: str) -> list[str]:
+    text = os.fsdecode(file.read_bytes()) if os.access(file, os.R_OK) and file.is_file() else ""
+    return [each.strip() for each in re.findall(pattern, text, re.M)]
+
+
+# What uv and a container need to reach the network as the user does.
+
+_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
+# Those that name a folder of the host would mean nothing inside.
+_PASSED = re.compile(r"(HTTPS?|ALL|NO)_PROXY|HF_(TOKEN|ENDPOINT|HUB_(?!CACHE)\w+)", re.IGNORECASE)
+_PIP_AS_IT_IS = ("trusted-host", "proxy", "timeout", "default-timeout", "retries")
+
+
+def ca_bundle() -> Path | None:
+    """The user's own certificates, under whichever tool's name they are set."""
+    variables = (os.environ.get(name, "") for name in _BUNDLES)
+    return _first_file(*variables, current_pip_settings().get("cert", ""))
+
+
+def container_variables(plan: Plan, mounts: Mounts) -> dict[str, str]:
+    """For a step that downloads: the user's proxies, certificates, logins and pip's settings."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if _PASSED.fullmatch(name) or index_settings.ANYWHERE.fullmatch(name)
+    }
+    if bundle := ca_bundle():
+        mounts.add(bundle.resolve(), "/noxyard/ca.pem")
+        variables |= dict.fromkeys(_BUNDLES, "/noxyard/ca.pem")
+    if logins := _first_file(os.environ.get("NETRC", ""), "~/.netrc", "~/_netrc"):
+        mounts.add(logins.resolve(), "/noxyard/netrc")
+        variables["NETRC"] = "/noxyard/netrc"
+    indexes, pip = Indexes.for_plan(plan), current_pip_settings()
+    if not plan.inputs.offline:
+        indexes.refuse_exposed_logins()
+        if variables.get("HF_TOKEN") and not variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+            refuse_exposure(variables.get("HF_ENDPOINT", ""), "HF_TOKEN")
+    seen = _sources(indexes, mounts)
+    for_pip = {
+        **{name: pip.get(name) for name in _PIP_AS_IT_IS},
+        "index-url": re.sub(r"^[\w.-]+=", "", seen.get("UV_DEFAULT_INDEX", "")),
+        "extra-index-url": seen.get("UV_EXTRA_INDEX_URL"),
+        "find-links": seen.get("UV_FIND_LINKS", "").replace(",", " "),
+        "no-index": "1" if indexes.no_index else "",
+    }
+    return variables | {
+        f"PIP_{name.upper().replace('-', '_')}": value for name, value in for_pip.items() if value
+    }
+
+
+def uv_variables(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
+    pip = current_pip_settings()
+    variables = {**index_settings.transport(), **_sources(indexes, mounts)}
+    files = {
+        "SSL_CERT_FILE": _first_file(pip.get("cert", "")) or ca_bundle(),
+        "SSL_CLIENT_CERT": _first_file(
+            os.environ.get("SSL_CLIENT_CERT", ""), pip.get("client-cert", "")
+        ),
+    }
+    for name, file in files.items():
+        if file:
+            variables[name] = f"/noxyard/{name.lower()}.pem" if mounts else str(file)
+        if file and mounts:
+            mounts.add(file.resolve(), variables[name])
+    return variables
+
+
+def uv_settings_file(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
+    """Keeps uv from reading whatever uv.toml or pyproject.toml lies above its folder."""
+    if not indexes.no_index:
+        return {"UV_NO_CONFIG": "1"}
+    file = shipped_data("uv-no-index.toml")
+    if mounts:
+        mounts.add(file, "/noxyard/uv.toml")
+    return {"UV_CONFIG_FILE": "/noxyard/uv.toml" if mounts else str(file)}
+
+
+def _sources(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
+    if mounts is None:
+        return indexes.variables()
+    for folder in indexes.folders():
+        mounts.in_place(folder)
+    return indexes.variables(lambda folder: f"file://{quote(mounts.in_place(folder))}")
+
+
+def _first_file(*names: str) -> Path | None:
+    files = (absolute(name, Path.cwd()) for name in names if name)
+    return next((file for file in files if os.access(file, os.R_OK) and file.is_file()), None)

@@ -1,0 +1,340 @@
+"""Decides whether a step has to run, and says why."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from noxyard.core.actions.base import action_of
+from noxyard.core.actions.execution import RunOptions, Selection
+from noxyard.core.actions.paths import Decision, InputFiles, Result, Results
+from noxyard.core.cancel import CancelToken
+from noxyard.core.engine.keys import key_of
+from noxyard.core.files import MIB, size_text, write_atomically
+from noxyard.core.network.access import file_url_path
+from noxyard.core.plan import Plan
+from noxyard.core.records import RESULTS_FOLDER
+from noxyard.core.references import Ref, stand_ins
+from noxyard.core.settings import CacheSettings, Location, absolute
+from noxyard.core.steps import Step
+from noxyard.core.store import code
+from noxyard.core.store.hashing import MISSING
+from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, Store, pictures_of
+from noxyard.core.store.ownership import Lease
+from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from noxyard.core.store.shared import SharedCache
+
+
+# Finds a step's earlier result: in the local store, or else in the shared cache.
+
+"""A generated CI job names here the folder that its system carries from run to run."""
+
+
+def open_shared_cache(
+    plan: Plan, options: RunOptions, warn: Callable[[str], None]
+) -> SharedCache | None:
+    if not plan.use_shared_cache:
+        return None
+    inputs = plan.inputs
+    cfg = inputs.config.apply(CacheSettings())
+    if not (cfg.remote or inputs.replay) and (folder := os.environ.get(RESULTS_FOLDER)):
+        remote = Location(absolute(folder, inputs.invoked_from))
+        cfg = CacheSettings(remote=remote, push=True, remote_max_gib=cfg.remote_max_gib or 2)
+    if inputs.replay:
+        cfg = dataclasses.replace(cfg, push=False)
+    if not cfg.remote:
+        if cfg.push:
+            warn("cache.push is on, but cache.remote is not set, so nothing is shared.")
+        return None
+    if inputs.offline and not (cfg.remote.path or file_url_path(cfg.remote)):
+        warn("--offline leaves cache.remote unused.")
+        return None
+    from noxyard.core.store.shared import SharedCache
+
+    return SharedCache(cfg, options.call.secrets, CancelToken(options.cancelled), warn)
+
+
+@dataclass
+class Outputs:
+    results: Results
+    inputs: InputFiles
+    shared: SharedCache | None
+    lease: Callable[[Step], Lease] | None = None
+    """None in a preview, which writes nothing."""
+
+    def may_share(self, step: Step) -> bool:
+        """Whether the step's key covers enough for its result to serve on another machine."""
+        if not (self.shared and step.remember and action_of(step).shareable):
+            return False
+        roots = {ref.root for ref in step.refs}
+        unhashed = any(r.kind == "folder" or (r.kind == "checkout" and r.writable) for r in roots)
+        return not (unhashed or step.exports) if step.share is None else step.share
+
+    def local(self, step: Step, key: str) -> CacheEntry | None:
+        entry = self.results.store(step).look_up(step.slot, key)
+        if entry and entry.archive:  # It came from the shared cache, and must still be trusted.
+            public_key = self.results.plan.settings(CacheSettings).public_key
+            allowed = self.results.plan.use_shared_cache and step.share is not False
+            return entry if allowed and public_key in ("", entry.signer) else None
+        return entry
+
+    def remote(self, step: Step, key: str) -> CacheEntry | None:
+        entry = (
+            self.shared.look_up(key, step.name) if self.shared and self.may_share(step) else None
+        )
+        return entry and dataclasses.replace(entry, attempt=os.urandom(6).hex())
+
+    def damage(self, step: Step, entry: CacheEntry) -> str:
+        """What is wrong with an entry's output, or an empty text."""
+        if not entry.fetched:
+            return ""
+        folder = self.results.folder(step, entry.attempt)
+        if self.lease:
+            self.lease(step).use(folder)
+        digest = self.inputs.output(step, folder)
+        if digest == MISSING:
+            return "its output is gone"
+        return "" if digest == entry.digest else "its output was changed"
+
+    def fetch(self, step: Step, entry: CacheEntry) -> CacheEntry | None:
+        """The entry with its output here. None, with a warning, when that cannot be had."""
+        assert self.lease
+        store, lease = self.results.store(step), self.lease(step)
+        folder = store.new_attempt(step.slot)
+        lease.make(folder, pictures_of(folder))
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        fetched = dataclasses.replace(entry, attempt=folder.name, fetched=True)
+        if self.shared and self.shared.fetch(entry, folder, step.name):
+            self.inputs.hasher.assume_digest(folder, entry.digest, follow=step.image is None)
+            lease.keep(folder)
+            store.put(step.slot, fetched)
+            return fetched
+        store.forget(step.slot, entry.key)
+        return None
+
+    def push(self, step: Step, entry: CacheEntry, *, if_missing: bool = False) -> None:
+        """Share a result that was made here. One that was fetched is not ours to sign."""
+        if not (self.shared and self.shared.pushing and self.may_share(step)) or entry.archive:
+            return
+        # The plan is asked each time, so an entry is held back whichever run or release made it.
+        sources = self.results.made_from(step)
+        results = {each.name: self.results.get(each.name) for each in sources}
+        results[step.name] = self.results.of_entry(step, entry)
+        if reasons := [why for each in sources for why in self._private(each, results[each.name])]:
+            for reason in reasons:
+                self.shared.hold_back(reason)
+            return
+        # Nothing says what a stale output, or a failed step's leavings, were made from.
+        if not all(result and result.current for result in results.values()):
+            return
+        if not (if_missing and self.shared.look_up(entry.key, step.name)):
+            folder = self.results.folder(step, entry.attempt)
+            small = dataclasses.replace(entry, rechecked=_rechecked(step, folder))
+            self.shared.push(small, folder, step.name, lambda: self.damage(step, entry))
+
+    def _private(self, step: Step, result: Result | None) -> Iterator[str]:
+        """Why the step's own output or inputs are not for everybody who reads the shared cache."""
+        if result and result.entry and result.entry.private:
+            yield result.entry.private
+        inputs = [ref.root.path for ref in step.refs if ref.root.kind == "input" and ref.root.path]
+        for private, reason in self.results.plan.private_inputs.items():
+            path = private.absolute()
+            if any(each.is_relative_to(path) or path.is_relative_to(each) for each in inputs):
+                yield reason
+
+
+def rechecked_names(step: Step) -> list[str]:
+    """The paths in its own output that a step's `recheck` takes. An empty one is all of it."""
+    refs = [each for each in stand_ins(step.recheck) if isinstance(each, Ref)]
+    return ["/".join(map(str, ref.parts)) for ref in refs if ref.root.kind == "out"]
+
+
+def _rechecked(step: Step, output: Path) -> dict[str, str]:
+    files = {name: output / name for name in rechecked_names(step)}
+    return {
+        name: base64.b64encode(file.read_bytes()).decode()
+        for name, file in files.items()
+        if file.is_file() and file.stat().st_size <= 4 * MIB
+    }
+
+
+SHARED = "it is in the shared cache"
+_FIRST_TIME = "it has not run before"
+
+
+def last_outputs(plan: Plan) -> LastOutputs:
+    name = "-".join(filter(None, (plan.session, plan.variant, plan.profile)))
+    return LastOutputs(Store(plan.inputs.workdir), name)
+
+
+@dataclass
+class Decider:
+    options: RunOptions
+    selection: Selection
+    outputs: Outputs
+    history: LastOutputs
+
+    def __post_init__(self) -> None:
+        self.results, self.inputs = self.outputs.results, self.outputs.inputs
+
+    @classmethod
+    def for_preview(cls, plan: Plan, options: RunOptions) -> Decider:
+        """A decider that writes nothing. What it would warn of becomes a note of the plan."""
+        inputs = InputFiles(plan, CancelToken(), read_only=True)
+        outputs = Outputs(Results(plan), inputs, open_shared_cache(plan, options, plan.note))
+        return cls(options, Selection(plan, options.only), outputs, last_outputs(plan))
+
+    def for_prediction(self) -> Decider:
+        """A decider like this one for `predict`, which leaves this one's results alone."""
+        outputs = Outputs(Results(self.results.plan), self.inputs, self.outputs.shared)
+        return dataclasses.replace(self, outputs=outputs)
+
+    def decide(self, step: Step) -> Decision:
+        """Every step that it uses must have its result, and those that it inspects their files."""
+        action, left_out = action_of(step), self.selection.leaves_out(step)
+        if action.cached:
+            key = key_of(step, self.results, self.inputs)
+        else:
+            found = action.look_up(self.results.paths(step), self.inputs)
+            assert found.key
+            key = found.key
+        if not left_out and (step.name, key.digest) not in self.options.call.passed:
+            if self.selection.named and action.cached:
+                return Decision(True, "--only names it", key, despite_key=True)
+            if self.options.force:
+                return Decision(True, "--force", key, despite_key=True)
+        if not action.cached:
+            return found
+        decision = self._look_up(step, key)
+        return self._as_left_out(step, decision) if left_out else decision
+
+    def behind_in_state(self, step: Step) -> list[Step]:
+        """The skipped steps whose work the step's kept folders lack, in order."""
+        return [
+            each
+            for each in self.results.before_in_state(step)
+            if (result := self.results.get(each.name))
+            and result.current
+            and not self.selection.leaves_out(each)
+            and not self._is_in_state(each, self.results.lineage(each))
+        ]
+
+    def predict(self) -> dict[str, Decision]:
+        """What a run would do, without doing any of it. `results` is then good for a preview."""
+        decisions: dict[str, Decision] = {}
+        running: set[str] = set()
+        for step in self.selection.steps:
+            earlier = (*step.uses, *(each.name for each in self.results.before_in_state(step)))
+            decision = self._predict(step, [name for name in earlier if name in running])
+            decisions[step.name], paths = decision, self.results.paths(step)
+            self.results[step.name] = decision.result or action_of(step).expect(paths, self.inputs)
+            if decision.run:
+                running.add(step.name)
+                self._predict_needs(step, decisions)
+        return decisions
+
+    def _predict(self, step: Step, first: list[str]) -> Decision:
+        left_out = self.selection.leaves_out(step)
+        if step.name not in self.selection.needed:
+            return Decision(False, "left out by --only")
+        if first and not left_out:
+            ran_before = self.history.last(step.name)
+            return Decision(True, f"{first[0]} runs first" if ran_before else _FIRST_TIME)
+        if away := [name for name in step.inspects if not self.results[name].is_here]:
+            return Decision(True, f"that depends on the output of {away[0]}, once it is fetched")
+        try:
+            return self.decide(step)
+        except NoxyardError as error:
+            if left_out:
+                return Decision(False, f"a run would stop here. {error}".rstrip("."))
+            return Decision(True, error.message.rstrip("."))
+
+    def _predict_needs(self, step: Step, decisions: dict[str, Decision]) -> None:
+        for earlier in self.behind_in_state(step):
+            if not (before := decisions[earlier.name]).run:
+                reason = f"{step.name} needs its work in the kept folder"
+                decisions[earlier.name] = dataclasses.replace(before, run=True, reason=reason)
+        for name in step.uses:
+            entry, before = self.results[name].entry, decisions[name]
+            if entry and not entry.fetched and not before.fetch:
+                reason = f"{before.reason}, and {size_text(entry.size)} would be fetched"
+                decisions[name] = dataclasses.replace(before, reason=reason, fetch=True)
+
+    def _look_up(self, step: Step, key: Key) -> Decision:
+        if not step.remember:
+            return Decision(True, "it is never skipped", key, despite_key=True)
+        refused: Decision | None = None
+        for find, reason in (
+            (self.outputs.local, "nothing changed"),
+            (self.outputs.remote, SHARED),
+        ):
+            # A pass from elsewhere must not hide that it has just failed here.
+            failed_here = reason == SHARED and self.history.failed_key(step.name) == key.digest
+            if failed_here or not (entry := find(step, key.digest)):
+                continue
+            decision = self._with_entry(step, key, entry, reason)
+            if not decision.run:
+                return decision
+            refused = refused or decision
+        return refused or Decision(True, self._why_unknown(step, key), key)
+
+    def _with_entry(self, step: Step, key: Key, entry: CacheEntry, reason: str) -> Decision:
+        if code.has_changed(self.results.plan.inputs.root, entry.code):
+            return Decision(True, "its code changed", key)
+        if damage := self.outputs.damage(step, entry):
+            return Decision(True, damage, key)
+        at_hand = entry.fetched or set(rechecked_names(step)) <= entry.rechecked.keys()
+        if not at_hand and self.outputs.lease:
+            if not (fetched := self.outputs.fetch(step, entry)):
+                return Decision(True, "its output could not be fetched", key)
+            entry, at_hand = fetched, True
+        if at_hand and (why := self._recheck(step, entry)):
+            return Decision(True, why, key, despite_key=True)
+        return Decision(False, reason, key, self.results.of_entry(step, entry))
+
+    def _recheck(self, step: Step, entry: CacheEntry) -> str:
+        if step.recheck is None:
+            return ""
+        with contextlib.ExitStack() as held:
+            out = self.results.folder(step, entry.attempt)
+            if not entry.fetched:
+                out = Path(held.enter_context(tempfile.TemporaryDirectory()))
+                for name, content in entry.rechecked.items():
+                    write_atomically(out / name, base64.b64decode(content))
+            arguments = self.results.paths(step, out).values(step.recheck.args)
+            return str(step.recheck.ask(*arguments) or "")
+
+    def _as_left_out(self, step: Step, decision: Decision) -> Decision:
+        """A step that `--only` leaves out gives its last output, even when it ought to run."""
+        entry, reason = decision.result and decision.result.entry, decision.reason
+        if entry and self._is_in_state(step, entry.lineage):
+            return decision
+        last = entry or self.history.last(step.name)
+        reason = "its kept folder has changed since" if entry else reason
+        if last is None or self.outputs.damage(step, last):
+            raise NoxyardError(
+                f"The step {step.name} has no last output to use: {reason}.",
+                "Run the session without --only first, or name that step too.",
+            )
+        result = self.results.of_entry(step, last, current=False)
+        return Decision(False, f"stale, left out by --only: {reason}", None, result)
+
+    def _is_in_state(self, step: Step, lineage: str) -> bool:
+        return all(StateLog(state).lineage(step.name) == lineage for state in step.states)
+
+    def _why_unknown(self, step: Step, key: Key) -> str:
+        last = self.history.last(step.name)
+        if last and last.key != key.digest:
+            return key.changes(last.parts)
+        if self.history.failed(step.name):
+            return "it did not pass last time"
+        return "its last result was not kept" if last else _FIRST_TIME

@@ -1,0 +1,174 @@
+"""A step's key: a digest of all that can change its result, with no absolute path in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.actions.base import action_of
+from noxyard.core.actions.paths import InputFiles, Results, StepPaths
+from noxyard.core.files import PACKAGE, shipped_folder
+from noxyard.core.references import (
+    PLAIN,
+    Ref,
+    Root,
+    Secret,
+    Unkeyed,
+    input_ref,
+    is_named,
+    members,
+    stand_ins,
+)
+from noxyard.core.secrets import asked_variable
+from noxyard.core.steps import Step
+from noxyard.core.store import code
+from noxyard.core.store.hashing import digest_of
+from noxyard.core.store.local import Key
+from noxyard.errors import NoxyardError
+
+
+def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
+    paths, action, plan = results.paths(step), action_of(step), results.plan
+    needs, facts = step.needs, plan.facts
+    env = {n: v for n, v in sorted(step.env.items()) if not isinstance(v, Secret | Unkeyed)}
+    passed = {name: asked_variable(name) for name in step.pass_env}
+    values: dict[str, Any] = {
+        "its arguments": [step.action, step.cwd, step.mounts, step.stdout, step.check, step.reads],
+        "its variables": [env, step.python_path, passed, step.python, step.exports],
+        **action.key_parts(paths),
+    }
+    if step.image:
+        values["its image"] = [results[step.image].identity, needs.image_user, needs.network]
+    else:
+        values["the system"] = [facts.system, facts.machine, _system_version()]
+        values |= dict(_programs(step, paths, inputs))
+    if needs.gpu or needs.gpu_memory_gib:
+        values["the GPU or its driver"] = [(gpu.name, gpu.driver) for gpu in facts.gpus]
+    if needs.devices:
+        values["the devices"] = [needs.devices, platform.release(), _device_models()]
+    for earlier in results.before_in_state(step):
+        values[f"what {earlier.name} did in its folder"] = results.lineage(earlier)
+    encoder = _Encoder(plan.inputs.root)
+    parts = {name: digest_of(encoder.checked(value)) for name, value in values.items()}
+    if action.calls():
+        parts["its code"] = digest_of([code.own_digest(), sys.version_info[:2], encoder.sources()])
+
+    signatures = {}
+    refs = [each for each in stand_ins(step.arguments, keyed_only=True) if isinstance(each, Ref)]
+    written = {ref.root.path for ref in refs if ref.root.writable}
+    hashed = [Ref(ref.root, ref.parts[: ref.scope], ref.scope) for ref in refs]
+    hashed += [ref.only() for ref in refs if not ref.scope and inputs.unseen_by_git(ref)]
+    for ref in dict.fromkeys(hashed):
+        root = ref.root
+        if root.kind == "step" and not ref.scope:
+            parts[f"the output of {root.name}"] = results[root.name].identity
+        elif root.kind in ("step", "input", "checkout", "listing", "history"):
+            snapshot = inputs.snapshot(paths, ref)
+            name = paths.path(ref).name if ref.scope or root.kind == "input" else "the checkout"
+            name = "git's history" if root.kind == "history" else name
+            while name in parts and (root.kind == "input" or parts[name] != snapshot.digest):
+                name = f"another {name}"
+            parts[name] = snapshot.digest
+            if root.kind != "step" and root.path not in written:
+                signatures[name] = snapshot.signature
+    return Key(parts, signatures, frozenset(encoder.modules))
+
+
+class _Encoder:
+    """Turns values into JSON data, so that two which a step can tell apart never come out alike."""
+
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._inputs: dict[Path, int] = {}
+        self.modules: set[str] = set()
+        """The team's modules that the functions and classes among the values come from."""
+
+    def checked(self, value: Any) -> Any:
+        try:
+            return self._encode(value)
+        except RecursionError:
+            raise _unknowable("a value that contains itself") from None
+
+    def sources(self) -> list[str]:
+        files = (getattr(sys.modules.get(name), "__file__", None) for name in sorted(self.modules))
+        return [code.source_digest(file) for file in files if file]
+
+    def _encode(self, value: Any) -> Any:
+        if type(value) in PLAIN:
+            return value
+        if isinstance(value, Unkeyed):
+            return ["unkeyed"]
+        if isinstance(value, Path):
+            value = input_ref(value)
+        if isinstance(value, Ref):
+            root = value.root
+            return [root.kind, root.name, self._place(root), self._encode(value.parts)]
+        name = self._name(value if is_named(value) else type(value))
+        if is_named(value) and ("<lambda>" in name or "<locals>" in name):
+            raise _unknowable(name)
+        try:
+            inside = members(value)
+        except Exception:
+            raise _unknowable(f"a {type(value).__name__}") from None
+        return [name, *map(self._encode, inside)]
+
+    def _name(self, value: Any) -> str:
+        module = getattr(value, "__module__", None) or value.__name__
+        if code.is_teams(module):
+            self.modules.add(module)
+        return f"{module}.{getattr(value, '__qualname__', '')}"
+
+    def _place(self, root: Root) -> Any:
+        """What tells two roots of one kind apart, and is the same in a moved project."""
+        if root.kind not in ("input", "folder") or root.path is None:
+            return root.configuration
+        ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"))
+        path, number = root.path, self._inputs.setdefault(root.path, len(self._inputs))
+        if path.is_relative_to(self._project) and not any(map(path.is_relative_to, ours)):
+            return path.relative_to(self._project).as_posix()
+        return [path.name, number] if root.kind == "input" else str(path)
+
+
+def _unknowable(what: str) -> NoxyardError:
+    return NoxyardError(
+        f"A step takes {what}, so noxyard cannot tell when it has changed.",
+        "Use a module-level function, and plain values or frozen dataclasses as arguments.",
+    )
+
+
+def _programs(step: Step, paths: StepPaths, inputs: InputFiles) -> Iterator[tuple[str, Any]]:
+    """Every program of each name on the step's PATH: the first may only hand over to the next."""
+    names = (*step.needs.tools, *action_of(step).programs())
+    search = os.environ.get("PATH", os.defpath)
+    if names and (step.exports or "PATH" in step.env):
+        from noxyard.core.actions.process import process_spec
+
+        search = process_spec(paths, ()).env.get("PATH", search)
+    folders = search.split(os.pathsep)
+    for name in names:
+        found = dict.fromkeys(shutil.which(name, path=each) for each in filter(None, folders))
+        readable = [Path(each) for each in found if each and os.access(each, os.R_OK)]
+        digests = dict.fromkeys(inputs.of_path(each.absolute()).digest for each in readable)
+        if digests:
+            yield f"the program {Path(name).name}", list(digests)
+
+
+def _system_version() -> str:
+    """What a program that is built here may come to depend on."""
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        return os.confstr("CS_GNU_LIBC_VERSION") or ""
+    return platform.release().partition(".")[0]
+
+
+def _device_models() -> list[str]:
+    files = [
+        *Path("/sys/class/drm").glob("card*/device/device"),
+        *Path("/sys/module").glob("amdgpu/version"),
+    ]
+    return sorted(file.read_text() for file in files)

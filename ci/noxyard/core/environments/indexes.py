@@ -1,0 +1,331 @@
+"""Where packages come from. uv is told that, and nothing else of the user's settings.
+
+A `uv.toml`, or a variable such as `UV_OVERRIDE`, would change what a pin means without changing
+any key. So uv reads no settings file, and keeps only the variables on reaching an index.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.environments.venvs import find_links, option_values
+from noxyard.core.files import parse_toml, read_own_json, read_text, shipped_folder, write_json
+from noxyard.core.network.access import file_url_path, login_of, refuse_exposure
+from noxyard.core.network.lockfile import entry_name, is_remote
+from noxyard.core.plan import Plan
+from noxyard.core.settings import Location, Packages, absolute
+from noxyard.errors import NoxyardError
+
+PYPI = "https://pypi.org/simple"
+ANYWHERE = re.compile(
+    r"UV_(INDEX_\w+_(USERNAME|PASSWORD)|HTTP_\w+|OFFLINE|INSECURE_HOST|CONCURRENT_\w+"
+    r"|PYTHON_(INSTALL_MIRROR|DOWNLOADS))"
+)
+"""The user's variables that uv keeps, in a container too."""
+_ON_HOST = re.compile(
+    r"UV_(NATIVE_TLS|SYSTEM_CERTS|KEYRING_PROVIDER|CREDENTIALS_DIR|PYTHON_INSTALL_DIR"
+    r"|LOCK_TIMEOUT|PUBLISH_\w+)"
+)
+_TRANSPORT_KEYS = {
+    "allow-insecure-host": "UV_INSECURE_HOST",
+    "keyring-provider": "UV_KEYRING_PROVIDER",
+    "native-tls": "UV_NATIVE_TLS",
+    "offline": "UV_OFFLINE",
+    "python-downloads": "UV_PYTHON_DOWNLOADS",
+    "python-install-mirror": "UV_PYTHON_INSTALL_MIRROR",
+    "system-certs": "UV_SYSTEM_CERTS",
+}
+
+
+@dataclass(frozen=True)
+class Indexes:
+    default: str = ""
+    extra: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    no_index: bool = False
+    first: tuple[str, ...] = ()
+    """uv's own indexes, which may have a name, as in `corp=https://...`."""
+
+    @classmethod
+    def for_plan(cls, plan: Plan, pip: Mapping[str, str] | None = None) -> Indexes:
+        return cls.of(plan.settings(Packages), plan.inputs.invoked_from, pip)
+
+    @classmethod
+    def of(
+        cls, packages: Packages, base: Path = Path(), pip: Mapping[str, str] | None = None
+    ) -> Indexes:
+        """`[packages]` wins over uv's variables, those over pip's settings, those over uv.toml."""
+        pip = current_pip_settings() if pip is None else pip
+        own, env = _uv_settings(), os.environ
+
+        def usable(locations: Iterable[str]) -> tuple[str, ...]:
+            # pip passes over a folder that is not there, and uv would stop.
+            places = (
+                each if "://" in each else str(absolute(each, base.absolute()))
+                for each in locations
+            )
+            return tuple(each for each in places if os.access(local(each) or os.curdir, os.R_OK))
+
+        named = packages.index_url or env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL")
+        tables = own.get("index", ())
+        default = next((_spelled(each) for each in tables if each.get("default")), "")
+        others = [_spelled(each) for each in tables if not {"default", "explicit"} & each.keys()]
+        extra = f"{pip.get('extra-index-url', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split()
+        links = [*env.get("UV_FIND_LINKS", "").split(","), *own.get("find-links", ())]
+        none = pip.get("no-index", "").lower() in ("y", "yes", "t", "true", "on", "1")
+        return cls(
+            named or pip.get("index-url") or default or own.get("index-url", ""),
+            packages.extra_index_urls or usable([*extra, *own.get("extra-index-url", ())]),
+            (packages.find_links or usable(pip.get("find-links", "").split()))
+            + usable(filter(None, links)),
+            not named and (none or bool(own.get("no-index"))),
+            (*env.get("UV_INDEX", "").split(), *others),
+        )
+
+    @classmethod
+    def fingerprint(cls, plan: Plan, files: Sequence[Path] = ()) -> list[Any]:
+        """For a key: no password and no folder's place, but the files that each folder holds."""
+        found = cls.for_plan(plan, remembered_pip_settings(plan.inputs.cache_dir)).and_those_of(
+            files
+        )
+        named = [
+            path.parent.name if (path := local(each)) else entry_name(each)
+            for each in (found.default, *found.first, *found.extra, *found.find_links)
+            if each not in found.find_links or not local(each)
+        ]
+        held = [listing(path) for each in found.find_links if (path := local(each))]
+        return [named, held, found.no_index, os.environ.get("UV_INDEX_STRATEGY")]
+
+    def and_those_of(self, files: Sequence[Path]) -> Indexes:
+        """uv lets a mirror beat a requirements file's own `-i`, and pip does the opposite."""
+        default, extra = self.default, self.extra
+        for own in option_values(files, "--index-url", "-i")[-1:]:
+            if own != default:
+                default, extra = own, (*filter(None, [default]), *extra)
+        extra += tuple(option_values(files, "--extra-index-url"))
+        links = (*self.find_links, *find_links(files))
+        return dataclasses.replace(self, default=default, extra=extra, find_links=links)
+
+    @property
+    def urls(self) -> list[str]:
+        every = (*self.first, self.default or PYPI, *self.extra)
+        return [] if self.no_index else [re.sub(r"^[\w.-]+=", "", each) for each in every]
+
+    def refuse_exposed_logins(self) -> None:
+        proxy = transport().get("HTTP_PROXY")
+        indexes = () if self.no_index else (*self.first, self.default, *self.extra)
+        for each in (*indexes, *self.find_links):
+            if found := re.fullmatch(r"(?:([\w.-]+)=)?(http://.*)", each, re.IGNORECASE):
+                name, url = re.sub(r"\W", "_", found[1] or "").upper(), found[2]
+                variables = (f"UV_INDEX_{name}_{part}" for part in ("PASSWORD", "USERNAME"))
+                login = next(filter(os.environ.get, variables), "") or login_of(url)
+                direct = not proxy or _bypasses_proxy(url)
+                refuse_exposure(url, login, None if direct else {"http": str(proxy)})
+
+    def folders(self) -> list[Path]:
+        indexes = [path for each in self.urls if (path := local(each))]
+        # A mirror on disk has its pages in one folder, and the wheels in another beside it.
+        beside = [each.parent / name for each in indexes for name in ("files", "packages")]
+        links = [path for each in self.find_links if (path := local(each))]
+        return [*indexes, *filter(Path.is_dir, beside), *links]
+
+    def variables(self, spell: Callable[[Path], str] = Path.as_uri) -> dict[str, str]:
+        """As variables, since a URL may hold a password and an argument list is public.
+
+        `spell` gives a folder's URL. A path could hold the space or comma that parts a list.
+        """
+
+        def joined(separator: str, locations: Sequence[str]) -> str:
+            spelled = (spell(path) if (path := local(each)) else each for each in locations)
+            return separator.join(dict.fromkeys(spelled))
+
+        variables = {"UV_FIND_LINKS": joined(",", self.find_links)}
+        if not self.no_index:
+            # pip's rule, which requirements files with several indexes are written for.
+            strategy = os.environ.get(
+                "UV_INDEX_STRATEGY", "unsafe-best-match" if self.extra else ""
+            )
+            variables |= {
+                "UV_DEFAULT_INDEX": joined("", [self.default]),
+                "UV_INDEX": joined(" ", self.first),
+                "UV_EXTRA_INDEX_URL": joined(" ", self.extra),
+                "UV_INDEX_STRATEGY": strategy,
+            }
+        return {name: value for name, value in variables.items() if value}
+
+    def have_torch(self, backend: str, python: str, wanted: Sequence[str]) -> bool:
+        """Whether a folder has that build of torch, in a version that all of `wanted` allow."""
+        from packaging.requirements import InvalidRequirement, Requirement
+
+        tag = "cp" + "".join(python.split(".")[:2])
+        pattern = f"torch-*+{backend}-{tag if tag[2:].isdigit() else '*'}-*.whl"
+        versions = [file.name.split("-")[1] for at in self.folders() for file in at.glob(pattern)]
+        try:
+            limits = [Requirement(each).specifier for each in wanted]
+        except InvalidRequirement:
+            limits = []
+        return any(all(limit.contains(each, True) for limit in limits) for each in versions)
+
+
+def local(location: str) -> Path | None:
+    return file_url_path(location) or Location(location).path
+
+
+def listing(path: Path) -> list[tuple[str, int, int]]:
+    """What tells that a folder of wheels, or one wheel, has changed."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stats = [(file.name, file.stat()) for file in files if file.is_file()]
+    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+
+
+def dropped_variables() -> tuple[str, ...]:
+    """The user's variables that uv must not see."""
+    own = (name for name in os.environ if name.startswith("UV_"))
+    return tuple(name for name in own if not (ANYWHERE.fullmatch(name) or _ON_HOST.fullmatch(name)))
+
+
+def transport() -> dict[str, str]:
+    """pip's and uv.toml's settings on how to reach an index, as uv's variables."""
+    pip, own = current_pip_settings(), _uv_settings()
+    variables = {
+        name: " ".join(value) if isinstance(value, list) else str(value).replace("True", "1")
+        for key, name in _TRANSPORT_KEYS.items()
+        if (value := own.get(key))
+    }
+    timeout = pip.get("timeout") or pip.get("default-timeout", "")
+    from_pip = {
+        "UV_HTTP_TIMEOUT": timeout.partition(".")[0].lstrip("0"),
+        "UV_HTTP_RETRIES": pip.get("retries"),
+        "UV_KEYRING_PROVIDER": "subprocess" if pip.get("keyring-provider") == "subprocess" else "",
+    }
+    variables |= {name: value for name, value in from_pip.items() if value}
+    variables |= {name: os.environ[name] for name in variables if name in os.environ}
+    if trusted := pip.get("trusted-host"):
+        before = variables.get("UV_INSECURE_HOST") or os.environ.get("UV_INSECURE_HOST", "")
+        variables["UV_INSECURE_HOST"] = " ".join(f"{before} {trusted}".split())
+    if proxy := pip.get("proxy"):
+        variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy)
+    return variables
+
+
+def _bypasses_proxy(url: str) -> bool:
+    from requests.utils import should_bypass_proxies
+
+    return bool(should_bypass_proxies(url, None))
+
+
+def _spelled(index: Mapping[str, Any]) -> str:
+    return "=".join(str(index[key]) for key in ("name", "url") if key in index)
+
+
+def _uv_settings() -> dict[str, Any]:
+    """The machine's and the user's uv.toml. One that only lies in a folder above is not read."""
+    env = os.environ
+    if os.name == "nt":
+        folders = [Path(env[each]) for each in ("PROGRAMDATA", "APPDATA") if each in env]
+    else:
+        folders = [Path("/etc"), absolute(env.get("XDG_CONFIG_HOME") or "~/.config", Path())]
+    files = [] if env.get("UV_NO_CONFIG") else [folder / "uv" / "uv.toml" for folder in folders]
+    settings: dict[str, Any] = {}
+    for file in [Path(env["UV_CONFIG_FILE"])] if env.get("UV_CONFIG_FILE") else files:
+        try:
+            found = parse_toml(read_text(file)) if os.access(file, os.R_OK) else {}
+        except ValueError as error:
+            raise NoxyardError(f"{file} cannot be read: {error}.", "Correct that file.") from None
+        settings |= {**found, **found.get("pip", {})}
+    return settings
+
+
+# pip's settings on where packages come from, as pip itself reads them.
+
+SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
+_TRANSPORT = (
+    *("trusted-host", "cert", "client-cert", "proxy"),
+    *("timeout", "default-timeout", "retries", "keyring-provider"),
+)
+_HOMES = ("HOME", "USERPROFILE", "APPDATA", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS")
+
+
+@dataclass(frozen=True)
+class _Answer:
+    values: dict[str, str]
+    files: dict[str, str]
+    """The files that pip looked for, and the state of each."""
+
+    @property
+    def holds(self) -> bool:
+        return self.files == _states(self.files)
+
+
+_answers: dict[str, _Answer] = {}
+
+
+def current_pip_settings() -> dict[str, str]:
+    """The settings that have a value. Asking costs a process, so it is done once."""
+    return _answer().values
+
+
+def remembered_pip_settings(cache_dir: Path) -> dict[str, str]:
+    """The settings that choose sources, without passwords. An unchanged run starts no pip."""
+    file = cache_dir / "folders" / "uv" / f".noxyard-pip-{_environment_digest()}.json"
+    kept = read_own_json(file)
+    if all(isinstance(kept.get(each), dict) for each in ("values", "files")):
+        answer = _Answer(kept["values"], kept["files"])
+        if answer.holds:
+            return answer.values
+    answer = _answer()
+    values = {
+        name: " ".join(entry_name(each) if is_remote(each) else each for each in value.split())
+        for name, value in answer.values.items()
+        if name in SOURCES
+    }
+    if file.parent.is_dir():  # Only a cache that is in use is written to.
+        write_json(file, {"values": values, "files": answer.files})
+    return values
+
+
+def _environment_digest() -> str:
+    variables = sorted(
+        each for each in os.environ.items() if each[0].startswith("PIP_") or each[0] in _HOMES
+    )
+    return hashlib.sha256(repr((sys.prefix, variables)).encode()).hexdigest()[:16]
+
+
+def _states(files: Iterable[str]) -> dict[str, str]:
+    def state(file: Path) -> str:
+        try:
+            return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+        except OSError:
+            return ""
+
+    return {name: state(Path(name)) for name in files}
+
+
+def _answer() -> _Answer:
+    known = _answers.get(name := _environment_digest())
+    if known is None or not known.holds:
+        known = _answers[name] = _ask()
+    return known
+
+
+def _ask() -> _Answer:
+    import subprocess
+
+    script = shipped_folder("scripts") / "machine" / "pip_settings.py"
+    argv = [sys.executable, str(script), *SOURCES, *_TRANSPORT]
+    done = subprocess.run(argv, capture_output=True, check=False)
+    if done.returncode:
+        said = " ".join(done.stderr.decode(errors="replace").splitlines()[-3:]).rstrip(".")
+        raise NoxyardError(f"pip's settings cannot be read: {said}.", "See pip config debug.")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    values = {name: value for name, value in answer["values"].items() if value}
+    return _Answer(values, _states(answer["files"]))

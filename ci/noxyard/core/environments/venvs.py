@@ -1,0 +1,276 @@
+"""What noxyard knows of uv, of requirements, and of the environments that uv makes from them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import date, datetime, timedelta, timezone
+from pathlib import Path
+
+from noxyard.core.facts import Facts, Machine
+from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, walk
+from noxyard.core.network.access import file_url_path
+from noxyard.errors import NoxyardError
+
+# uv's program, on the host and for a container.
+
+_MANYLINUX = (17, 28, *range(31, 41))
+
+
+def uv_on_host() -> Path:
+    import uv
+
+    return Path(uv.find_uv_bin())
+
+
+def uv_for_container(facts: Facts, machine: str, cache_dir: Path) -> Path:
+    """The host's own uv where a container can run it, or else the place for one that it can."""
+    if facts.system == "linux" and machine == facts.machine:
+        return uv_on_host()
+    return cache_dir / "folders" / f"uv-{machine}" / "bin" / "uv"
+
+
+def fetch_uv_arguments(program: Path, machine: str) -> list[str]:
+    from importlib.metadata import version
+
+    where = ["--python", sys.executable, "--target", str(program.parent.parent)]
+    platform = f"--python-platform={machine}-manylinux_2_28"
+    return ["pip", "install", *where, platform, f"uv=={version('uv')}"]
+
+
+def target_flags(target: Machine) -> list[str]:
+    """What makes uv choose packages for a machine that it does not run on."""
+    glibc = int(target.system_version.split(".")[1]) if target.system_version else 28
+    linux = f"manylinux_2_{max((each for each in _MANYLINUX if each <= glibc), default=17)}"
+    system = {"linux": linux, "macos": "apple-darwin", "windows": "pc-windows-msvc"}[target.system]
+    return [
+        *("--python", sys.executable),
+        f"--python-version={target.python.rstrip('+')}",
+        f"--python-platform={target.machine}-{system}",
+    ]
+
+
+# What noxyard needs to know of requirements and their files. uv does the real reading.
+
+_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+TORCH_NEEDS = (
+    "filelock",
+    "fsspec",
+    "jinja2",
+    "networkx",
+    "setuptools",
+    "sympy",
+    "typing-extensions",
+)
+
+
+def project_name(requirement: str) -> str:
+    """The normalised name of the package that a requirement asks for."""
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+
+
+def is_torch(name: str) -> bool:
+    """Whether a package is part of torch, or one of the GPU libraries that come with it."""
+    return bool(re.fullmatch(r"torch(audio|vision)?|(pytorch-)?triton.*|(nvidia|cuda)-.+", name))
+
+
+def lines(file: Path) -> list[str]:
+    """A file's logical lines, without comments."""
+    text = read_text(file, 16 * MIB).replace("\\\n", "") if file.is_file() else ""
+    return [each for line in text.splitlines() if (each := re.split(r"(^|\s)#", line)[0].strip())]
+
+
+def requirement_lines(
+    files: Iterable[Path], seen: tuple[Path, ...] = ()
+) -> Iterator[tuple[Path, str]]:
+    """Each line with its file, in the order in which `-r` and `-c` include them."""
+    for file in files:
+        for line in lines(file):
+            yield file, line
+            if (other := _included_by(file, line)) and other.resolve() not in seen:
+                yield from requirement_lines([other], (*seen, other.resolve()))
+
+
+def option_values(files: Iterable[Path], *flags: str) -> list[str]:
+    """What the files give to an option, such as `--extra-index-url`."""
+    return [value for _, line in requirement_lines(files) if (value := _option(line, *flags))]
+
+
+def find_links(files: Iterable[Path]) -> list[str]:
+    named = [(file, _option(line, "--find-links", "-f")) for file, line in requirement_lines(files)]
+    return [each if "://" in each else str(file.parent / each) for file, each in named if each]
+
+
+def included_files(files: Iterable[Path]) -> list[Path]:
+    """The files that these name with `-r` or `-c`, and theirs."""
+    return [other for file, line in requirement_lines(files) if (other := _included_by(file, line))]
+
+
+def companion_files(file: Path) -> list[Path]:
+    """All files and folders that a requirements file needs in order to be installed."""
+    folders = [file_url_path(each) or Path(each) for each in find_links([file])]
+    packages = local_packages(line for _, line in requirement_lines([file]))
+    return [*included_files([file]), *filter(Path.exists, folders), *packages]
+
+
+def local_packages(requirements: Iterable[str]) -> list[Path]:
+    """The wheels and project folders that are named by a whole path."""
+    places = (re.sub(r"^-e\s*|^[\w.\[\],-]+\s*@\s*|\s+;.*", "", each) for each in requirements)
+    paths = (file_url_path(each) or Path(each) for each in places)
+    return [path for path in paths if path.is_absolute() and path.exists()]
+
+
+def requirement_variables(files: Iterable[Path]) -> dict[str, str]:
+    """The variables that the files name as `${NAME}`, where they are set."""
+    names = [name for _, line in requirement_lines(files) for name in _VARIABLE.findall(line)]
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _option(line: str, *flags: str) -> str:
+    found = re.fullmatch(rf"(?:{'|'.join(flags)})[\s=]*(.+)", line)
+    value = found[1].strip("'\"") if found else ""
+    return _VARIABLE.sub(lambda name: os.environ.get(name[1], name[0]), value)
+
+
+def _included_by(file: Path, line: str) -> Path | None:
+    name = _option(line, "--requirement", "--constraint", "-r", "-c")
+    return file.parent / name if name and (file.parent / name).is_file() else None
+
+
+# The files of a virtual environment, or of a layer over one, once uv has made it.
+
+PACKAGES = "packages.txt"
+_SITES = ("Lib/site-packages", "lib/*/site-packages")
+_MADE_HERE = re.compile(
+    r"~machine\.pth|_virtualenv\..*|(bin|Scripts)/.*|[^/]*\.dist-info/(?!METADATA).*"
+)
+# uv's first line for a script, or its three lines for a long or a relative path.
+_SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*/python[\d.]*)\n")
+
+
+def sites(folder: Path) -> list[Path]:
+    return [each for pattern in _SITES for each in folder.glob(pattern)]
+
+
+def _infos(folder: Path) -> list[Path]:
+    found = {each.name: each for at in (folder, *sites(folder)) for each in at.glob("*.dist-info")}
+    return [found[name] for name in sorted(found)]
+
+
+def list_packages(folder: Path) -> None:
+    lines = sorted("==".join(each.stem.rsplit("-", 1)) for each in _infos(folder))
+    if (config := folder / "pyvenv.cfg").exists():
+        lines += [
+            f"# {each}" for each in config.read_text("utf-8").splitlines() if "version_info" in each
+        ]
+    (folder / PACKAGES).write_text("".join(f"{line}\n" for line in lines), "utf-8")
+
+
+def contents(folder: Path) -> str:
+    """A digest of the packages' files, without those that name a place or a time.
+
+    The files are read, since a wheel that was patched by hand keeps its old RECORD.
+    """
+    digest = hashlib.sha256((folder / PACKAGES).read_bytes())
+    for site in sites(folder)[:1] or [folder]:
+        for name in sorted(walk(site, ("__pycache__",))):
+            if not _MADE_HERE.fullmatch(name) and (site / name).is_file():
+                digest.update(f"{name!a}{sha256_file(site / name)}".encode())
+    return digest.hexdigest()
+
+
+def free_scripts(layer: Path) -> None:
+    """A layer's programs take the Python on the PATH, since its environment may move."""
+    for script in filter(Path.is_file, layer.glob("bin/*")):
+        with script.open("rb") as file:
+            is_python = _SHEBANG.match(file.read(8192))
+        if is_python:
+            script.write_bytes(_SHEBANG.sub(b"#!/usr/bin/env python\n", script.read_bytes()))
+
+
+def put_over(venv: Path, machine: Machine, hidden: Sequence[str]) -> None:
+    """Let the environment import what the machine's Python can, after its own packages."""
+    lines = [f"import site; site.addsitedir({folder!a})\n" for folder in machine.folders]
+    lines += [f"import sys; sys.modules[{name!a}] = None\n" for name in hidden]
+    for site in sites(venv):
+        (site / "~machine.pth").write_text("".join(lines), "ascii")
+
+
+def gpu_libraries(machine: Machine) -> list[Path]:
+    """The folders of the CUDA libraries that came with the machine's torch."""
+    return [each for at in machine.folders for each in sorted(Path(at).glob("nvidia/*/lib"))]
+
+
+def write_stand_ins(folder: Path, packages: Mapping[str, str]) -> None:
+    """Empty packages, which uv takes for installed ones. It cannot see into another environment."""
+    remove_tree(folder)
+    folder.mkdir(parents=True)
+    for name, known in packages.items():
+        version = known or "0"
+        info = folder / f"{name.replace('-', '_')}-{version}.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+
+
+# Resolving as of a date, while an environment's own pins and torch may be newer.
+
+NONE = "none"
+_TORCH = ("torch", "torchaudio", "torchvision", "triton")
+
+
+def cut_off_instant(text: str) -> str:
+    """A date or a time in UTC, since uv would read a date in this machine's time zone."""
+    if text.lower() in ("", NONE):
+        return ""
+    try:
+        if len(text) == len("2025-03-07"):
+            end = date.fromisoformat(text) + timedelta(days=1)
+            return f"{end.isoformat()}T00:00:00Z"
+        time = datetime.fromisoformat(text.upper().replace("Z", "+00:00"))
+    except (ValueError, OverflowError):
+        raise NoxyardError(
+            f"{text!r} is no date to resolve packages as of.",
+            f"Write exclude_newer like 2025-03-07, or as {NONE}.",
+        ) from None
+    time = time.astimezone(timezone.utc) if time.tzinfo else time
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def date_flags(when: str, exempt: Collection[str]) -> list[str]:
+    each = [f"--exclude-newer-package={name}=false" for name in sorted({*exempt, *_TORCH})]
+    return [f"--exclude-newer={when}", *each] if when else []
+
+
+def resolve_cut_off(
+    when: str,
+    pinned: Collection[str],
+    complaint: Callable[[list[str]], str],
+    needed: Callable[[], Collection[str]],
+    warn: Callable[[str], None],
+) -> list[str]:
+    """The flags with which uv can resolve, exempting as little as possible.
+
+    `complaint` tries some flags, and gives uv's output if it fails. `needed` names what the
+    environment's own packages depend on. One of those is exempted only when uv blames it.
+    """
+    exempt = set(pinned)
+    while said := complaint(date_flags(when, exempt)):
+        error = said.partition("No solution found")[2]
+        blamed = set(map(project_name, re.findall(r"[\w.-]*\w", error))) - exempt
+        more = {name for name in blamed if is_torch(name) or name in needed()}
+        undated = re.findall(r"(\w[\w.-]*?)-\d\S* is missing an upload date", said)
+        dateless = sorted(blamed.intersection(map(project_name, undated)))
+        if more:
+            exempt |= more
+        elif dateless:
+            warn(
+                f"An index gives no upload date for {', '.join(dateless)}, so the packages were "
+                f"resolved as of today, without the cut-off {when}."
+            )
+            return []
+        else:
+            break  # The install itself will fail, and say why.
+    return date_flags(when, exempt)

@@ -1,0 +1,247 @@
+"""Reads, writes and locks files, so that none is ever seen half done."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.cancel import CancelToken
+from noxyard.errors import NoxyardError
+
+# Reading text as people save it, and writing files so that none is ever seen half done.
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def read_text(path: Path, limit: int = MIB) -> str:
+    """A user's text file of at most `limit` bytes, with no BOM and with `\\n` line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise NoxyardError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    if len(data) > limit:
+        raise NoxyardError(
+            f"{path} is larger than the limit of {size_text(limit)}.", "Is it the right file?"
+        )
+    # With no byte-order mark, the NUL bytes that suggest UTF-16 more often mean a binary file.
+    encoding = re.sub(r".*-(le|be|sig)", "utf-8", json.detect_encoding(data))
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise NoxyardError(
+            f"{path}, line {line}: this is not {encoding.upper()} text.",
+            "Save it as UTF-8.",
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NoxyardError(f"{path}, line {line}: this is not a text file.", "Save it as UTF-8.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    return tomllib.loads(text)
+
+
+def file_name(text: str) -> str:
+    """`text`, with `_` for each character that some file system would refuse."""
+    return re.sub(r"[^\w.+-]", "_", text)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename. Windows refuses while a reader or a virus scanner has either open, so it waits."""
+    for pause in (0.01, 0.05, 0.2, 0.5, 1, 2, 4) if sys.platform == "win32" else ():
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
+def write_atomically(path: Path, data: str | bytes) -> None:
+    """Replace `path` by rename. Text is written as UTF-8, with its line ends as they are."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
+    try:
+        partial.write_bytes(data.encode(errors="replace") if isinstance(data, str) else data)
+        move(partial, path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_own_json(path: Path) -> dict[str, Any]:
+    """A JSON object that noxyard can make again: empty when it is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def sha256_file(path: Path | str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path each costs more than a small file)
+        while chunk := file.read(MIB // 4):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def walk(root: Path, left_out: Collection[str] = ()) -> Iterator[str]:
+    """Every file, link and empty folder, in no order. `left_out` holds paths, and bare names."""
+    folders = [(str(root), "")] if root.is_dir() else []
+    if not folders:
+        yield ""
+    while folders:
+        folder, prefix = folders.pop()
+        with os.scandir(folder) as scan:
+            entries = list(scan)
+        if prefix and not entries:
+            yield prefix[:-1]
+        for entry in entries:
+            if left_out and (entry.name in left_out or entry.path in left_out):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                folders.append((entry.path, f"{prefix}{entry.name}/"))
+            else:
+                yield prefix + entry.name
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder that noxyard made, read-only parts too. A missing one is no error."""
+    import shutil
+
+    if folder.is_symlink():  # What it leads to is not noxyard's.
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        return
+    folder.chmod(stat.S_IRWXU)
+    for parent, folders, files in os.walk(folder):
+        # Only Windows looks at a file's own mode, and elsewhere a hard link would share the change.
+        for name in folders + (files if sys.platform == "win32" else []):
+            if not (entry := Path(parent, name)).is_symlink():
+                entry.chmod(stat.S_IRWXU)
+    shutil.rmtree(folder)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+# Files that come with noxyard.
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def shipped_folder(name: str) -> Path:
+    """`scripts` or `docker`: inside an installed package, or at the top of a checkout."""
+    installed = PACKAGE / f"shipped-{name}"
+    return installed if installed.is_dir() else PACKAGE.parent.parent / name
+
+
+def shipped_data(name: str) -> Path:
+    return PACKAGE / "data" / name
+
+
+def shipped_dockerfile(name: str) -> Path:
+    return shipped_folder("docker") / f"{name}.Dockerfile"
+
+
+# Folder names that a wrapped tool cannot take.
+
+
+def refuse_characters(characters: str, reason: str, *paths: Path | None) -> None:
+    """Raise if one of `paths` has one of `characters`. `reason` says what would go wrong."""
+    for path in filter(None, paths):
+        if found := [each for each in characters if each in "".join(path.parts[1:])]:
+            raise NoxyardError(
+                f"{path} has {found[0]!r} in it, and {reason}.",
+                f"Use a path without {' or '.join(map(repr, characters))}.",
+            )
+
+
+# The operating system's file locks, which end with their holder, however it ends.
+
+
+class Lock:
+    def __init__(self, path: Path, mode: int = 0o644) -> None:
+        from filelock import FileLock  # A CI job imports this module before that is installed.
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(path, mode=mode, thread_local=False)
+
+    def take(self) -> bool:
+        """Take it if it is free."""
+        try:
+            self._lock.acquire(blocking=False)
+        except TimeoutError:
+            return False
+        return True
+
+    def wait(self) -> None:
+        self._lock.acquire(poll_interval=0.005)
+
+    def release(self) -> None:
+        was_held = self._lock.is_locked
+        self._lock.release()
+        if was_held and sys.platform == "win32":
+            # filelock deletes it there, but its presence is how a store and a dead run are found.
+            with suppress(OSError):
+                Path(self._lock.lock_file).open("x").close()
+
+    @contextmanager
+    def held(
+        self, cancel: CancelToken | None = None, waiting: Callable[[], None] | None = None
+    ) -> Iterator[None]:
+        """Wait for it. With no `cancel`, it must be one that is only held for a moment."""
+        if cancel is None:
+            self.wait()
+        elif not self.take():
+            if waiting:
+                waiting()
+            while not self.take():
+                cancel.sleep(0.05)
+        try:
+            yield
+        finally:
+            self.release()
+
+
+def lock_beside(folder: Path) -> Lock:
+    """The lock of a folder that may be removed or replaced."""
+    return Lock(folder.with_name(f".{folder.name}.lock"))
+
+
+def machine_wide_lock(name: str) -> Lock:
+    """One for all users and caches."""
+    import tempfile
+
+    folder = Path("/tmp") if os.name == "posix" else Path(tempfile.gettempdir())
+    return Lock(folder / f"noxyard-{name}.lock", mode=0o666)

@@ -1,0 +1,1 @@
+"""Brings things from elsewhere: downloads, archives and repositories."""

@@ -1,0 +1,394 @@
+"""Runs git unattended: to ask about a checkout, to clone one, and to check out a revision."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from noxyard.core.files import read_own_json, remove_tree, walk, write_json
+from noxyard.core.network.access import exposed_to, login_of, refuse_exposure
+from noxyard.errors import NoxyardError
+
+# Running git unattended, and keeping shallow clones up to date.
+
+_TOKEN_VARIABLE = "GIT_TOKEN_FROM_NOXYARD"
+_HELPER = f'!f() {{ printf "username=x-access-token\\npassword=%s\\n" "${_TOKEN_VARIABLE}"; }}; f'
+_NO_PROMPTS = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",
+    "GCM_INTERACTIVE": "never",
+    # ssh puts its questions to a program that gives no answer.
+    "SSH_ASKPASS": "false",
+    "SSH_ASKPASS_REQUIRE": "force",
+}
+_CONFIG = (
+    "http.lowSpeedLimit=1",  # With the next one: give up on a server that has gone silent.
+    "http.lowSpeedTime=120",
+    "gc.autoDetach=false",  # Nothing may outlive the caller's lock.
+    "maintenance.autoDetach=false",
+    "core.longpaths=true",
+)
+# Set inside a git hook, where they point at the user's own repository.
+_LOCATIONS = re.compile(
+    r"GIT_(DIR|COMMON_DIR|(IMPLICIT_)?WORK_TREE|(INDEX|GRAFT|SHALLOW)_FILE|PREFIX|NAMESPACE"
+    r"|QUARANTINE_PATH|(ALTERNATE_)?OBJECT_DIRECTOR\w+)"
+)
+
+
+def hook_variables() -> list[str]:
+    """The variables that would send any git to the repository whose hook called nox."""
+    return [name for name in os.environ if _LOCATIONS.fullmatch(name)]
+
+
+class GitError(NoxyardError):
+    """git ended with a status other than 0. The message quotes its complaint."""
+
+
+@dataclass(frozen=True)
+class Git:
+    """git in `folder`. `token` is offered to the host of `url` alone, and only when it asks."""
+
+    folder: Path
+    url: str = ""
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.url.lower().startswith("http://"):
+            credential = "the token" if (self.token or "").strip() else login_of(self.url)
+            refuse_exposure(self.url, credential, self._proxies)
+
+    @functools.cached_property
+    def _proxies(self) -> dict[str, str] | None:
+        """git's own setting, which outranks the user's variables."""
+        try:
+            return {"http": Git(Path(os.sep))("config", "--get-urlmatch", "http.proxy", self.url)}
+        except GitError:
+            return None
+
+    def __call__(self, *arguments: str, stdin: str = "") -> str:
+        """Run one git command and return its output."""
+        env = {name: value for name, value in os.environ.items() if not _LOCATIONS.fullmatch(name)}
+        env |= _NO_PROMPTS | {"LC_ALL": "C"}
+        # A damaged clone must not send git up to the checkout that contains it.
+        env["GIT_CEILING_DIRECTORIES"] = str(self.folder.resolve().parent)
+        config = list(_CONFIG)
+        token = (self.token or "").strip()
+        if token and (origin := re.match(r"(https?://)(?:[^/]*@)?([^/]+)", self.url, re.I)):
+            env[_TOKEN_VARIABLE] = token
+            # The empty value drops the user's own helpers, which would store the token.
+            helper = f"credential.{origin[1]}{origin[2]}.helper"
+            config += [f"{helper}=", f"{helper}={_HELPER}"]
+        plain = self.url.lower().startswith("http://")
+        exposed = plain and bool(exposed_to(self.url, self._proxies))
+        if exposed:
+            config.append("credential.helper=")  # The user's stored logins stay here too.
+        try:
+            done = subprocess.run(
+                ["git", *(word for each in config for word in ("-c", each)), *arguments],
+                cwd=self.folder,
+                env=env,
+                input=stdin.encode(),
+                capture_output=True,
+                check=False,
+            )
+        except OSError as error:
+            raise NoxyardError(
+                f"Cannot run git in {self.folder}: {error.strerror}.",
+                "Install git and put it on the PATH.",
+            ) from None
+        if done.returncode:
+            said = (done.stderr or done.stdout).decode(errors="replace")
+            said = said.replace(token, "***") if token else said
+            lines = [line.strip() for line in said.splitlines() if not line.startswith("hint:")]
+            said = " ".join(filter(None, lines[-6:])).rstrip(".")
+            where = f" for {self.url}" if self.url else ""
+            raise GitError(f"git {arguments[0]} failed{where}: {said}.", _remedy(said, exposed))
+        return os.fsdecode(done.stdout).rstrip("\n")
+
+
+def _remedy(said: str, exposed: bool) -> str:
+    if re.search(r"find remote ref|not our ref|unadvertised object", said):
+        return "Name a branch, a tag or a full commit id that the repository has."
+    if re.search(r"Authentication|could not read (Username|Password)|error: 40[13]|denied", said):
+        if exposed:
+            return "Use an https:// or ssh address: no login is sent over plain HTTP."
+        return "Give a token or key that has access to the repository."
+    return "Check the repository's address and the network, then try again."
+
+
+def checked_url(url: str) -> str:
+    """`url` as git needs it from any folder. Refuses one that would leak a password."""
+    try:
+        password = urlsplit(url).password
+    except ValueError:
+        raise NoxyardError("A git URL is malformed.", "Check its host and port.") from None
+    if password:
+        raise NoxyardError(
+            "A git URL holds a password, which would reach logs and git's configuration.",
+            "Take it out of the URL, and give it as a token or through a credential helper.",
+        )
+    if not url or url.startswith("-") or not url.isprintable():
+        raise NoxyardError(f"{url!r} is not a git URL.", "Give a URL or a repository's folder.")
+    return str(Path(url).resolve()) if os.path.isdir(url) else url  # noqa: PTH112 (never raises)
+
+
+def checked_ref(ref: str) -> str:
+    """`ref`, unless git would read it as an option, a pattern or a refspec."""
+    if not re.fullmatch(r"(?![-+])[^\x00-\x20~^:?*\[\\]+", ref):
+        raise NoxyardError(
+            f"{ref!r} is not a git ref.", "Name a branch, a tag or a full commit id."
+        )
+    return ref
+
+
+def fetch_checkout(
+    url: str, ref: str, into: Path, *, submodules: bool = False, token: str | None = None
+) -> None:
+    """Make `into` a shallow clone of a branch, tag or full commit id (`""`: the default branch).
+
+    The folder is noxyard's own, and the caller holds its lock. Changes made in it are discarded,
+    except for ignored files. Nobody is contacted for a commit id that is already checked out.
+    """
+    url, ref = checked_url(url), checked_ref(ref or "HEAD")
+    git = Git(into, url, token)
+    # The note exists only while the working tree is whole.
+    note = into / ".git" / "noxyard-checkout.json"
+    had = read_own_json(note)
+    if not had or had.get("commit") != _head(git):
+        had = {}
+        remove_tree(into)
+        into.mkdir(parents=True)
+        git("init", "--quiet")
+    elif had["commit"] == ref.lower() and (had.get("submodules") or not submodules):
+        _discard_changes(git)
+        return
+
+    _remove_stale_locks(into / ".git")
+    git("config", "remote.origin.url", url)
+    git("fetch", "--quiet", "--depth=1", "--no-tags", "--no-recurse-submodules", "origin", ref)
+    commit = git("rev-parse", "FETCH_HEAD^{commit}")
+
+    note.unlink(missing_ok=True)
+    git("checkout", "--quiet", "--force", "--detach", commit)
+    if submodules:
+        git("submodule", "--quiet", "sync", "--recursive")
+        git("submodule", "--quiet", "update", "--init", "--recursive", "--force", "--depth=1")
+    elif had.get("submodules"):
+        git("submodule", "--quiet", "deinit", "--all", "--force")
+    git("clean", "--quiet", "-ffd")
+    write_json(note, {"format": 1, "commit": commit, "submodules": submodules})
+
+
+def _head(git: Git) -> str | None:
+    try:
+        return git("rev-parse", "--verify", "HEAD^{commit}")
+    except GitError:
+        return None
+
+
+def _discard_changes(git: Git) -> None:
+    _remove_stale_locks(git.folder / ".git")
+    git("reset", "--quiet", "--hard")
+    git("clean", "--quiet", "-ffd")
+
+
+def _remove_stale_locks(git_dir: Path) -> None:
+    """The caller holds the folder's lock, so any lock of git's was left by a killed process."""
+    for lock in git_dir.rglob("*.lock"):
+        lock.unlink(missing_ok=True)
+
+
+# What git knows of a checkout. Nothing here writes to it.
+
+OWN_NAMES = (".nox", ".noxyard", "noxyard.lock")
+NEVER_INPUTS = (*OWN_NAMES, ".git", "__pycache__")
+
+
+def _git(folder: Path, *args: str) -> str | None:
+    """None when the folder is no repository's top, or git cannot or will not read it."""
+    if not (folder / ".git").exists():
+        return None
+    try:
+        return Git(folder)("--no-optional-locks", *args)
+    except NoxyardError:
+        return None
+
+
+def _foreign(root: Path, own: Collection[str]) -> list[str]:
+    """Pathspecs for all but noxyard's own folders."""
+    inside = [Path(each).relative_to(root).as_posix() for each in own if root in Path(each).parents]
+    return [f":(exclude,literal){each}" for each in (*OWN_NAMES, *inside)]
+
+
+def checkout_files(root: Path, own: Collection[str]) -> list[str]:
+    """Tracked and untracked files, in submodules too, less the ignored ones and `own` folders."""
+    flags = ("-z", "--stage", "--others", "--exclude-standard", "--exclude=__pycache__")
+    listed = _git(root, "ls-files", *flags, "--", *_foreign(root, own))
+    if listed is None:
+        # With no index, an ignore rule may hide a file that the project does track.
+        return sorted(walk(root, {*own, *NEVER_INPUTS}))
+    # Each entry is an untracked name, or a mode, an id and a stage before a tracked one.
+    names = dict.fromkeys(re.findall("(?:[0-7]{6} [^\t\0]*\t)?([^\0]*)\0", listed))
+    submodules = re.findall("\x00160000 [^\t]*\t([^\0]*)", f"\0{listed}")
+    for inner in (*submodules, *(name for name in names if name[-1] == "/")):
+        names.pop(inner, None)
+        names.update(
+            {
+                f"{inner.rstrip('/')}/{each}": None
+                for each in checkout_files(root / inner, own)
+                if each
+            }
+        )
+    if "__pycache__/" in listed:  # Committed by mistake, and written again by every run.
+        return sorted(name for name in names if "/__pycache__/" not in f"/{name}")
+    return sorted(names)
+
+
+def checkout_origin(root: Path, own: Collection[str] = ()) -> dict[str, Any]:
+    """The commit, and whether any file that git does not ignore differs from it (`dirty`)."""
+    flags = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=normal")
+    # On one thread: it runs beside the first step's look at the same files, which takes longer.
+    status = ("-c", "core.preloadIndex=false", "status", *flags, "--", *_foreign(root, own))
+    lines = (_git(root, *status) or "").splitlines()
+    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), "(")
+    if commit.startswith("("):
+        return {"commit": None, "dirty": None, "path": str(root)}
+    # Python leaves bytecode beside the noxfile, which no ignore rule need cover.
+    dirty = any(not re.match(r"#|[?1] (.*[ /])?__pycache__/", line) for line in lines)
+    return {"commit": commit, "dirty": dirty, "path": str(root)}
+
+
+def commit_date(root: Path) -> str | None:
+    """The day of the commit, in UTC."""
+    seconds = _git(root, "log", "-1", "--no-show-signature", "--format=%ct", "HEAD", "--")
+    return time.strftime("%Y-%m-%d", time.gmtime(int(seconds))) if seconds else None
+
+
+def checkout_history(root: Path) -> list[str | None]:
+    """What decides git's answers about the past: the refs, the branch, and the clone's depth."""
+    questions = (
+        ["show-ref", "--head"],
+        ["rev-parse", "--is-shallow-repository", "--symbolic-full-name", "HEAD"],
+    )
+    return [_git(root, *each) for each in questions]
+
+
+# Checks a revision of the user's repository out in a folder of ours.
+#
+# `git worktree` would write to the user's repository. This makes a repository of its own instead,
+# which only reads the user's objects.
+
+
+def commit_of(checkout: Path, revision: str) -> str:
+    """The full id of the commit that `revision`, such as `HEAD~3` or a tag, names in `checkout`."""
+    if not (checkout / ".git").exists():
+        raise NoxyardError(
+            f"git:{revision} needs a history, but {checkout} is no git repository.",
+            "Give --source a clone.",
+        )
+    git = Git(checkout)
+    shallow = git("rev-parse", "--is-shallow-repository") == "true"
+    if commit := _find(git, revision):
+        return commit
+    raise NoxyardError(
+        f"{checkout} has no revision {revision!r}.",
+        "The clone is shallow: run git fetch --unshallow --tags there."
+        if shallow
+        else "Name a branch, a tag or a commit; git fetch may bring it.",
+    )
+
+
+def _find(git: Git, revision: str) -> str:
+    if not revision or revision.startswith(("-", "^")) or not revision.isprintable():
+        return ""
+    with contextlib.suppress(GitError):
+        return git("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
+    return ""
+
+
+def check_out(checkout: Path, commit: str, into: Path) -> None:
+    """Make `into` hold `commit` with its submodules. The caller holds the lock of that folder.
+
+    Files that the last revision there had too keep their times, so a build tree stays current.
+    """
+    theirs, ours = Git(checkout), Git(into)
+    _borrow_objects(theirs, ours)
+    before = _submodules(ours, "HEAD") if _find(ours, "HEAD") else {}
+    wanted = _submodules(ours, commit)
+    for path in before.keys() - wanted.keys():
+        remove_tree(into / path)
+    ours("checkout", "--quiet", "--force", "--detach", "--no-recurse-submodules", commit)
+    ours("clean", "--quiet", "-ffd")
+
+    paths = _settings(ours, r"^submodule\..*\.path$", "--file", ".gitmodules")
+    names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, path in paths}
+    for path in wanted.keys() & names.keys():
+        kept = checkout / theirs("rev-parse", "--git-path", f"modules/{names[path]}")
+        clones = (each for each in (checkout / path, kept) if each.is_dir())
+        if clone := next((each for each in clones if _find(Git(each), wanted[path])), None):
+            check_out(clone, wanted[path], into / path)
+        else:
+            url = _submodule_url(theirs, ours, names[path])
+            fetch_checkout(url, wanted[path], into / path, submodules=True)
+
+
+def _borrow_objects(theirs: Git, ours: Git) -> None:
+    folder = ours.folder / ".git"
+    folder.mkdir(parents=True, exist_ok=True)
+    for lock in folder.glob("*.lock"):  # Left by a process that was killed.
+        lock.unlink()
+    ours("init", "--quiet", "--template=")
+    objects, shallow = (
+        (theirs.folder / theirs("rev-parse", "--git-path", name)).resolve()
+        for name in ("objects", "shallow")
+    )
+    (folder / "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
+    (folder / "shallow").unlink(missing_ok=True)
+    if shallow.exists():
+        (folder / "shallow").write_bytes(shallow.read_bytes())
+    # A partial clone lacks the files of old revisions, which its server then has to send.
+    if _setting(theirs, "remote.origin.promisor") == "true":
+        ours("config", "remote.origin.url", checked_url(_setting(theirs, "remote.origin.url")))
+        ours("config", "remote.origin.promisor", "true")
+
+
+def _submodules(git: Git, commit: str) -> dict[str, str]:
+    """The commit of each submodule, by its path."""
+    entries = (each.split(None, 3) for each in git("ls-tree", "-rdz", commit).split("\0") if each)
+    return {path: name for _, kind, name, path in entries if kind == "commit"}
+
+
+def _settings(git: Git, pattern: str, *source: str) -> list[tuple[str, str]]:
+    with contextlib.suppress(GitError):  # There is none.
+        found = git("config", *source, "--null", "--get-regexp", pattern)
+        return [each.partition("\n")[::2] for each in found.split("\0") if each]
+    return []
+
+
+def _setting(git: Git, key: str, *source: str) -> str:
+    return git("config", *source, "--default=", "--get", key)
+
+
+def _submodule_url(theirs: Git, ours: Git, name: str) -> str:
+    """The user's own choice, such as a mirror, or else the one in .gitmodules."""
+    key = f"submodule.{name}.url"
+    url = _setting(theirs, key) or _setting(ours, key, "--file", ".gitmodules")
+    if not url.startswith(("./", "../")):
+        return url
+    origin = _setting(theirs, "remote.origin.url") or theirs.folder.as_posix()
+    parts: list[str] = []
+    for part in f"{origin.rstrip('/')}/{url}".split("/"):
+        if part == "..":
+            parts = parts[:-1]
+        elif part != ".":
+            parts.append(part)
+    return "/".join(parts)

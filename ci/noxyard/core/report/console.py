@@ -1,0 +1,191 @@
+"""Chooses how things are shown: with rich in a terminal, and as plain lines anywhere else."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from noxyard.core.records import Listener, RunRecord, StepRecord
+from noxyard.core.report import summary, wording
+from noxyard.core.report.dialect import Dialect, Stream, detect
+from noxyard.core.report.summary import Line
+from noxyard.core.verdict import Unit
+
+
+def open_console() -> Listener:
+    """A console for one run."""
+    if terminal := _terminal():
+        from noxyard.core.report.live import LiveConsole
+
+        return LiveConsole(terminal)
+    return PlainConsole(plain_output())
+
+
+def show(lines: Iterable[Line]) -> None:
+    """Print what a command has to say."""
+    if terminal := _terminal():
+        from noxyard.core.report.live import print_lines, rich_console
+
+        print_lines(rich_console(terminal), lines)
+    else:
+        plain_output().say("\n".join(map(str, lines)))
+
+
+def plain_output() -> Dialect:
+    """Standard output, where no text can act as a command to a CI system."""
+    return detect() or Dialect(Stream(sys.stdout))
+
+
+def _terminal() -> Stream | None:
+    stream = Stream(sys.stdout)
+    capable = stream.is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
+    return stream if capable and detect() is None else None
+
+
+# A run as plain lines, for files, pipes and CI logs.
+
+_HOLD_BYTES = 256 << 10
+_HOLD_SECONDS = 5.0
+_PROGRESS_SECONDS = 15.0
+_ANNOTATIONS = 10  # GitHub shows no more of one kind for a job step.
+
+
+class PlainConsole(Listener):
+    """One step speaks at a time, under a heading with its name.
+
+    What the others write meanwhile is held for a few seconds, so that it comes in blocks.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._opening: list[summary.Line] = []
+        """Held back until there is more to say, since the summary starts with the same."""
+        self._speaker: str | None = None
+        self._headings: dict[str, str] = {}
+        self._held: dict[str, bytearray] = {}
+        self._heard: dict[str, float] = {}
+        self._total = 0
+        self._finished: set[str] = set()
+        self._timer: threading.Timer | None = None
+        self._lock = threading.RLock()
+
+    def secret(self, value: str) -> None:
+        with self._lock:
+            self._dialect.mask(value)
+
+    def run_started(self, run: RunRecord, steps: Sequence[str]) -> None:
+        self._total = len(steps)
+        self._opening = list(summary.opening(run))
+
+    def step_waiting(self, name: str, what: str) -> None:
+        self._say([f"{name} is waiting: another run is using {what}"])
+
+    def step_started(self, name: str, reason: str, command: str) -> None:
+        with self._lock:
+            self._headings[name] = f"{name}: {reason}"
+            self._heard[name] = time.monotonic()
+            self._hold(name, f"$ {wording.printable(command)}\n".encode() if command else b"")
+
+    def step_output(self, name: str, chunk: bytes) -> None:
+        with self._lock:
+            self._heard[name] = time.monotonic()
+            if name == self._speaker:
+                self._dialect.relay(chunk)
+            else:
+                self._hold(name, chunk)
+
+    def step_progress(self, name: str, done: int, total: int | None, unit: Unit) -> None:
+        """Only a step that has been silent for a while needs a sign of life."""
+        if time.monotonic() - self._heard.get(name, 0) >= _PROGRESS_SECONDS:
+            self.step_output(name, f"... {wording.amount(done, total, unit)}\n".encode())
+
+    def step_finished(self, step: StepRecord) -> None:
+        with self._lock:
+            self._finished.add(step.name)
+            if step.status in ("skipped", "blocked") and step.name not in self._heard:
+                return  # The summary has them, and nothing happened that needs a line now.
+            if self._held.get(step.name):
+                self._switch_to(step.name)
+            self._held.pop(step.name, None)
+            how = f"{step.status} {'in' if step.status == 'ran' else 'after'}"
+            count = f"[{len(self._finished)}/{self._total}]"
+            self._say([f"{count} {step.name} {how} {wording.duration(step.seconds)}"])
+            if self._held:
+                self._switch_to(next(iter(self._held)))
+
+    def warning(self, text: str) -> None:
+        self._say([f"warning: {text}"])
+
+    def run_finished(self, run: RunRecord, folder: Path) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._release()
+            self._end_group()
+            gap, self._opening = [] if self._opening else [""], []
+            if self._dialect.in_ci:
+                self._annotate(run, folder)
+                self._dialect.publish(run.title, folder)
+            self._say([*gap, *summary.closing(run, folder)])
+
+    def _say(self, lines: Iterable[object]) -> None:
+        with self._lock:
+            self._end_group()
+            self._open()
+            self._dialect.say("\n".join(map(str, lines)))
+
+    def _open(self) -> None:
+        if self._opening:
+            self._dialect.say("\n".join(map(str, self._opening)))
+            self._opening = []
+
+    def _hold(self, name: str, chunk: bytes) -> None:
+        held = self._held.setdefault(name, bytearray())
+        held += chunk
+        if self._speaker is None or len(held) > _HOLD_BYTES:
+            self._switch_to(name)
+        elif self._timer is None:
+            self._timer = threading.Timer(_HOLD_SECONDS, self._release)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _release(self) -> None:
+        with self._lock:
+            self._timer = None
+            for name in list(self._held):
+                self._switch_to(name)
+
+    def _switch_to(self, name: str) -> None:
+        self._end_group()
+        self._open()
+        self._speaker = name
+        self._dialect.begin_group(self._headings.pop(name, f"{name}, continued"))
+        self._dialect.relay(bytes(self._held.pop(name)))
+
+    def _end_group(self) -> None:
+        if self._speaker is not None:
+            self._dialect.end_group()
+            self._speaker = None
+
+    def _annotate(self, run: RunRecord, folder: Path) -> None:
+        from noxyard.core.report.dialect import place_of
+
+        checkout = Path(run.origin.get("path") or Path.cwd())
+        errors = [(run.title, run.error, "")] if run.error else []
+        for step in wording.failures(run):
+            findings = wording.numbers(step.verdict) if step.verdict else []
+            parts = (step.problem, *findings, step.first_error, *step.hints)
+            clues = f"{step.first_error}\n{step.error}\n{wording.log_tail(step, folder, 60)}"
+            errors.append((f"{run.title}: {step.name}", "\n".join(filter(None, parts)), clues))
+        for step in run.steps:
+            for case in wording.failed_cases(step.verdict.cases if step.verdict else ()):
+                errors.append((f"{run.title}: {case.name}", case.detail or "failed", case.detail))
+        for title, text, clues in errors[:_ANNOTATIONS]:
+            place = place_of(wording.printable(clues[: wording.TAIL_BYTES * 2]), checkout)
+            self._dialect.annotate("error", title, wording.shorten(text, 4000), place)
+        for warning in run.warnings[:_ANNOTATIONS]:
+            self._dialect.annotate("warning", run.title, wording.shorten(warning, 4000))

@@ -1,0 +1,269 @@
+"""The closing summary, as lines of styled text that either console can print."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RunRecord, StepRecord
+from noxyard.core.report import wording
+from noxyard.core.report.dialect import CiSystem, detect
+from noxyard.core.verdict import Verdict
+
+Span = tuple[str, str]
+"""Text, and the name of its style in rich's terms."""
+
+STYLES = {
+    "passed": "green",
+    "ran": "green",
+    "skipped": "cyan",
+    "failed": "bold red",
+    "cancelled": "yellow",
+    "blocked": "yellow",
+}
+_DIFF = {"same": ("{}", ""), "removed": ("[-{}-]", "red"), "added": ("{{+{}+}}", "green")}
+UNDER_STEP = " " * 15
+_CASES_SHOWN = 20
+_FILES_SHOWN = 10
+
+
+class Line(NamedTuple):
+    lead: Sequence[Span] = ()
+    text: Sequence[Span] = ()
+    """Wrapped beside `lead` in a terminal. What is meant to be copied goes into `lead`."""
+
+    def __str__(self) -> str:
+        lead, text = ("".join(words for words, _ in spans) for spans in self)
+        return wording.printable(lead + text.replace("\n", "\n" + " " * len(lead))).rstrip()
+
+
+def labelled(label: str, text: str, style: str = "dim", *, wrap: bool = True) -> Line:
+    lead = (f"  {label:<10} ", style)
+    return Line([lead], [(text, "")]) if wrap else Line([lead, (text, "")])
+
+
+def opening(run: RunRecord) -> Iterator[Line]:
+    yield _heading(run)
+    yield from _warnings(run)
+
+
+def closing(
+    run: RunRecord, folder: Path, here: Path | None = None, *, earlier: bool = False
+) -> Iterator[Line]:
+    """The steps first and the failures last, where the eye lands. Paths start from `here`.
+
+    An `earlier` run's artifacts may since have been replaced, so its own copies are named.
+    """
+    yield _heading(run)
+    listed = run.steps if run.began else []
+    name_width = max((len(step.name) for step in listed), default=0)
+    time_width = max((len(wording.step_time(step)) for step in listed), default=0)
+    for step in listed:
+        yield step_row(step, name_width, time_width)
+        if step.verdict and step.status != "failed":
+            yield Line([(UNDER_STEP, "")], [(wording.verdict_summary(step, step.verdict), "")])
+            yield from _findings(step.verdict, UNDER_STEP)
+    if listed:
+        yield Line()
+    yield from (labelled("note", note) for note in wording.notes(run))
+    yield from _warnings(run)
+    if use := wording.cache_use(run):
+        yield labelled("cache", use)
+    for name, copy in run.artifacts.items():
+        path = Path(copy) if earlier else folder.parent.parent / "artifacts" / name
+        yield labelled("artifact", _short(path, here), wrap=False)
+    yield from copied_inputs(run)
+    yield labelled("report", _short(folder / "report.html", here), wrap=False)
+    for step in wording.failures(run):
+        yield from _failure(run, step, folder, here)
+    yield Line()
+    for line in run.error.splitlines():
+        bullet = "- " if line.startswith("- ") else ""
+        yield Line([(bullet, "red")], [(line.removeprefix(bullet), "red")])
+    steps = wording.tally(step.status for step in listed) or "no step was started"
+    yield Line([(wording.outcome(run), f"bold {STYLES[run.status]}"), (f": {steps}", "")])
+    if run.status != "passed":
+        for label, text, is_command in reproduce_instructions(run):
+            yield labelled(label, text, wrap=not is_command)
+
+
+def copied_inputs(run: RunRecord) -> Iterator[Line]:
+    """Name the user's files that whoever is given the run's folder gets too."""
+    if isinstance(names := run.inputs.get("copied"), list) and names:
+        shown, rest = ", ".join(map(str, names[:_FILES_SHOWN])), len(names) - _FILES_SHOWN
+        more = f", and {rest} more that run.json lists" if rest > 0 else ""
+        yield labelled("copied", f"into the reports: {shown}{more}")
+
+
+def step_row(step: StepRecord, name_width: int, time_width: int) -> Line:
+    status = (f"  {step.status:<10} ", STYLES[step.status])
+    name = (f"{step.name:<{name_width}}  ", "bold")
+    time = (f"{wording.step_time(step):>{time_width}}  " if time_width else "", "")
+    return Line([status, name, time], [(wording.reason(step), "dim")])
+
+
+def _heading(run: RunRecord) -> Line:
+    return Line([(f"{run.title}: ", "bold")], [(wording.setup(run), "")])
+
+
+def _warnings(run: RunRecord) -> Iterator[Line]:
+    return (labelled("warning", warning, "yellow") for warning in run.warnings)
+
+
+def _findings(verdict: Verdict, margin: str) -> Iterator[Line]:
+    indent = [(margin, "")]
+    rows = columns([(each.name, *wording.measure_cells(each)) for each in verdict.measures])
+    for measure, (name, value, limits) in zip(verdict.measures, rows, strict=True):
+        style = ("green" if limits.strip() else "") if measure.holds else "bold red"
+        missed = "" if measure.holds else "MISSED"
+        yield Line([*indent, (name, ""), (value, style), (limits, "dim"), (missed, style)])
+    if verdict.diff:
+        parts = ((words, *_DIFF[kind]) for kind, words in wording.diff_parts(verdict.diff))
+        yield Line(indent, [(marks.format(words), style) for words, marks, style in parts])
+    if verdict.cases:
+        yield Line(indent, [(f"cases: {wording.tally(each.status for each in verdict.cases)}", "")])
+    failed = wording.failed_cases(verdict.cases)
+    for case in failed[:_CASES_SHOWN]:
+        detail = wording.shorten(" ".join(case.detail.split()), 200)
+        yield Line(indent, [(case.name, "red"), (detail and f": {detail}", "")])
+    if len(failed) > _CASES_SHOWN:
+        yield Line(indent, [(f"and {len(failed) - _CASES_SHOWN:,} more, in the report", "dim")])
+    if verdict.table:
+        for index, row in enumerate(columns([verdict.table.columns, *verdict.table.rows])):
+            yield Line([*indent, ("".join(row), "" if index else "bold")])
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each cell padded to its column's width."""
+    widths: dict[int, int] = {}
+    for row in rows:
+        for index, cell in enumerate(row):
+            widths[index] = max(widths.get(index, 0), len(cell) + 2)
+    return [[cell.ljust(widths[index]) for index, cell in enumerate(row)] for row in rows]
+
+
+def _failure(run: RunRecord, step: StepRecord, folder: Path, here: Path | None) -> Iterator[Line]:
+    yield Line()
+    yield Line([(f"{step.name} failed: ", "bold red")], [(step.problem, "")])
+    if step.verdict:
+        if step.verdict.summary not in step.problem:
+            yield Line([("  ", "")], [(step.verdict.summary, "")])
+        yield from _findings(step.verdict, "  ")
+    tail = wording.log_tail(step, folder, 20)
+    first_error = wording.printable(step.first_error).strip()
+    if first_error and first_error not in tail:
+        yield from _quoted("The first error in its log:", first_error)
+    if tail and tail.strip() != step.problem.strip():
+        yield from _quoted(f"{step.exit_status} The end of its log:".lstrip(), tail)
+    elif step.exit_status:
+        yield Line([(f"  {step.exit_status}", "dim")])
+    yield from (labelled("hint", hint, "yellow") for hint in step.hints)
+    if step.declared:
+        yield labelled("declared", step.declared, wrap=False)
+    if path := wording.log_path(step, folder):
+        yield labelled("log", _short(path, here), wrap=False)
+    if shell := shell_command(run, step):
+        yield labelled("shell", shell, wrap=False)
+
+
+def _short(path: Path, here: Path | None) -> str:
+    return str(path.relative_to(here) if here and path.is_relative_to(here) else path)
+
+
+def _quoted(title: str, text: str) -> Iterator[Line]:
+    yield Line([(f"  {title}", "dim")])
+    for line in text.split("\n"):
+        yield Line([("  | ", "dim"), (wording.shorten(line, 1000), "")])
+
+
+# How to see a failure again: at the desk where it happened, or at a desk when CI found it.
+
+
+class Instruction(NamedTuple):
+    label: str
+    text: str
+    is_command: bool = True
+
+
+def reproduce_instructions(run: RunRecord) -> list[Instruction]:
+    if not run.reproduce:
+        return []
+    if (system := detect()) is None:
+        return [Instruction("reproduce", command_line(run.reproduce))]
+    return list(_from_ci(run, system))
+
+
+def shell_command(run: RunRecord, step: StepRecord) -> str:
+    """The call that opens a shell where `step` ran; empty for a step that is not a command."""
+    if step.kind != "command" or not run.reproduce:
+        return ""
+    return command_line(_adding(_at_a_desk(run), "--shell", step.name))
+
+
+def command_line(argv: Sequence[str]) -> str:
+    """`argv`, ready to paste into this platform's shell."""
+    if os.name != "nt":
+        return shlex.join(argv)
+    # list2cmdline leaves the brackets of `llama2(fp32)` bare, which PowerShell would evaluate.
+    quoted = (subprocess.list2cmdline([word]) for word in argv)
+    return " ".join(f'"{w}"' if re.fullmatch(r'[^"]*[()&|<>^;,][^"]*', w) else w for w in quoted)
+
+
+def _from_ci(run: RunRecord, system: CiSystem) -> Iterator[Instruction]:
+    if commit := wording.commit(run) or os.environ.get(system.commit_variable):
+        yield Instruction("commit", commit, is_command=False)
+    yield from (Instruction("fetch", command_line(argv)) for argv in _downloads(system))
+    exact = _at_a_desk(run)
+    yield Instruction("reproduce", command_line(exact))
+    if run.profile == "full" and run.laptop_leaves_out:
+        # Settings outrank the profile, and a job's name its own models, devices and folders.
+        small = _without(exact, "--profile", "--runner")
+        smallest = _without(small, "--set")
+        yield Instruction("laptop", command_line(_adding(smallest, "--profile", "lite")))
+        also = " It also drops the job's --set options." if small != smallest else ""
+        yield Instruction("leaves out", f"{run.laptop_leaves_out.rstrip('.')}.{also}", False)
+    if run.inputs.get("settings") is not None:
+        if name := os.environ.get(REPORTS_ARTIFACT):
+            yield Instruction("reports", command_line(system.download_command(name, name, "")))
+        # Unlike the command above, this one has the job's settings file and input files too.
+        yield Instruction(
+            "in full", command_line(["nox", "-s", "reproduce", "--", name or "REPORTS.zip"])
+        )
+
+
+def describe_ci_job() -> dict[str, Any]:
+    """For a record: the CI job's commit, and the commands that get the artifacts it was given."""
+    if (system := detect()) is None:
+        return {}
+    return {"commit": os.environ.get(system.commit_variable, ""), "fetch": _downloads(system)}
+
+
+def _downloads(system: CiSystem) -> list[list[str]]:
+    run_id = os.environ.get(FETCHED_FROM, "").strip().lstrip("0")
+    pairs = (e.strip().partition("=") for e in os.environ.get(FETCHED, "").split(";"))
+    return [system.download_command(name, folder, run_id) for name, _, folder in pairs if folder]
+
+
+def _at_a_desk(run: RunRecord) -> list[str]:
+    """A CI machine's own folders mean nothing elsewhere."""
+    return _without(run.reproduce, "--workdir", "--cache-dir") if detect() else run.reproduce
+
+
+def _without(argv: Sequence[str], *options: str) -> list[str]:
+    kept = []
+    words = iter(argv)
+    for word in words:
+        if word in options:
+            next(words, None)
+        elif word.partition("=")[0] not in options:
+            kept.append(word)
+    return kept[:-1] if kept[-1:] == ["--"] else kept
+
+
+def _adding(argv: Sequence[str], *words: str) -> list[str]:
+    return [*argv, *words] if "--" in argv else [*argv, "--", *words]

@@ -1,0 +1,495 @@
+"""Steps, and the kinds of thing that one can do."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any, ClassVar, Literal, TypedDict
+
+from noxyard.core.facts import System
+from noxyard.core.records import StepKind
+from noxyard.core.references import Arg, Ref, Root, Secret, Unkeyed, stand_ins
+from noxyard.core.text import fits, wrong_field
+from noxyard.errors import NoxyardError
+
+Effect = Literal["computes", "fetches", "measures", "publishes"]
+"""What a step does. Skipping, sharing, `--offline` and replays all follow from it."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a step needs. Preflight reports all that is missing before anything slow starts."""
+
+    gpu: bool = False
+    """NVIDIA GPUs. A container gets all of them, and their model and driver join the key."""
+    gpu_memory_gib: float = 0
+    memory_gib: float = 0
+    disk_gib: float = 0
+    tools: tuple[str, ...] = ()
+    """Programs on the PATH, when the step runs on the host."""
+    devices: tuple[str, ...] = ()
+    """Such as `/dev/kfd`. A container gets them."""
+    groups: tuple[str, ...] = ()
+    """More groups for a container's user, such as `video`."""
+    shm_gib: float = 0
+    network: str | None = None
+    """A container's network, such as `host` or `none`; by default, `docker.network`."""
+    online: bool = False
+    """It downloads, so a container gets the user's proxies, CA bundle, index and hub variables."""
+    image_user: bool = False
+    """A container keeps its image's user, instead of the caller's uid."""
+    system: System | None = None
+    """The host's system. On another, the plan can still be shown, with this system's quoting."""
+    machine: str | None = None
+    """The host's architecture: `x86_64` or `aarch64`."""
+
+    def __post_init__(self) -> None:
+        for name in ("tools", "devices", "groups"):  # One name alone is not a list of its letters.
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A remedy, shown when a failed step's log has a line that fits a regular expression."""
+
+    pattern: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module-level function and its frozen arguments. References arrive as host paths."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+    def ask(self, *arguments: Any) -> Any:
+        """Call it here and now. An error in a team's function names its file and line."""
+        try:
+            return self.function(*arguments)
+        except Exception as error:
+            raise located_error(error, self.function) from None
+
+
+def call(function: Callable[..., Any], *args: Any) -> Call:
+    return Call(function, args)
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: ClassVar[StepKind] = "command"
+    argv: tuple[Arg, ...]
+
+
+@dataclass(frozen=True)
+class Function(Call):
+    """A function that takes a `Context` first. It fails by raising, or with a failed `Verdict`."""
+
+    kind: ClassVar[StepKind] = "function"
+
+
+@dataclass(frozen=True)
+class Gate(Call):
+    """A function that returns a `Verdict`. Anything else is a failure."""
+
+    kind: ClassVar[StepKind] = "gate"
+
+
+@dataclass(frozen=True)
+class MakeImage:
+    """Pull `name`, or else build `dockerfile`."""
+
+    kind: ClassVar[StepKind] = "image"
+    name: str = ""
+    dockerfile: Ref | None = None
+    context: Ref | None = None
+    files: Mapping[str, Ref] = field(default_factory=dict)
+    build_args: Mapping[str, str] = field(default_factory=dict)
+    platform: str = ""
+    tag: str = ""
+    no_cache: bool = False
+    keep: int | None = None
+
+
+@dataclass(frozen=True)
+class PushImage:
+    """Push the image that the step `built` made to `registry`."""
+
+    kind: ClassVar[StepKind] = "command"
+    built: Ref
+    registry: str
+
+
+@dataclass(frozen=True)
+class Install:
+    """Make a virtual environment for `python`, or, with no `python`, a layer over another."""
+
+    kind: ClassVar[StepKind] = "command"
+    python: str = ""
+    packages: tuple[Arg, ...] = ()
+    requirements: tuple[Ref | Path, ...] = ()
+    overrides: tuple[str, ...] = ()
+    no_deps: tuple[Arg, ...] = ()
+    torch_backend: str = ""
+    extra_indexes: tuple[str, ...] = ()
+    exclude_newer: str = ""
+    interpreter: Unkeyed | None = None
+    """The path of `python` on the host. The key has the program's content in its place."""
+
+
+@dataclass(frozen=True)
+class MakeArtifact:
+    kind: ClassVar[StepKind] = "artifact"
+    name: str
+    files: tuple[tuple[str, Ref], ...]
+    """Each source, after its path in the artifact; an empty path means the top."""
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+
+Action = Command | Function | Gate | MakeImage | PushImage | Install | MakeArtifact
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of a plan. `StepOptions` explains the fields; other steps are named by name."""
+
+    name: str
+    action: Action
+    image: str | None = None
+    python: tuple[str, ...] = ()
+    """Its environment's steps: the virtual environment, then the layers."""
+    cwd: Ref | Path | None = None
+    env: Mapping[str, Arg | Secret] = field(default_factory=dict)
+    pass_env: Sequence[str] = ()
+    exports: tuple[str, ...] = ()
+    python_path: Sequence[Ref | Path] = ()
+    reads: Sequence[Any] = ()
+    mounts: Mapping[str, Ref | Path] = field(default_factory=dict)
+    stdout: str | None = None
+    check: Call | None = None
+    recheck: Call | None = None
+    needs: Needs = Needs()
+    timeout_s: float = 3600
+    after: tuple[str, ...] = ()
+    always: bool = False
+    remember: bool = True
+    shared: bool = False
+    background: bool = False
+    exclusive: str | None = None
+    announce: str = ""
+    hints: Sequence[Hint] = ()
+    first_error: str | None = None
+    progress: str | None = None
+    share: bool | None = None
+    declared: str = field(default="", compare=False)
+    """The `FILE:LINE` of a team's pipeline that added it; empty for a built-in step."""
+    slot: str = field(default="", compare=False)
+    """The name of its folder and its log, which no other step of the plan has."""
+    fetches: str = ""
+    effect: Effect = "computes"
+
+    @property
+    def out(self) -> Ref:
+        """Its output folder, for later steps."""
+        return Ref(Root("step", self.name))
+
+    @property
+    def kind(self) -> StepKind:
+        return self.action.kind
+
+    @property
+    def reusable(self) -> bool:
+        """Whether an earlier output may stand in for it. A verdict or a measurement may not."""
+        return self.remember and self.kind != Gate.kind
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The step's fields that may hold a reference."""
+        joined = [Ref(Root("step", name)) for name in (*self.python, *self.exports)]
+        declared = (self.cwd, self.env, self.python_path, self.reads, self.mounts)
+        return (self.action, joined, *declared, self.check, self.recheck)
+
+    @cached_property
+    def refs(self) -> tuple[Ref, ...]:
+        return tuple(each for each in stand_ins(self.arguments) if isinstance(each, Ref))
+
+    @cached_property
+    def secrets(self) -> tuple[Secret, ...]:
+        return tuple(each for each in stand_ins(self.arguments) if isinstance(each, Secret))
+
+    @cached_property
+    def uses(self) -> tuple[str, ...]:
+        """The steps whose results it reads."""
+        names = [ref.root.name for ref in self.refs if ref.root.kind == "step"]
+        return tuple(dict.fromkeys([*filter(None, [self.image]), *names]))
+
+    @cached_property
+    def states(self) -> tuple[Path, ...]:
+        """The kept folders, such as a build tree, that it works in."""
+        roots = {ref.root for ref in self.refs}
+        return tuple(sorted(each.path for each in roots if each.kind == "state" and each.path))
+
+    @cached_property
+    def locked(self) -> tuple[Path, ...]:
+        """The folders that it needs to itself: its kept ones, and a checkout that it writes to."""
+        roots = (ref.root for ref in self.refs if ref.root.kind == "checkout" and ref.root.writable)
+        return (*self.states, *{root.path for root in roots if root.path})
+
+    @cached_property
+    def inspects(self) -> tuple[str, ...]:
+        """The steps whose files must be at hand to decide whether this one runs."""
+        asked = stand_ins((self.recheck, self.env.get("PATH")))
+        refs = [*(ref for ref in self.refs if ref.scope), *(r for r in asked if isinstance(r, Ref))]
+        return (*self.exports, *(ref.root.name for ref in refs if ref.root.kind == "step"))
+
+    @cached_property
+    def follows(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.uses, *self.after]))
+
+
+class StepOptions(TypedDict, total=False):
+    """The keywords of `Plan.run`, `Plan.call` and the others."""
+
+    cwd: Ref | Path
+    """By default, `TMP`."""
+    env: Mapping[str, Arg | Secret]
+    pass_env: Sequence[str]
+    """The user's variables that matter: a container gets them, and they join the key."""
+    exports: Sequence[Step]
+    """Steps made by `Plan.source`, whose exported variables this one gets."""
+    python_path: Sequence[Ref | Path]
+    """Folders that come first on PYTHONPATH."""
+    reads: Sequence[Any]
+    """References and values that affect the result, but stand in no argument."""
+    mounts: Mapping[str, Ref | Path]
+    """Where a container sees a reference, such as `{"/build": tree}`. The rest is automatic."""
+    stdout: str
+    """Also save standard output, as this file in `OUT`."""
+    check: Call
+    """A gate inside the step, so that a tool's false success is never remembered."""
+    junit: str | Ref
+    """The JUnit file that it writes, as a reference or a pattern in `OUT`. Its cases judge it."""
+    publishes: bool
+    """It signs, pushes or uploads. It is never skipped, and `bisect` and `reproduce` leave it out.
+    By default, that is assumed of a step that holds a `Secret` and has `remember=False`."""
+    recheck: Call
+    """Asked before a skip, with `OUT` as the remembered output; returns why to run, or ""."""
+    needs: Needs
+    timeout_s: float
+    after: Sequence[Step | None]
+    """Steps that must pass first, though it reads nothing of theirs."""
+    before: Sequence[Step]
+    """Steps already in the plan that must wait for this one."""
+    replace: bool
+    """Take the place of the step of this name."""
+    always: bool
+    """Run even if an earlier step failed. An output that does not exist is an empty folder."""
+    remember: bool
+    """False for a measurement, which is never skipped."""
+    shared: bool
+    """Keep the output in the cache folder, for all work folders."""
+    share: bool
+    """Whether its result may go to and come from `cache.remote`. By default it may, unless the
+    step uses what no key covers: a `Plan.folder`, a writable checkout, or exports."""
+    background: bool
+    """It mostly waits, as a download does, so it may run beside other steps."""
+    fetches: str
+    """What a function step downloads, if that is all it does. `--prefetch` then runs it, and
+    `--offline` takes its output from the bundle."""
+    exclusive: str
+    """Run alone, and hold the machine-wide lock of this name."""
+    announce: str
+    """Said before the run starts, if this step will run: for what takes very long."""
+    hints: Sequence[Hint]
+    first_error: str
+    """A regular expression for the line of the log that a failure shows first."""
+    progress: str
+    """A regular expression whose two groups are the work done and the total."""
+
+
+# Finds the mistakes in a team's step when it is added, while its line is still known.
+
+LIST_OPTIONS = ("pass_env", "exports", "python_path", "reads", "after", "before", "hints")
+"""The options that take several values. One value alone means a list of that one."""
+
+_ARGUMENT = "text, a number, a path or a reference"
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "cwd": (Arg | None, "a path or a reference"),
+    "env": (Mapping[str, Any], "a dict of names and values"),
+    "pass_env": (Sequence[str], "a list of variables' names"),
+    "python_path": (Sequence[Arg], "a list of paths or references"),
+    "mounts": (Mapping[str, Ref | Path], "a dict of paths in the container and references"),
+    "stdout": (str | None, "a file's name"),
+    "check": (Call | None, "call(function, arguments...)"),
+    "recheck": (Call | None, "call(function, arguments...)"),
+    "needs": (Needs, "Needs(...)"),
+    "timeout_s": (float, "a number of seconds"),
+    "exclusive": (str | None, "the name of a lock"),
+    "announce": (str | None, "text"),
+    "hints": (Sequence[Hint], "a list of Hint(pattern, remedy)"),
+    "first_error": (str | None, "a regular expression"),
+    "progress": (str | None, "a regular expression"),
+}
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        return () if value is None else (value,)
+    return tuple(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
+
+
+def steps_in(name: str, option: str, values: Iterable[Any]) -> tuple[str, ...]:
+    """The names of the steps that an option lists. None stands for an image that is not used."""
+    steps = [each for each in values if each]
+    for wrong in (each for each in steps if not isinstance(each, Step)):
+        raise NoxyardError(
+            f"Step {name} has {wrong!r:.80} for {option}.",
+            'Give a step, as plan.run returns it, or plan["NAME"].',
+        )
+    return tuple(step.name for step in steps)
+
+
+def check_step(step: Step) -> None:
+    for mistake, remedy in _mistakes(step):
+        raise NoxyardError(f"Step {step.name} {mistake}.", remedy)
+
+
+def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
+    for option, (kind, wanted) in _OPTIONS.items():
+        value = getattr(step, option)
+        if isinstance(value, Needs) and option == "needs" and (wrong := wrong_field(value)):
+            yield f"has wrong needs: {wrong}", "Correct it."
+        if not fits(value, kind):
+            yield f"has {value!r:.80} for {option}", f"Give {wanted}."
+    if not step.timeout_s > 0:
+        yield f"has {step.timeout_s} for timeout_s", "Give more than 0 seconds."
+    for name, value in step.env.items():
+        if not isinstance(value, Secret) and not _is_argument(value):
+            yield f"has {value!r:.80} for the variable {name}", f"Use {_ARGUMENT}."
+    yield from _of_patterns(step)
+    yield from _of_action(step.action)
+    for call in filter(None, (step.check, step.recheck)):
+        yield from _of_call(call.function, call.args)
+
+
+def _is_argument(value: object) -> bool:
+    return isinstance(value, Arg) and not isinstance(value, bool)
+
+
+def _of_patterns(step: Step) -> Iterator[tuple[str, str]]:
+    for pattern in filter(
+        None, (*(h.pattern for h in step.hints), step.first_error, step.progress)
+    ):
+        try:
+            groups = re.compile(pattern).groups
+        except re.error as error:
+            yield f"has {pattern!r}, which is no regular expression: {error}", "Correct it."
+        if pattern is step.progress and groups != 2:
+            yield (
+                f"has {pattern!r} for progress",
+                "Give it two groups: the work done and the total.",
+            )
+
+
+def _of_action(action: object) -> Iterator[tuple[str, str]]:
+    words: Sequence[object] = ()
+    if isinstance(action, Command):
+        if not (words := action.argv) or words[0] == "":
+            yield (
+                "has an empty command",
+                "Give the program and its arguments after the step's name.",
+            )
+    elif isinstance(action, Install):
+        words = (*action.packages, *action.no_deps, *action.overrides)
+    elif isinstance(action, Call):
+        first = ("the context",) if isinstance(action, Function) else ()
+        yield from _of_call(action.function, (*first, *action.args))
+    elif isinstance(action, MakeArtifact):
+        for source in (each for _, each in action.files if not isinstance(each, Ref | Path)):
+            yield f"has {source!r:.80} as a file", "Give a Path, or a reference such as step.out."
+    for word in (each for each in words if not _is_argument(each)):
+        more = "pass a list as *list" if isinstance(word, list | tuple) else "a secret goes in env"
+        yield f"has {word!r:.80} as an argument", f"Use {_ARGUMENT}; {more}."
+
+
+def _of_call(function: Callable[..., Any], args: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    import inspect
+
+    if not callable(function):
+        yield f"has {function!r:.80} as its function", "Give the function, and then its arguments."
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A function that is written in C may have none.
+        return
+    try:
+        signature.bind(*args)
+    except TypeError as error:
+        title = (
+            f"{getattr(function, '__name__', 'its function')}({', '.join(signature.parameters)})"
+        )
+        remedy = "plan.call passes the context first; a gate or a check gets only its arguments."
+        yield f"cannot call {title}: {error}", remedy
+
+
+# Finds the line of a team's own code that is behind a step or an error.
+
+_PLANNING = [f"noxyard.core.{name}" for name in ("pipelines", "plan", "references", "steps")]
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def declaring_line() -> str:
+    """The team's `FILE:LINE` that is adding a step; empty inside a built-in pipeline."""
+    frame: FrameType | None = sys._getframe()
+    while frame and _module(frame) != "noxyard.core.pipelines":
+        if not _module(frame).startswith("noxyard."):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def raised_in(error: BaseException, function: Callable[..., Any]) -> str:
+    """`FILE:LINE: ` of the last line that ran in `function`'s folder; empty if it is noxyard's."""
+    import traceback
+
+    function = getattr(function, "func", function)  # As of functools.partial.
+    code = getattr(function, "__code__", None)
+    if code is None or function.__module__.startswith("noxyard."):
+        return ""
+    folder, place = Path(code.co_filename).parent, f"{code.co_filename}:{code.co_firstlineno}"
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = Path(frame.f_code.co_filename)
+        # A project's folder may hold its virtual environment, and noxyard itself.
+        library = "site-packages" in file.parts or _module(frame).startswith("noxyard.")
+        if str(file) == code.co_filename or (file.is_relative_to(folder) and not library):
+            place = f"{file}:{line}"
+    return f"{place}: "
+
+
+def from_the_call(error: BaseException) -> TracebackType | None:
+    """The error's traceback, without the frames of noxyard that led to the step's function."""
+    frames = error.__traceback__
+    while frames and _module(frames.tb_frame).startswith("noxyard.core."):
+        frames = frames.tb_next
+    return frames
+
+
+def located_error(error: Exception, function: Callable[..., Any]) -> Exception:
+    """What to raise for an error that came out of a pipeline's function or a recheck."""
+    import traceback
+
+    if not (place := raised_in(error, function)):
+        return error
+    if not isinstance(error, NoxyardError):
+        return NoxyardError(f"{place}{type(error).__name__}: {error}")
+    *_, (last, _) = traceback.walk_tb(error.__traceback__)
+    misuse = _module(last) in _PLANNING  # Any other is a message for the user.
+    return NoxyardError(place + error.message, error.remedy) if misuse else error

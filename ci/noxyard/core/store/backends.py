@@ -1,0 +1,323 @@
+"""Where a shared cache keeps its files, and the credentials and keys that it takes."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import errno
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Protocol, cast
+
+from noxyard.core.config import Config, variable_name
+from noxyard.core.files import MIB, move, read_own_json
+from noxyard.core.network.access import file_url_path, guarded_session, login_of, refuse_exposure
+from noxyard.core.network.lockfile import is_remote, shown, split_url
+from noxyard.core.secrets import Secrets, asked_variable
+from noxyard.core.settings import CacheSettings
+from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import (
+        Ed25519PrivateKey,
+        Ed25519PublicKey,
+    )
+
+
+# Where a shared cache keeps its files: in a folder, on a web server, or in S3.
+
+CONNECT_S, READ_S, UPLOAD_S = 3, 5, 120
+_DENIED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
+
+class Unreachable(Exception):
+    """The cache did not answer, or not properly. It may next time."""
+
+
+class Refused(Exception):
+    """The cache answered, and said no."""
+
+
+class Backend(Protocol):
+    url: str
+    """Where requests go. A folder has none."""
+
+    def get(self, name: str) -> AbstractContextManager[IO[bytes] | None]:
+        """The file as a stream; None when there is none."""
+
+    def put(self, name: str, file: IO[bytes]) -> None:
+        """Store the file, so that a reader gets all of it or nothing."""
+
+
+def backend_for(remote: str, token: str) -> Backend:
+    if is_remote(remote):
+        return WebServer(remote, token)
+    if remote.lower().startswith("s3://"):
+        return Bucket(remote)
+    if "://" in remote and not file_url_path(remote):
+        raise NoxyardError(
+            f"cache.remote is {shown(remote)}, which noxyard cannot use.",
+            "Give a folder, or an http://, https:// or s3:// URL.",
+        )
+    return Folder(file_url_path(remote) or Path(remote))
+
+
+class Folder:
+    url = ""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextlib.contextmanager
+    def get(self, name: str) -> Iterator[IO[bytes] | None]:
+        try:
+            file = (self.path / name).open("rb")
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) or not self.path.is_dir():
+                raise Unreachable(error.strerror) from None
+            yield None
+            return
+        with file:
+            with contextlib.suppress(OSError):  # `trim` goes by this; a reader may lack the right.
+                os.utime(self.path / name)
+            yield file
+
+    def put(self, name: str, file: IO[bytes]) -> None:
+        target = self.path / name
+        partial = target.with_suffix(f".{os.urandom(4).hex()}.partial")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("xb") as copy:
+                shutil.copyfileobj(file, copy, MIB)
+            move(partial, target)
+        except OSError as error:
+            raise (Refused if error.errno in _DENIED else Unreachable)(error.strerror) from None
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def trim(self, limit: float) -> None:
+        """Remove the entries that were used longest ago, and the archives that none names."""
+        own = re.compile(r"[0-9a-f]{64}(\.\w{8}\.partial)?")
+        files = {
+            each: each.stat()
+            for area in ("ac", "cas")
+            for each in self.path.glob(f"{area}/*")
+            if own.fullmatch(each.name)
+        }
+        kept: set[Path] = set()
+        dropped: set[Path] = set()
+        size = 0
+        entries = [each for each in files if each.parent.name == "ac" and not each.suffix]
+        for entry in sorted(entries, key=lambda each: -files[each].st_mtime_ns):
+            stored = read_own_json(entry).get("entry")
+            archive = self.path / "cas" / str(isinstance(stored, dict) and stored.get("archive"))
+            both = {entry, archive} & files.keys()
+            size += sum(files[each].st_size for each in both - kept)
+            (kept if size <= limit else dropped).update(both)
+        for file in files.keys() - kept:  # A new archive's entry may be on its way.
+            if file in dropped or files[file].st_mtime < time.time() - 3600:
+                file.unlink(missing_ok=True)
+
+
+class WebServer:
+    """Any server that takes GET and PUT. A login comes from the URL, `.netrc` or a token."""
+
+    def __init__(self, url: str, token: str) -> None:
+        refuse_exposure(url, TOKEN if token else login_of(url))
+        self.url, self._parts = url, split_url(url)
+        self._session = guarded_session(url, TOKEN if token else "")
+        self._session.headers["Accept-Encoding"] = "identity"
+        if token:
+            self._session.auth = lambda request: _with_token(request, token)
+
+    @contextlib.contextmanager
+    def get(self, name: str) -> Iterator[IO[bytes] | None]:
+        with self._request("GET", name, timeout=(CONNECT_S, READ_S), stream=True) as response:
+            yield None if response.status_code == 404 else response.raw
+
+    def put(self, name: str, file: IO[bytes]) -> None:
+        # requests would follow a redirect with a GET, and call that a success.
+        options = {"timeout": (CONNECT_S, UPLOAD_S), "allow_redirects": False}
+        with self._request("PUT", name, data=file, **options):
+            pass
+
+    @contextlib.contextmanager
+    def _request(self, method: str, name: str, **options: Any) -> Iterator[Any]:
+        import requests
+        import urllib3
+
+        url = self._parts._replace(path=f"{self._parts.path.rstrip('/')}/{name}").geturl()
+        try:
+            with self._session.request(method, url, **options) as response:
+                status = response.status_code
+                if status >= 300 and (method, status) != ("GET", 404):
+                    raise _by_status(status)
+                yield response
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise Unreachable(type(error).__name__) from None  # Its text would quote the URL.
+        except NoxyardError as error:  # A redirect led to where no credential may go.
+            raise Refused(error.message.rstrip(".")) from None
+
+
+class Bucket:
+    """S3, or a server like it, with the credentials and endpoint that the AWS tools would use."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            import boto3
+        except ImportError:
+            remedy = "Install noxyard with its `s3` extra."
+            raise NoxyardError("An s3:// cache needs boto3.", remedy) from None
+        from botocore import UNSIGNED
+        from botocore.config import Config
+        from botocore.credentials import RefreshableCredentials
+
+        self._bucket, _, prefix = url[len("s3://") :].partition("/")
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        with self._errors():
+            session = boto3.Session()
+            keys = session.get_credentials()
+            config = Config(
+                connect_timeout=CONNECT_S,
+                retries={"total_max_attempts": 1},
+                request_checksum_calculation="when_required",  # Not every server knows the others.
+                signature_version=None if keys else UNSIGNED,
+            )
+            self._reader, self._writer = (
+                session.client("s3", config=config.merge(Config(read_timeout=seconds)))
+                for seconds in (READ_S, UPLOAD_S)
+            )
+        self.url: str = self._reader.meta.endpoint_url
+        # A key only signs requests, but a session token is sent as it is. A role always has one,
+        # and asking for it would already fetch it.
+        if isinstance(keys, RefreshableCredentials) or (keys and keys.token):
+            refuse_exposure(self.url, "the AWS session token")
+
+    @contextlib.contextmanager
+    def get(self, name: str) -> Iterator[IO[bytes] | None]:
+        with self._errors():
+            try:
+                found = self._reader.get_object(Bucket=self._bucket, Key=self._prefix + name)
+            except self._reader.exceptions.NoSuchKey:
+                yield None
+                return
+            with contextlib.closing(found["Body"]) as body:
+                yield cast("IO[bytes]", body)
+
+    def put(self, name: str, file: IO[bytes]) -> None:
+        with self._errors():
+            self._writer.upload_fileobj(file, self._bucket, self._prefix + name)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        import urllib3
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            raise _by_status(status, error.response["Error"].get("Code", "")) from None
+        except (BotoCoreError, urllib3.exceptions.HTTPError) as error:
+            raise Unreachable(type(error).__name__) from None
+
+
+def _by_status(status: int, code: str = "") -> Exception:
+    passing = status >= 500 or status in (408, 429)
+    return (Unreachable if passing else Refused)(f"it answered {status} {code}".rstrip())
+
+
+def _with_token(request: Any, token: str) -> Any:
+    request.headers["Authorization"] = f"Bearer {token}"
+    return request
+
+
+# The variables with which noxyard itself reaches the shared cache. No step inherits them.
+
+TOKEN = "CACHE_TOKEN"
+_AWS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_SECURITY_TOKEN",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+)
+
+
+def cache_credentials(config: Config) -> list[str]:
+    """Their names, whether or not this run opens the cache."""
+    names = [TOKEN, PRIVATE_KEY]
+    if config.apply(CacheSettings()).remote.lower().startswith("s3://"):
+        names += _AWS
+    remote = variable_name("cache.remote")
+    has_a_login = Secrets({remote: asked_variable(remote) or ""}).values
+    return [*names, remote] if has_a_login else names
+
+
+# Ed25519 signatures of shared entries, with keys as `ssh-keygen -t ed25519` writes them.
+
+PRIVATE_KEY = "CACHE_SIGNING_KEY"
+_MAKE = "Make a pair with `ssh-keygen -t ed25519 -N '' -f cache-key`."
+
+
+def sign_entry(private_key: str, data: bytes) -> str:
+    return base64.b64encode(_private(private_key).sign(data)).decode()
+
+
+def is_signed_by(public_key: str, data: bytes, signature: object) -> bool:
+    from cryptography.exceptions import InvalidSignature
+
+    key = _public(public_key)
+    try:
+        key.verify(base64.b64decode(str(signature)), data)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def check_keys(public_key: str, private_key: str, *, pushing: bool) -> None:
+    """Refuse keys with which nothing that is pushed could be read again."""
+    signature = sign_entry(private_key, b"") if pushing and private_key else ""
+    if public_key and not is_signed_by(public_key, b"", signature) and pushing:
+        cause = (
+            "is not the private key of"
+            if private_key
+            else "is not set, and cache.push needs it with"
+        )
+        raise NoxyardError(f"{PRIVATE_KEY} {cause} cache.public_key.", "Export that key's text.")
+
+
+def _private(text: str) -> Ed25519PrivateKey:
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+    try:
+        if isinstance(key := load_ssh_private_key(text.encode(), None), Ed25519PrivateKey):
+            return key
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        pass
+    raise NoxyardError(f"{PRIVATE_KEY} is not an Ed25519 private key with no passphrase.", _MAKE)
+
+
+def _public(text: str) -> Ed25519PublicKey:
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+    from cryptography.hazmat.primitives.serialization import load_ssh_public_key
+
+    try:
+        if isinstance(key := load_ssh_public_key(text.strip().encode()), Ed25519PublicKey):
+            return key
+    except (ValueError, UnsupportedAlgorithm):
+        pass
+    raise NoxyardError("cache.public_key is not a line that starts with ssh-ed25519.", _MAKE)

@@ -1,0 +1,218 @@
+"""The local store: keys, the outputs that are kept under them, and what each session last made."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.files import Lock, file_name, read_own_json, write_json
+from noxyard.core.store.hashing import digest_of
+from noxyard.core.verdict import Verdict
+
+# A key: a digest of all that can change a result, in named parts.
+
+RUNNER = "the runner"
+
+
+@dataclass(frozen=True)
+class Key:
+    parts: dict[str, str]
+    """Digests, each under a name that makes a sentence with "... changed"."""
+    signatures: dict[str, str] = field(default_factory=dict)
+    """The inputs' `stat` results. They show a write during the step, and are not in the digest."""
+    modules: frozenset[str] = frozenset()
+    """The team's own modules that the step's functions and values come from."""
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(sorted(self.parts.items()))
+
+    def changes(self, before: Mapping[str, str]) -> str:
+        names = [
+            name for name in {**self.parts, **before} if self.parts.get(name) != before.get(name)
+        ]
+        if RUNNER in names:  # The image and the programs follow from that.
+            return f"{RUNNER} changed"
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return f"{', '.join(names[:3])}{more} changed"
+
+
+# The local store: it looks up a key, and keeps an output under one.
+#
+# Each attempt writes to a new folder, which never moves and is not written again, so a run can
+# read it while another makes the next. An entry, committed by rename, says which folder a key gave.
+
+FORMAT = 1
+ATTEMPT = re.compile(r"[0-9a-f]{12}")
+"""An attempt's folder. Its scratch folder and its pictures have the same name, and a suffix."""
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    key: str
+    parts: dict[str, str]
+    """The key's parts, so that a later run can say which of them changed."""
+    attempt: str
+    """The name of the output's folder."""
+    digest: str
+    """The output folder's digest, to notice when it has been changed."""
+    identity: str
+    """The digest that stands for this output in later steps' keys."""
+    verdict: Verdict | None = None
+    warnings: list[str] = field(default_factory=list)
+    code: dict[str, list[str]] = field(default_factory=dict)
+    """The team's code that was loaded when the step ran. The entry holds only while that does."""
+    lineage: str = ""
+    """The digest that stands for what the step did to a kept folder."""
+    made_by: dict[str, Any] = field(default_factory=dict)
+    """The `run` and `commit` that made it, and the `seconds` that took."""
+    size: int = 0
+    archive: str = ""
+    """For an entry from the shared cache, the SHA-256 of its output's archive there."""
+    signer: str = ""
+    """The public key with which that entry was verified."""
+    rechecked: dict[str, str] = field(default_factory=dict)
+    """The output's files that the step's `recheck` reads, in Base64, so that it needs no fetch."""
+    fetched: bool = True
+    """False while the output is only in the shared cache."""
+    private: str = ""
+    """Why the output, and all that is made from it, stays out of the shared cache."""
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"format": FORMAT, **vars(self), "verdict": self.verdict and self.verdict.to_json()}
+        if not self.private:  # Every release can then read what is shared.
+            del data["private"]
+        return data
+
+    @classmethod
+    def from_json(cls, data: Any) -> CacheEntry | None:
+        """None unless it is whole: the file may be damaged, or come from elsewhere."""
+        try:
+            fields = dict(data)
+            if fields.pop("format") != FORMAT or not ATTEMPT.fullmatch(fields["attempt"]):
+                return None
+            verdict = fields.pop("verdict")
+            blank = vars(cls("", {}, "", "", ""))
+            if any(type(value) is not type(blank[name]) for name, value in fields.items()):
+                return None
+            return cls(**fields, verdict=Verdict.from_json(verdict) if verdict else None)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+
+def pictures_of(output: Path) -> Path:
+    """The folder of the pictures in a step's verdict."""
+    return output.with_suffix(".pictures")
+
+
+@dataclass(frozen=True)
+class Store:
+    """The outputs in a work folder or a cache folder. A slot holds those of one step's name."""
+
+    base: Path
+
+    def guard(self) -> Lock:
+        """The lock under which a run claims a folder, or finds that none has."""
+        return Lock(self.base / "live" / "guard")
+
+    def slot(self, name: str) -> Path:
+        return self.base / "steps" / name
+
+    def new_attempt(self, slot: str) -> Path:
+        return self.slot(slot) / os.urandom(6).hex()
+
+    def look_up(self, slot: str, key: str) -> CacheEntry | None:
+        entry = CacheEntry.from_json(read_own_json(self._entry_file(slot, key)))
+        return entry if entry and entry.key == key else None
+
+    def put(self, slot: str, entry: CacheEntry) -> None:
+        write_json(self._entry_file(slot, entry.key), entry.to_json())
+
+    def forget(self, slot: str, key: str) -> None:
+        self._entry_file(slot, key).unlink(missing_ok=True)
+
+    def entry_files(self) -> list[Path]:
+        files = self.base.glob("steps/*/*.json")
+        return [each for each in files if re.fullmatch("[0-9a-f]{24}", each.stem)]
+
+    def _entry_file(self, slot: str, key: str) -> Path:
+        return self.slot(slot) / f"{key[:24]}.json"
+
+
+# What earlier runs left: each step's last output, and what was done in a kept folder.
+
+
+class LastOutputs:
+    """One session's last outputs in a work folder: for reasons, `--only`, `--shell` and pruning."""
+
+    def __init__(self, store: Store, session: str) -> None:
+        self._store = store
+        self._file = store.base / "last" / f"{file_name(session)}.json"
+        self._steps = read_own_json(self._file)
+        self._unsaved: dict[str, Any] = {}
+        self._next_save = 0.0
+
+    def last(self, step: str) -> CacheEntry | None:
+        return CacheEntry.from_json(self._of(step).get("last"))
+
+    def failed(self, step: str) -> str | None:
+        """The folder of the attempt that failed, if no later one passed."""
+        attempt = str(self._of(step).get("failed"))
+        return attempt if ATTEMPT.fullmatch(attempt) else None
+
+    def failed_key(self, step: str) -> object:
+        return self._of(step).get("failed_key")
+
+    def add_pass(self, step: str, entry: CacheEntry) -> None:
+        last = self.last(step)
+        if last is None or last != entry or self.failed(step):
+            self._steps[step] = self._unsaved[step] = {"last": entry.to_json()}
+            if time.monotonic() > self._next_save:
+                self.save()
+
+    def add_failure(self, step: str, attempt: str, key: str) -> None:
+        failure = {"failed": attempt, "failed_key": key}
+        self._steps[step] = self._unsaved[step] = self._of(step) | failure
+        self.save()
+
+    def attempts(self) -> set[str]:
+        """The folders to keep: each step's last output, and a failed one."""
+        last = {entry.attempt for step in self._steps if (entry := self.last(step))}
+        return last | set(filter(None, map(self.failed, self._steps)))
+
+    def save(self) -> None:
+        """The file has every step, so writing it after each would take quadratic time."""
+        if self._unsaved:
+            with self._store.guard().held():
+                began = time.monotonic()
+                changes = {step: self._unsaved.pop(step) for step in list(self._unsaved)}
+                write_json(self._file, read_own_json(self._file) | changes)
+                self._next_save = began + 50 * (time.monotonic() - began)
+
+    def _of(self, step: str) -> dict[str, Any]:
+        found = self._steps.get(step)
+        return found if isinstance(found, dict) else {}
+
+
+class StateLog:
+    """The steps that a kept folder has been through. The log lies inside, and goes with it."""
+
+    def __init__(self, state: Path) -> None:
+        self._file = state / ".noxyard-steps.json"
+
+    def lineage(self, step: str) -> str | None:
+        """What stands for the step's last work in the folder, if that is still there."""
+        return read_own_json(self._file).get(step)
+
+    def keep_only(self, steps: list[str]) -> None:
+        known = read_own_json(self._file)
+        write_json(self._file, {step: known[step] for step in steps if step in known})
+
+    def add(self, step: str, lineage: str) -> None:
+        write_json(self._file, {**read_own_json(self._file), step: lineage})

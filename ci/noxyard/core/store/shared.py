@@ -1,0 +1,438 @@
+"""One run's use of the shared cache. Whatever goes wrong with reading it is only a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import stat
+import tarfile
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar, cast
+
+from noxyard.core.cancel import CancelToken, Task
+from noxyard.core.files import GIB, MIB, read_own_json
+from noxyard.core.network.access import exposed_to
+from noxyard.core.network.lockfile import shown
+from noxyard.core.secrets import Secrets
+from noxyard.core.settings import CacheSettings
+from noxyard.core.store.backends import (
+    PRIVATE_KEY,
+    TOKEN,
+    Backend,
+    Folder,
+    Refused,
+    Unreachable,
+    backend_for,
+    check_keys,
+    is_signed_by,
+    sign_entry,
+)
+from noxyard.core.store.local import CacheEntry, pictures_of
+from noxyard.errors import Cancelled, NoxyardError
+
+T = TypeVar("T")
+LOOK_UP_S = 8
+"""How long a look-up may take in all: a server may answer a byte at a time."""
+
+
+class SharedCache:
+    def __init__(
+        self, cfg: CacheSettings, secrets: Secrets, cancel: CancelToken, warn: Callable[[str], None]
+    ) -> None:
+        self.name = shown(cfg.remote)
+        self.from_fork = cfg.push and _is_forks_pull_request()
+        self.pushing = cfg.push and not self.from_fork
+        self.counts = {"hits": 0, "misses": 0, "pushes": 0}
+        self.refusal = ""
+        """Why a push was refused. That fails the run, when the rest of it is done."""
+        self._secrets, self._cancel, self._warn = secrets, cancel, warn
+        self._limit = cfg.remote_max_gib * GIB if cfg.remote_max_gib else float("inf")
+        self._tries_left = 3
+        self._found: dict[str, CacheEntry | None] = {}
+        private_key, token = _credential(PRIVATE_KEY), _credential(TOKEN)
+        for each in (private_key, token):
+            secrets.add(each)
+        check_keys(cfg.public_key, private_key, pushing=self.pushing)
+        for name in [n for n in os.environ if n.startswith("AWS_") and not _credential(n)]:
+            del os.environ[name]  # boto3 would take the placeholder for a credential.
+        try:
+            backend = backend_for(cfg.remote, token)
+        except (Unreachable, Refused) as error:
+            raise NoxyardError(
+                f"The shared cache {self.name} cannot be set up: {error}.", "Check its credentials."
+            ) from None
+        if not cfg.public_key and (host := exposed_to(backend.url)):
+            warn(
+                f"The shared cache {self.name} is unsigned and reached over plain HTTP, so anybody "
+                f"on the way to {host} can forge its results. "
+                "Use https://, or set cache.public_key."
+            )
+        if isinstance(backend, Folder) and self.pushing:
+            with contextlib.suppress(OSError):  # The first push will say so.
+                backend.path.mkdir(parents=True, exist_ok=True)
+        self.store = RemoteStore(backend, cfg.public_key, private_key)
+
+    def look_up(self, key: str, what: str) -> CacheEntry | None:
+        if key not in self._found:
+            self._found[key] = None
+            if self._tries_left > 0:
+                with self._as_miss(what):
+                    self._found[key] = self._in_time(lambda: self.store.look_up(key))
+        return self._found[key]
+
+    def fetch(self, entry: CacheEntry, output: Path, what: str) -> bool:
+        """Whether the output has arrived whole."""
+        if self._tries_left > 0:
+            with self._as_miss(what):
+                self.store.fetch(entry, output, self._cancel.check)
+                return True
+        self._found[entry.key] = None
+        return False
+
+    def push(self, entry: CacheEntry, output: Path, what: str, damage: Callable[[], str]) -> None:
+        """`damage` says what is wrong with the output, if anything, once it has been packed."""
+        if not self.pushing or self.refusal or self._tries_left <= 0:
+            return
+        try:
+            if entry.size > self._limit:
+                raise BadArchive("it is larger than cache.remote_max_gib")
+            secrets, check = self._secrets.values, self._cancel.check
+            Task(lambda: self.store.push(entry, output, secrets, check, damage)).result(
+                self._cancel
+            )
+            self.counts["pushes"] += 1
+        except BadArchive as error:
+            self._warn(f"The result of {what} was not shared: {error}.")
+        except Unreachable as error:
+            self._count_failure(error)
+        except Refused as error:
+            self.refusal = (
+                f"The shared cache {self.name} refused a push: {error}. "
+                "Give credentials that may write there, or turn cache.push off."
+            )
+
+    def hold_back(self, reason: str) -> None:
+        """Say why something is not pushed. A run shows the same warning only once."""
+        self._warn(f"Kept out of the shared cache, with all that is made from it: {reason}.")
+
+    def close(self) -> dict[str, Any]:
+        """Returns what the run's record says of the cache."""
+        backend = self.store.backend
+        if isinstance(backend, Folder) and self.counts["pushes"] and self._limit < float("inf"):
+            with contextlib.suppress(OSError):
+                backend.trim(self._limit)
+        return {"remote": self.name, **self.counts}
+
+    def probe(self) -> str:
+        """Read, and write if pushing is on. Returns what went wrong, or an empty text."""
+        # The empty file is the one whose name every content-addressed server accepts.
+        name, backend = f"cas/{hashlib.sha256().hexdigest()}", self.store.backend
+
+        def both() -> None:
+            if self.pushing:
+                backend.put(name, io.BytesIO())
+            with backend.get(name) as found:
+                if self.pushing and found is None:
+                    raise Refused("it does not give back what it took")
+
+        try:
+            self._in_time(both)
+        except (Unreachable, Refused) as error:
+            return f"{'it refuses' if isinstance(error, Refused) else 'out of reach'}: {error}"
+        return ""
+
+    def _in_time(self, work: Callable[[], T]) -> T:
+        try:
+            return Task(work).result(CancelToken(self._cancel.cancelled, LOOK_UP_S))
+        except Cancelled:
+            self._cancel.check()
+            raise Unreachable(f"no answer in {LOOK_UP_S} s") from None
+
+    @contextlib.contextmanager
+    def _as_miss(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except BadArchive as error:
+            self._warn(f"The shared cache's result of {what} was not used: {error}.")
+        except Unreachable as error:
+            self._count_failure(error)
+        except Refused as error:
+            self._warn(
+                f"The shared cache {self.name} refused a read: {error}. Check its credentials."
+            )
+
+    def _count_failure(self, error: Unreachable) -> None:
+        """Give the cache up after a few quick failures, or after one that made the run wait."""
+        waited = re.search("Timeout|no answer", str(error))
+        self._tries_left = 0 if waited else self._tries_left - 1
+        self._warn(f"The shared cache {self.name} is out of reach ({error}); steps run without it.")
+
+
+def _credential(name: str) -> str:
+    value = os.environ.get(name, "").strip()
+    return "" if re.fullmatch(r"\$\([\w.]+\)", value) else value  # Azure's undefined secret.
+
+
+def _is_forks_pull_request() -> bool:
+    if os.environ.get("SYSTEM_PULLREQUEST_ISFORK", "").lower() == "true":
+        return True
+    if not os.environ.get("GITHUB_EVENT_NAME", "").startswith("pull_request"):
+        return False
+    request = read_own_json(Path(os.environ.get("GITHUB_EVENT_PATH", ""))).get("pull_request", {})
+    head, base = ((request.get(side) or {}).get("repo") or {} for side in ("head", "base"))
+    # When the event cannot be read, or the fork was deleted, it may be anybody's.
+    return not head.get("full_name") or head["full_name"] != base.get("full_name")
+
+
+# The shared store: entries under `ac/KEY`, and their outputs under `cas/SHA256`.
+
+FORMAT = 1
+MOST_ENTRY_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True)
+class RemoteStore:
+    """Its methods raise `BadArchive`, and a backend's `Unreachable` and `Refused`."""
+
+    backend: Backend
+    public_key: str = ""
+    private_key: str = field(default="", repr=False)
+
+    def look_up(self, key: str) -> CacheEntry | None:
+        with self.backend.get(f"ac/{key}") as stream:
+            if stream is None:
+                return None
+            text = stream.read(MOST_ENTRY_BYTES)
+        try:
+            data = json.loads(text)
+            if data["format"] != FORMAT:
+                raise BadArchive("it is in another release's format")
+            signed = _canonical(data["entry"])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise BadArchive("its entry is damaged") from None
+        if self.public_key and not is_signed_by(self.public_key, signed, data.get("signature")):
+            raise BadArchive("it is not signed with cache.public_key")
+        entry = CacheEntry.from_json(data["entry"])
+        if data.get("sha256") != _sha256(signed) or not entry or not _is_sound(entry, key):
+            raise BadArchive("its entry is damaged")
+        return dataclasses.replace(entry, signer=self.public_key, fetched=False)
+
+    def fetch(self, entry: CacheEntry, output: Path, tick: Callable[[], None]) -> None:
+        """Unpack the entry's output as the new folder `output`."""
+        with self.backend.get(f"cas/{entry.archive}") as stream:
+            if stream is None:
+                raise BadArchive("its archive is gone")
+            unpack_output(stream, _folders(output), entry.archive, entry.size, tick)
+
+    def push(
+        self,
+        entry: CacheEntry,
+        output: Path,
+        secrets: Sequence[str],
+        tick: Callable[[], None],
+        damage: Callable[[], str],
+    ) -> None:
+        """The archive goes first, so that no reader finds an entry without it."""
+        with tempfile.TemporaryFile(dir=output.parent) as file:
+            sha256 = pack_output(_folders(output), file, secrets, tick)
+            if found := damage():
+                raise BadArchive(found)
+            data = dataclasses.replace(entry, archive=sha256, size=file.tell()).to_json()
+            file.seek(0)
+            self.backend.put(f"cas/{sha256}", file)
+        signed = _canonical(data)
+        signature = sign_entry(self.private_key, signed) if self.private_key else None
+        whole = {"format": FORMAT, "entry": data, "sha256": _sha256(signed), "signature": signature}
+        self.backend.put(f"ac/{entry.key}", io.BytesIO(json.dumps(whole).encode()))
+
+
+def _folders(output: Path) -> dict[str, Path]:
+    return {"out": output, "pictures": pictures_of(output)}
+
+
+def _canonical(data: object) -> bytes:
+    return json.dumps(data, sort_keys=True).encode()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_sound(entry: CacheEntry, key: str) -> bool:
+    """Whether it is this key's, passed, and names no file outside its own folders."""
+    verdict = entry.verdict
+    names = [each.path for each in verdict.pictures] if verdict else []
+    names += [part for path in entry.rechecked for part in path.split("/")]
+    made_by = {"run": str, "commit": str | None, "seconds": int | float}
+    return (
+        entry.key == key
+        and bool(re.fullmatch("[0-9a-f]{64}", entry.archive))
+        and (verdict is None or verdict.passed is True)
+        and all(re.fullmatch(r"(?!\.\.?$)[^/\\:\0]+", str(name)) for name in names)
+        and all(isinstance(entry.made_by.get(name), kind) for name, kind in made_by.items())
+        and all(isinstance(each, list) and each for each in entry.code.values())
+    )
+
+
+# A step's output as one tar stream. What is unpacked comes from elsewhere, and is not trusted.
+
+
+class BadArchive(Exception):
+    """The output cannot be shared, or what came from the shared cache cannot be used."""
+
+
+def pack_output(
+    folders: Mapping[str, Path], file: IO[bytes], secrets: Sequence[str], tick: Callable[[], None]
+) -> str:
+    """Write each folder under its name, and return the archive's SHA-256."""
+    writer = _Writer(file, secrets, tick)
+    with tarfile.open(fileobj=cast("IO[bytes]", writer), mode="w", copybufsize=MIB) as tar:  # type: ignore[call-overload]
+        for top, folder in folders.items():
+            for path in _entries(folder) if folder.is_dir() else ():
+                found = path.lstat()
+                member = tarfile.TarInfo(Path(top, path.relative_to(folder)).as_posix())
+                member.mode = found.st_mode & 0o777
+                if stat.S_ISREG(found.st_mode):
+                    member.size = found.st_size
+                    with path.open("rb") as content:
+                        tar.addfile(member, content)
+                    continue
+                if stat.S_ISDIR(found.st_mode):
+                    member.type = tarfile.DIRTYPE
+                elif stat.S_ISLNK(found.st_mode) and _stays_inside(path, folder):
+                    member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
+                else:
+                    raise BadArchive(
+                        f"{member.name} is a special file, or a link that leads outside"
+                    )
+                tar.addfile(member)
+    return writer.digest.hexdigest()
+
+
+def unpack_output(
+    stream: IO[bytes], folders: Mapping[str, Path], sha256: str, size: int, tick: Callable[[], None]
+) -> None:
+    """Make `folders`, which must not exist. Whatever the stream holds, nothing else is touched."""
+    made: dict[str, tuple[Path, int]] = {}
+    links: list[tuple[Path, Path]] = []
+    reader = _Reader(stream, size, tick)
+    try:
+        with tarfile.open(fileobj=cast("IO[bytes]", reader), mode="r:") as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                # Its folder must be one that was made here, so nothing is written through a link.
+                parent, _, name = member.name.rpartition("/")
+                if not parent and name in folders and member.isdir():
+                    path = folders[name]
+                elif parent in made and name not in ("", ".", "..") and Path(name).name == name:
+                    path = made[parent][0] / name
+                else:
+                    raise BadArchive(f"{member.name!r} leads out of its folder")
+                if member.isdir():
+                    path.mkdir()
+                    made[member.name] = (path, member.mode)
+                elif member.issym():
+                    path.symlink_to(member.linkname)
+                    links.append((path, folders[member.name.partition("/")[0]]))
+                elif member.isreg() and not member.issparse():
+                    with path.open("xb") as file:
+                        shutil.copyfileobj(cast("Any", tar.extractfile(member)), file, MIB)
+                    path.chmod(member.mode & 0o777)
+                else:
+                    raise BadArchive(f"{member.name!r} is no file, folder or link")
+        while reader.read(MIB):
+            pass
+    except (tarfile.TarError, FileExistsError, ValueError) as error:
+        raise BadArchive(f"its archive is damaged ({error})") from None
+    if reader.sha256() != sha256:
+        raise BadArchive("its archive does not have the checksum that the entry gives")
+    if not made:
+        raise BadArchive("its archive is empty")
+    for link, folder in links:
+        if not _stays_inside(link, folder):
+            raise BadArchive(f"the link {link.name!r} leads out of its folder")
+    for path, mode in made.values():
+        path.chmod(mode & 0o777 | stat.S_IRWXU)
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    yield folder
+    for path in sorted(folder.iterdir()):
+        yield from _entries(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+def _stays_inside(link: Path, folder: Path) -> bool:
+    inside = Path(os.path.realpath(link)).is_relative_to(os.path.realpath(folder))
+    return inside and not link.readlink().is_absolute()
+
+
+class _Writer:
+    """Hashes what passes, and refuses a secret, even one that is split between writes."""
+
+    def __init__(self, file: IO[bytes], secrets: Sequence[str], tick: Callable[[], None]) -> None:
+        self.digest = hashlib.sha256()
+        self.tell = file.tell
+        self._file, self._tick, self._tail = file, tick, b""
+        self._secrets = [each.encode(errors="surrogateescape") for each in secrets]
+
+    def write(self, data: bytes) -> None:
+        self._tick()
+        if self._secrets:
+            window = self._tail + data
+            if any(secret in window for secret in self._secrets):
+                raise BadArchive("it holds a secret")
+            self._tail = window[-max(map(len, self._secrets)) :]
+        self.digest.update(data)
+        self._file.write(data)
+
+
+class _Reader:
+    """A stream as a file that seeks only forward: tarfile's own stream mode copies all twice."""
+
+    def __init__(self, stream: IO[bytes], size: int, tick: Callable[[], None]) -> None:
+        self._digest = hashlib.sha256()
+        self._hashing: threading.Thread | None = None
+        self._stream, self._size, self._tick, self._done = stream, size, tick, 0
+
+    def read(self, count: int) -> bytes:
+        if count > 16 * MIB:
+            raise BadArchive("its archive has an oversized header")
+        data = self._stream.read(count)
+        while 0 < len(data) < count and (more := self._stream.read(count - len(data))):
+            data += more
+        self._done += len(data)
+        if self._done > self._size:
+            raise BadArchive("its archive is larger than the entry says")
+        self._wait()
+        if len(data) < MIB:
+            self._digest.update(data)
+        else:  # On another core, while this one writes the data and reads the next.
+            self._hashing = threading.Thread(target=self._digest.update, args=(data,))
+            self._hashing.start()
+        self._tick()
+        return data
+
+    def sha256(self) -> str:
+        self._wait()
+        return self._digest.hexdigest()
+
+    def _wait(self) -> None:
+        if self._hashing:
+            self._hashing.join()
+
+    def tell(self) -> int:
+        return self._done
+
+    def seek(self, position: int) -> None:
+        while self._done < position and self.read(min(MIB, position - self._done)):
+            pass

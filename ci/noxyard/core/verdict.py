@@ -1,0 +1,240 @@
+"""What a function or a gate is given and gives back: a context, and a verdict with its numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+from xml.etree import ElementTree
+
+from noxyard.core.files import MIB, size_text
+from noxyard.core.text import plural
+from noxyard.errors import NoxyardError
+
+# What a gate found: pass or fail, with the numbers.
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A number, with the limits that it has to keep. NaN keeps no limit."""
+
+    name: str
+    value: float
+    at_most: float | None = None
+    at_least: float | None = None
+    unit: str = ""
+
+    @property
+    def holds(self) -> bool:
+        below = self.at_most is None or self.value <= self.at_most
+        above = self.at_least is None or self.value >= self.at_least
+        return below and above
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test inside a step, such as a GoogleTest case."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    seconds: float = 0.0
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A PNG or JPEG to show in the report. In a run record, `path` is relative to the run."""
+
+    label: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of plain text to show under the summary."""
+
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class BarChart:
+    """Horizontal bars for the report. Each row is a label, and a value for each of `series`."""
+
+    title: str
+    series: tuple[str, ...]
+    rows: tuple[tuple[str, tuple[float, ...]], ...]
+    unit: str = ""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> BarChart:
+        rows = tuple((label, tuple(map(float, values))) for label, values in data["rows"])
+        return cls(data["title"], tuple(data["series"]), rows, data["unit"])
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A step's findings. They are kept with its output, and shown again when it is skipped.
+
+    `diff` is a word diff, with `[-removed-]` and `{+added+}` marks.
+    """
+
+    passed: bool
+    summary: str
+    measures: tuple[Measure, ...] = ()
+    cases: tuple[Case, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    table: Table | None = None
+    diff: str = ""
+    charts: tuple[BarChart, ...] = ()
+
+    @classmethod
+    def of(cls, summary: str, *measures: Measure) -> Verdict:
+        """Passes when there are measures, and each keeps its limits."""
+        return cls(bool(measures) and all(each.holds for each in measures), summary, measures)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Verdict:
+        table = data.get("table")
+        return cls(
+            passed=data["passed"],
+            summary=data["summary"],
+            # JSON has no NaN or infinity, so they are stored as text.
+            measures=tuple(
+                Measure(**{**each, "value": float(each["value"])})
+                for each in data.get("measures", ())
+            ),
+            cases=tuple(Case(**each) for each in data.get("cases", ())),
+            pictures=tuple(Picture(**each) for each in data.get("pictures", ())),
+            table=Table(tuple(table["columns"]), tuple(map(tuple, table["rows"])))
+            if table
+            else None,
+            diff=data.get("diff", ""),
+            charts=tuple(map(BarChart.from_json, data.get("charts", ()))),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        data = dataclasses.asdict(self)
+        for measure in data["measures"]:
+            value = float(measure["value"])
+            measure["value"] = value if math.isfinite(value) else str(value)
+        return data
+
+
+# The check behind a step's `junit` option: the cases of a JUnit file, such as pytest's.
+
+_LARGEST = 256 * MIB
+_DETAIL = 4000
+
+
+def read_findings(file: Path, *keys: str) -> dict[str, Any]:
+    """The JSON object that a step's program wrote, with `keys` in it: no verdict is a failure."""
+    try:
+        found = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        found = None
+    if not isinstance(found, dict) or any(found.get(key) is None for key in keys):
+        raise NoxyardError(
+            f"No verdict: {file.name} is missing or incomplete.",
+            "See the log of the step that should have written it.",
+        )
+    return found
+
+
+def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
+    """Passes when the command did, no case failed and at least one passed."""
+    ended = f" (exit status {status})" if status else ""
+    files = [
+        each for each in (sorted(place.glob(pattern)) if pattern else [place]) if each.is_file()
+    ]
+    if not files:
+        return Verdict(False, f"The step wrote no JUnit file {pattern or place.name}{ended}.")
+    found: list[Case] = []
+    for file in files:
+        if file.stat().st_size > _LARGEST:
+            return Verdict(False, f"{file.name} is larger than the limit of {size_text(_LARGEST)}.")
+        try:
+            found += map(_case, ElementTree.parse(file).iterfind(".//{*}testcase"))
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            return Verdict(False, f"{file.name} is not a JUnit file: {error}{ended}.")
+    cases, total = tuple(found), plural(len(found), "case")
+    if failed := sum(case.status == "failed" for case in cases):
+        return Verdict(False, f"{failed} of {total} failed.", cases=cases)
+    if all(case.status == "skipped" for case in cases):
+        why = "every case was skipped" if cases else "no case ran"
+        return Verdict(False, f"Nothing was tested: {why}{ended}.", cases=cases)
+    if status:
+        return Verdict(False, f"The command failed outside its cases{ended}.", cases=cases)
+    return Verdict(True, f"None of {total} failed.", cases=cases)
+
+
+def _case(element: ElementTree.Element) -> Case:
+    name = ".".join(filter(None, (element.get("classname"), element.get("name")))) or "(no name)"
+    seconds = _seconds(element.get("time", ""))
+    failures = [*element.findall("{*}failure"), *element.findall("{*}error")]
+    marks = failures or element.findall("{*}skipped")
+    # The end of a traceback says the most.
+    texts = (t for each in marks for t in (each.get("message"), (each.text or "")[-_DETAIL:]) if t)
+    detail = "\n".join(texts).strip()[: 2 * _DETAIL]
+    if failures:
+        return Case(name, "failed", seconds, detail)
+    # GoogleTest and CTest mark a disabled case by an attribute.
+    idle = marks or element.get("status") in ("notrun", "disabled")
+    return Case(name, "skipped" if idle else "passed", seconds, detail)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return value if math.isfinite(value := float(text)) else 0.0
+    except ValueError:  # Some tools write it in the machine's locale.
+        return 0.0
+
+
+# What a function step is given.
+
+Unit = Literal["bytes", "items"]
+
+
+class Context(Protocol):
+    """The first argument of a function step. It runs on the host, in noxyard's own Python."""
+
+    @property
+    def out(self) -> Path:
+        """The step's output folder, which starts empty."""
+
+    @property
+    def tmp(self) -> Path:
+        """A scratch folder, removed when the step ends."""
+
+    def log(self, line: str) -> None:
+        """Add a line to the step's log."""
+
+    def warn(self, text: str) -> None:
+        """Show a warning, now and in the summary. It does not fail the step."""
+
+    def keep_private(self, reason: str) -> None:
+        """Keep the output, and all that later steps make from it, out of the shared cache."""
+
+    def progress(self, done: int, total: int | None, unit: Unit = "items") -> None:
+        """Move the progress bar. Raises `Cancelled` once the step should stop."""
+
+    def sleep(self, seconds: float) -> None:
+        """Wait. Raises `Cancelled` as soon as the step should stop."""
+
+    def run(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        check: bool = True,
+    ) -> tuple[int, str]:
+        """Run a program on the host, under the step's timeout, with its output in the log.
+
+        `env` is added to the user's variables. Returns the exit status and the last MiB of the
+        output, both streams together. With `check`, a status other than 0 fails the step.
+        """

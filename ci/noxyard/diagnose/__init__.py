@@ -1,1 +1,0 @@
-"""Running a user's own model: its files, its inputs and its gates."""

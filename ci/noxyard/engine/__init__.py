@@ -1,1 +1,0 @@
-"""Runs plans: order, keys, the store and run records."""

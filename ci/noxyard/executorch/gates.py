@@ -1,0 +1,278 @@
+"""The verdicts on ExecuTorch's native WebGPU tests, and on Dawn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.files import read_own_json, refuse_characters
+from noxyard.core.plan import Plan
+from noxyard.core.steps import Hint
+from noxyard.core.text import plural
+from noxyard.core.verdict import Case, Measure, Table, Verdict, read_findings
+from noxyard.errors import NoxyardError
+from noxyard.ml import gtest
+
+# The verdict on ExecuTorch's native WebGPU tests, whose script exits 0 when it skips them.
+#
+# scripts/webgpu/mark_tests.sh adds a line before and after each test program.
+
+SCRIPT = "test script"
+NO_CASE = "it ran no case"
+UPSTREAM_SKIPS = (
+    # SwiftShader lacks a feature, or has low limits.
+    "adapter lacks *",
+    "*timestamp* unavailable",
+    "*shader-f16*",
+    "* limits unavailable",
+    # ExecuTorch's script does not set a variable.
+    "WEBGPU_* not set",
+    "*WEBGPU_TEST_HEAVY*",
+    "heavy case, *",
+)
+"""The reasons for which cases skip in ExecuTorch's own green run."""
+
+_TARGET = r"webgpu_\w*test\b"
+_STARTED = re.compile(rf"--- ({_TARGET}) starts$")
+_ENDED = re.compile(rf"--- {_TARGET} exited (\d{{1,3}}) after (-?\d{{1,18}}) ms$")
+_BUILT = re.compile(rf"built ({_TARGET})$")
+_NOT_RUN = re.compile(rf"\((?=.*skipping).*?({_TARGET})")
+_WARNING = re.compile(r"WARN: (?:(\S+) export failed|([^;(]*))")
+_SKIPS_A_TEST = re.compile(r"skipping (\w+) native test")
+_CLOSING = "all run targets passed"
+_DEVICE = "WebGPU device acquired"
+_NO_DEVICE = "no WebGPU device"
+_GOOGLETEST = re.compile(r"\[=+\] Running \d+ tests? from")
+
+
+@dataclass
+class _Run:
+    """One start of a test program. With no status, the script ended in it."""
+
+    name: str
+    lines: list[str] = field(default_factory=list)
+    status: int | None = None
+    seconds: float = 0.0
+
+    def cases(self) -> Iterator[Case]:
+        inner = list(gtest.cases_in(self.lines))
+        said = [line for line in self.lines if line.startswith("SKIP")]
+        if self.status != 0 or any(case.status == "failed" for case in inner):
+            detail = "\n".join(self.lines[-gtest.DETAIL_LINES :]).strip()
+            yield Case(self.name, "failed", self.seconds, detail)
+        elif said and not inner and not any(_DEVICE in line for line in self.lines):
+            # Every test program exits 0 when it finds no device.
+            reason = _reason(said[0])
+            detail = reason if _NO_DEVICE in reason else f"{_NO_DEVICE}: {reason}"
+            yield Case(self.name, "skipped", self.seconds, detail)
+        elif not inner and any(map(_GOOGLETEST.search, self.lines)):
+            yield Case(self.name, "skipped", self.seconds, NO_CASE)
+        else:
+            passed = sum(case.status == "passed" for case in inner)
+            if passed or not inner:
+                yield Case(
+                    self.name, "passed", self.seconds, plural(passed, "case") if inner else ""
+                )
+            for reason in dict.fromkeys(map(_reason, said)):
+                yield Case(f"{self.name}: {reason}", "skipped", detail=reason)
+        for case in inner:
+            if case.status != "passed":
+                detail = _reason(case.detail) if case.status == "skipped" else case.detail
+                yield Case(f"{self.name}: {case.name}", case.status, case.seconds, detail)
+
+
+def _reason(said: str) -> str:
+    """A skip's own words, without the `SKIP:` or the `FILE:LINE: Skipped` before them."""
+    return " ".join(re.split(r"(?m)\ASKIP\S* |: Skipped$", said, maxsplit=1)[-1].split())
+
+
+def judge_native_tests(log: Path, allow_skips: Sequence[str], status: int = 0) -> Verdict:
+    """Passes when a test passed, none failed, and `allow_skips` covers all that was left out."""
+    cases = cases_in(gtest.lines_of(log), status)
+    failed = [case.name for case in cases if case.status == "failed"]
+    skipped = [case for case in cases if case.status == "skipped"]
+    refused = [case for case in skipped if not any(_allows(each, case) for each in allow_skips)]
+    if failed:
+        summary = f"Failed: {', '.join(failed)}."
+    elif deviceless := [case.name for case in refused if _NO_DEVICE in case.detail]:
+        summary = (
+            f"There was {_NO_DEVICE} for {', '.join(deviceless)}. Check the Vulkan loader and"
+            " SwiftShader: webgpu.allow_skips accepts this only for a test that it names."
+        )
+    elif len(skipped) == len(cases):
+        summary = "No native test ran a case to its end."
+    elif refused:
+        summary = (
+            f"Skipped: {', '.join(case.name for case in refused)}."
+            " To accept a skip, add its name or its reason to webgpu.allow_skips."
+        )
+    elif skipped:
+        summary = f"All that ran passed. The table lists {plural(len(skipped), 'allowed skip')}."
+    else:
+        summary = "Every native test passed."
+    rows = tuple(
+        (
+            case.name,
+            case.status,
+            f"{case.seconds:.1f}",
+            "" if case.status == "failed" else case.detail,
+        )
+        for case in cases
+    )
+    table = Table(("test", "result", "seconds", "detail"), rows)
+    passed = not failed and not refused and len(skipped) < len(cases)
+    return Verdict(passed, summary, cases=cases, table=table)
+
+
+def cases_in(lines: Iterable[str], status: int = 0) -> tuple[Case, ...]:
+    runs: list[_Run] = []
+    built: list[str] = []
+    left_out: dict[str, str] = {}
+    closed = unmarked_cases = False
+    for line in lines:
+        running = runs[-1] if runs and runs[-1].status is None else None
+        if started := _STARTED.search(line):
+            runs.append(_Run(started[1]))
+        elif running and (ended := _ENDED.search(line)):
+            running.lines.append(line[: ended.start()])
+            running.status = int(ended[1])
+            running.seconds = max(0, int(ended[2])) / 1000
+        elif running:
+            running.lines.append(line)
+        elif target := _BUILT.match(line):
+            built.append(target[1])
+        else:
+            closed = closed or _CLOSING in line
+            unmarked_cases = unmarked_cases or bool(_GOOGLETEST.search(line))
+            for name in _left_out_by(line):
+                left_out.setdefault(name, line)
+
+    cases = [case for run in runs for case in run.cases()]
+    for name in built:
+        if name in left_out or any(run.name == name for run in runs):
+            continue
+        if closed and not runs and not unmarked_cases:
+            # A script that starts plain test programs some other way is taken at its word.
+            cases.append(Case(name, "passed"))
+        else:
+            left_out[name] = "It was built, but never started."
+    cases += [Case(name, "skipped", detail=why) for name, why in left_out.items()]
+    if (status or not closed) and all(case.status != "failed" for case in cases):
+        detail = f"It exited with {status}." if status else f'It never said "{_CLOSING}".'
+        cases.append(Case(SCRIPT, "failed", detail=detail))
+    return tuple(cases)
+
+
+def _left_out_by(line: str) -> Iterator[str]:
+    if warning := _WARNING.match(line):
+        yield f"{warning[1]} export" if warning[1] else warning[2].strip()
+        if test := _SKIPS_A_TEST.search(line):
+            yield f"webgpu_{test[1]}_test"
+    elif target := _NOT_RUN.match(line):
+        yield target[1]
+    elif line.startswith("SKIP:"):
+        yield line.removeprefix("SKIP:").strip()
+
+
+def _allows(allowed: str, case: Case) -> bool:
+    """Whether `allowed` names a skip, or is a pattern that fits its name or its reason.
+
+    A test's name, long or short, also stands for its export and for the cases inside it.
+    """
+
+    def short(name: str) -> str:
+        return re.sub(r"^webgpu_|(_test| export)$", "", name.strip().lower())
+
+    program, _, inner = case.name.partition(": ")
+    if short(allowed) in (short(case.name), short(program)):
+        return True
+    return _NO_DEVICE not in case.detail and any(
+        fnmatchcase(text.lower(), allowed.strip().lower())
+        for text in filter(None, (case.name, inner, case.detail))
+    )
+
+
+# Dawn in ONNX Runtime's WebGPU build: the Vulkan driver to run it on, and the verdict.
+
+DAWN_PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+"""The versions for which all of `PACKAGES` have wheels."""
+DAWN_PACKAGES = ("onnxruntime-webgpu==1.27.0", "onnx==1.24.0", "numpy==2.4.6")
+DAWN_PROVIDER = "WebGpuExecutionProvider"
+TOLERANCE = 1e-4
+
+DEBIAN_PACKAGES = "chromium-common libvulkan1"
+DEBIAN_SWIFTSHADER = "/usr/lib/chromium/vk_swiftshader_icd.json"
+SWIFTSHADERS = (
+    DEBIAN_SWIFTSHADER,
+    "/usr/lib64/chromium-browser/vk_swiftshader_icd.json",
+    "/opt/google/chrome/vk_swiftshader_icd.json",
+)
+DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+
+DAWN_HINTS = (
+    Hint(
+        r"Failed to get a WebGPU adapter|Couldn't load Vulkan",
+        f"Dawn found no Vulkan driver that it accepts. On Debian, install {DEBIAN_PACKAGES}; "
+        "elsewhere set webgpu.vulkan_driver to the manifest of SwiftShader or a recent lavapipe, "
+        "or use --runner docker.",
+    ),
+)
+
+
+def dawn_python(plan: Plan) -> str:
+    """The Python for `PACKAGES` on the host: nox's own if it fits, or else one on the PATH."""
+    fitting = sorted(DAWN_PYTHONS, key=lambda version: version != plan.facts.python)
+    found = (version for version in fitting if plan.facts.which(f"python{version}"))
+    return plan.fixed_python or next(found, fitting[0])
+
+
+def vulkan_driver(plan: Plan, chosen: Path | None) -> Path | None:
+    """The manifest of the driver to use. None leaves the choice to the system."""
+    if chosen:
+        refuse_characters(":", "the Vulkan loader would split it there", chosen)
+        if not _library_name(chosen):
+            raise NoxyardError(
+                f"{chosen} is not a Vulkan driver's manifest.",
+                "Set webgpu.vulkan_driver to a file such as vk_swiftshader_icd.json.",
+            )
+        return chosen
+    if any(map(plan.facts.variable, DRIVER_VARIABLES)):
+        return None
+    return next(filter(Path.is_file, map(Path, SWIFTSHADERS)), None)
+
+
+def driver_library(manifest: Path) -> Path | None:
+    """The driver itself, unless the manifest leaves it to the system's search path."""
+    file = manifest.parent / _library_name(manifest)
+    return file if file.is_file() else None
+
+
+def _library_name(manifest: Path) -> str:
+    entry = read_own_json(manifest).get("ICD")
+    return str(entry.get("library_path", "")) if isinstance(entry, dict) else ""
+
+
+def judge_dawn(file: Path) -> Verdict:
+    """Every node ran on WebGPU, and every model agrees with NumPy."""
+    models = read_findings(file, "models")["models"]
+    errors = tuple(
+        Measure(f"{model['name']} error", model["error"], at_most=TOLERANCE) for model in models
+    )
+    cases = tuple(map(_case, models, errors))
+    faults = [f"{case.name}: {case.detail}" for case in cases if case.status == "failed"]
+    summary = " ".join(faults) or f"{len(cases)} models ran on WebGPU and agree with NumPy."
+    return Verdict(bool(cases) and not faults, summary, errors, cases)
+
+
+def _case(model: Mapping[str, Any], error: Measure) -> Case:
+    if astray := [operator for operator, provider in model["nodes"] if provider != DAWN_PROVIDER]:
+        fault = f"{', '.join(astray)} fell back to the CPU."
+    elif not model["nodes"]:
+        fault = "the profile shows no node."
+    else:
+        fault = "" if error.holds else f"it is {error.value:.3g} away from NumPy."
+    return Case(model["name"], "failed" if fault else "passed", model["seconds"], fault)

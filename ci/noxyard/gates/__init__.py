@@ -1,1 +1,0 @@
-"""Gates that several pipelines share."""

@@ -1,0 +1,1 @@
+"""What the upstream projects share: the model hub, torch's rules, CUDA code and GoogleTest."""

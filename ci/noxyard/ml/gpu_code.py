@@ -1,0 +1,127 @@
+"""Compares the CUDA code of a wheel, a build and torch with the GPU, before any slow step."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from noxyard.core.gpus import Gpu, GpuCode
+from noxyard.core.plan import Environment, Plan
+from noxyard.core.references import OUT, Ref, script
+from noxyard.core.settings import GpuChecks
+from noxyard.core.verdict import Context, Verdict, read_findings
+from noxyard.errors import NoxyardError
+
+_FATBIN = b"\x50\xed\x55\xba\x01\x00\x10\x00"
+"""A container's magic number, version and header size. Its own size follows, then its entries."""
+_ENTRY = struct.Struct("<HHIQ12xI")
+"""Kind, version, header size, payload size and architecture."""
+_PTX = 1
+_OTHER_WHEEL = "Use a wheel that has, or build one with build.architectures={architecture}."
+_OTHER_TORCH = "Use a torch that has: Blackwell needs a build for CUDA 12.8 or later."
+
+
+def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
+    """Preflight checks the CUDA version. The architectures are read once the wheel is there."""
+    code = GpuCode(what, cuda, remedy=_OTHER_WHEEL)
+    plan.gpu_code.append(code)
+    if gpu := _gpu_to_check(plan):
+        plan.guard(plan.call("wheel:gpu", wheel_fits, wheel, code, gpu))
+
+
+def check_build(plan: Plan, architectures: Sequence[str], cuda: str, *, adds_ptx: bool) -> None:
+    """`architectures` are CMake's. With `adds_ptx`, one with no suffix gets PTX too."""
+    named = [re.fullmatch(r"(\d+)[af]?(-real|-virtual)?", each) for each in architectures]
+    found = [each for each in named if each] if all(named) else []
+    machine_code = (int(each[1]) for each in found if each[2] != "-virtual")
+    ptx = (int(each[1]) for each in found if each[2] == "-virtual" or (adds_ptx and not each[2]))
+    remedy = "Set build.architectures=native."
+    plan.gpu_code.append(GpuCode("This build", cuda, tuple(machine_code), tuple(ptx), remedy))
+
+
+def check_torch(environment: Environment, backend: str) -> None:
+    """Preflight checks a `backend` such as `cu126`. Any torch is asked once it is installed."""
+    plan = environment.plan
+    if found := re.fullmatch(r"cu(\d+)(\d)", backend):
+        # Until CUDA 12.8 nvcc knows no GPU after Hopper, and PyTorch's wheels carry no PTX.
+        known = (50, 60, 70, 80, 90) if int(found[1] + found[2]) < 128 else ()
+        code = GpuCode(
+            f"torch's {backend} build", f"{found[1]}.{found[2]}", known, (), _OTHER_TORCH
+        )
+        plan.gpu_code.append(code)
+    if backend != "cpu" and (gpu := _gpu_to_check(plan)):
+        asked = environment.run("torch:code", script("gpu/torch_code.py"), OUT / "code.json")
+        plan.guard(plan.call("torch:gpu", torch_fits, asked.out / "code.json", gpu))
+
+
+def _gpu_to_check(plan: Plan) -> Gpu | None:
+    """The default GPU, less what would change a step's key from run to run."""
+    if not plan.facts.gpus or not plan.settings(GpuChecks).check:
+        return None
+    return dataclasses.replace(plan.facts.gpus[0], memory=0, uuid="", free=None)
+
+
+def wheel_fits(ctx: Context, wheel: Path, code: GpuCode, gpu: Gpu) -> Verdict:
+    from noxyard.core.network.zips import open_zip
+
+    with open_zip(wheel, label=wheel.name) as archive:
+        libraries = archive.matching("*onnxruntime_providers_cuda.*")
+        entries = {entry for name in libraries for entry in fatbin_entries(archive.chunks(name))}
+    machine_code = sorted({architecture for kind, architecture in entries if kind != _PTX})
+    ptx = sorted(architecture for kind, architecture in entries if kind == _PTX)
+    return _judge(
+        ctx, dataclasses.replace(code, machine_code=tuple(machine_code), ptx=tuple(ptx)), gpu
+    )
+
+
+def torch_fits(ctx: Context, file: Path, gpu: Gpu) -> Verdict:
+    found = read_findings(file, "version", "cuda", "architectures")
+    if not found["cuda"]:
+        return Verdict(True, f"torch {found['version']} has no CUDA code.")
+    machine_code, ptx = (
+        tuple(map(int, re.findall(rf"{prefix}_(\d+)", found["architectures"])))
+        for prefix in ("sm", "compute")
+    )
+    code = GpuCode(f"torch {found['version']}", found["cuda"], machine_code, ptx, _OTHER_TORCH)
+    return _judge(ctx, code, gpu)
+
+
+def _judge(ctx: Context, code: GpuCode, gpu: Gpu) -> Verdict:
+    misfit = code.misfit(gpu)
+    if misfit and misfit.fatal:
+        raise NoxyardError(misfit.message, misfit.remedy)
+    if misfit:
+        ctx.warn(str(misfit))
+    if not code.machine_code and not code.ptx:
+        ctx.warn(f"{code.what} names no GPU architecture, so it was not compared with the GPU.")
+    real, virtual = (", ".join(map(str, each)) or "none" for each in (code.machine_code, code.ptx))
+    return Verdict(
+        True,
+        f"{code.what}: CUDA {code.cuda}, machine code for {real}, PTX for {virtual}. "
+        f"The GPU: {gpu.name}, capability {gpu.capability or 'unknown'}, driver {gpu.driver}.",
+    )
+
+
+def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:
+    """The kind and architecture of each piece of CUDA code in a library, for Linux or Windows."""
+    data, base = b"", 0  # The bytes at hand, and their place in the file.
+    at = end = 0  # What to read next, and the end of the container that it is in.
+    for chunk in chunks:
+        done = min(at - base, len(data))
+        data, base = data[done:] + chunk, base + done
+        while at - base + _ENTRY.size <= len(data):
+            if at < end:
+                kind, _, header, size, architecture = _ENTRY.unpack_from(data, at - base)
+                # The magic number may also stand in a program's own code or data.
+                sound = header >= _ENTRY.size and at + header + size <= end and architecture < 1000
+                if sound:
+                    yield kind, architecture
+                at, end = (at + header + size, end) if sound else (at, at)
+            elif (found := data.find(_FATBIN, at - base, len(data) - 8)) >= 0:
+                at = base + found + 16
+                end = at + int.from_bytes(data[found + 8 : found + 16], "little")
+            else:
+                at = base + len(data) - 15

@@ -1,0 +1,136 @@
+"""GoogleTest's cases, read from what it prints: a program that crashes writes no XML report."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from noxyard.core.text import plural, strip_ansi
+from noxyard.core.verdict import Case, Verdict
+
+DETAIL_LINES = 40
+LINE_LIMIT = 4096
+IN_SUITE = "::"
+
+_START = re.compile(r"\[ RUN      \] (\S.*)")
+# A case may leave its last line unfinished, so the mark can stand anywhere in a line.
+_END = re.compile(r"\[ +(OK|FAILED|SKIPPED) +\] (.*)")
+_SUITE = re.compile(r"\[ SUITE    \] (.+)")
+_EXIT = re.compile(r"\[ EXIT     \] (-?\d{1,12})")
+_MILLISECONDS = re.compile(r"\((\d{1,12}) ms\)$")
+_TOTAL = re.compile(r"\[=+\] \d+ tests? from \d+ test (suite|case)s? ran\.")
+_STATUS: dict[str, Literal["passed", "failed", "skipped"]] = {
+    "OK": "passed",
+    "FAILED": "failed",
+    "SKIPPED": "skipped",
+}
+# Windows prints nothing when it ends a program for one of these.
+_WINDOWS_STATUS = {
+    0xC0000005: "an access violation",
+    0xC0000135: "a DLL that it needs is missing",
+    0xC0000139: "a DLL that it loaded is of another version",
+}
+
+
+def lines_of(log: Path) -> Iterator[str]:
+    """A log of any size, without colours. A very long line comes in pieces."""
+    with log.open(encoding="utf-8", errors="replace") as file:
+        while line := file.readline(LINE_LIMIT):
+            yield strip_ansi(line).rstrip()
+
+
+def cases_in(lines: Iterable[str]) -> Iterator[Case]:
+    """Each case that started. One that never ended has failed."""
+    running = ""
+    said: deque[str] = deque(maxlen=DETAIL_LINES)
+    for line in lines:
+        if not running:
+            running = start[1] if (start := _START.search(line)) else ""
+            said.clear()
+        elif (end := _END.search(line)) and f"{end[2]} ".startswith((f"{running} ", f"{running},")):
+            took = _MILLISECONDS.search(line)
+            detail = "" if end[1] == "OK" else "\n".join([*said, line[: end.start()]]).strip()
+            yield Case(running, _STATUS[end[1]], int(took[1]) / 1000 if took else 0.0, detail)
+            running = ""
+        else:
+            said.append(line)
+    if running:
+        yield Case(running, "failed", detail="\n".join(["The program ended in this case.", *said]))
+
+
+def judge(log: Path, status: int = 0) -> Verdict:
+    """Passes when the program got to its end, no case failed and at least one passed."""
+    cases = tuple(cases_in(lines_of(log)))
+    if not cases:
+        return Verdict(False, f"The program ran no GoogleTest case{_exit_text(status)}.")
+    if not any(_TOTAL.search(line) for line in lines_of(log)):
+        return Verdict(
+            False,
+            f"The program stopped early{_exit_text(status)}.",
+            cases=cases,
+        )
+    if all(case.status == "skipped" for case in cases):
+        return Verdict(False, "Nothing was tested: every case was skipped.", cases=cases)
+    if failed := sum(case.status == "failed" for case in cases):
+        return Verdict(False, f"{failed} of {len(cases)} cases failed.", cases=cases)
+    if status:
+        return Verdict(
+            False, f"The program failed after its cases{_exit_text(status)}.", cases=cases
+        )
+    return Verdict(True, "No case failed.", cases=cases)
+
+
+def judge_suites(log: Path) -> Verdict:
+    """Judge the programs that scripts/ort_tests ran. Their cases are named `SUITE::CASE`."""
+    lines, cases = lines_of(log), list[Case]()
+    for line in lines:
+        if suite := _SUITE.fullmatch(line):
+            cases += _cases_of_suite(suite[1], lines)
+    if not cases:
+        return Verdict(False, "No case ran. Check ort_tests.filter and ort_tests.suites.")
+    if failed := sum(case.status == "failed" for case in cases):
+        summary = f"{failed} of {plural(len(cases), 'case')} failed."
+        again = "To run only what failed, pass --set ort_tests.failed=true."
+        return Verdict(False, f"{summary} {again}", cases=tuple(cases))
+    if all(case.status == "skipped" for case in cases):
+        return Verdict(False, "Nothing was tested: every case was skipped.", cases=tuple(cases))
+    return Verdict(True, "No case failed.", cases=tuple(cases))
+
+
+def _cases_of_suite(suite: str, lines: Iterator[str]) -> list[Case]:
+    """Read one program's lines. A failure that is no case's is a case named after the suite."""
+    said: deque[str] = deque(maxlen=DETAIL_LINES)
+    ended, status = False, None
+
+    def own_lines() -> Iterator[str]:
+        nonlocal ended, status
+        for line in lines:
+            if last := _EXIT.fullmatch(line):
+                status = int(last[1])
+                return
+            ended = bool(_TOTAL.search(line)) or (ended and not _START.search(line))
+            said.append(line)
+            yield line
+
+    cases = [replace(each, name=f"{suite}{IN_SUITE}{each.name}") for each in cases_in(own_lines())]
+    if not ended or status is None:
+        trouble = "It stopped early"
+    elif status and all(case.status != "failed" for case in cases):
+        trouble = "It failed outside its cases"
+    else:
+        return cases
+    detail = "\n".join([f"{trouble}{_exit_text(status or 0)}.", *said]).strip()
+    return [*cases, Case(suite, "failed", detail=detail)]
+
+
+def _exit_text(status: int) -> str:
+    if status < 0 and -status in set(signal.Signals):
+        return f" (killed by {signal.Signals(-status).name})"
+    if status in _WINDOWS_STATUS:
+        return f" (exit status 0x{status:X}: {_WINDOWS_STATUS[status]})"
+    return f" (exit status {status})" if status else ""

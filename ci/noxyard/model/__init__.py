@@ -1,1 +1,0 @@
-"""The data that every layer passes around: verdicts, records, manifests, events and facts."""

@@ -1,6 +1,0 @@
-"""The variables by which a generated CI job tells noxyard about itself."""
-
-RESULTS_FOLDER = "CI_RESULTS_FOLDER"
-REPORTS_ARTIFACT = "CI_REPORTS_ARTIFACT"
-FETCHED = "CI_FETCHED_ARTIFACTS"
-FETCHED_FROM = "CI_FETCHED_FROM_RUN"

@@ -1,0 +1,155 @@
+"""The `bench` table."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import field
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from noxyard.core.settings import Location, Settings
+from noxyard.errors import NoxyardError
+
+Provider = Literal["migraphx", "rocm", "cuda", "cpu"]
+
+
+class Bench(Settings, table="bench"):
+    """What `migraphx_bench` measures, where results are kept, and how `bench_report` judges."""
+
+    models: tuple[Location, ...] = (
+        Location("google-bert/bert-base-cased"),
+        Location("google-bert/bert-large-uncased"),
+        Location("distilbert/distilgpt2"),
+    )
+    """Text models: hub ids, as `OWNER/NAME` or `OWNER/NAME@REVISION`, or folders."""
+    batch_sizes: tuple[int, ...] = (1, 32)
+    """The batch sizes to time."""
+    sequence_lengths: tuple[int, ...] = (32, 384)
+    """The sequence lengths to time."""
+    providers: tuple[Provider, ...] = ("migraphx",)
+    """The execution providers to time. ONNX Runtime has no `rocm` from 1.23 on."""
+    precision: Literal["fp16", "fp32"] = "fp16"
+    """The precision on a GPU. The CPU always runs fp32."""
+    test_times: int = 100
+    """How many inferences each case's mean is taken over."""
+    threads: int = 0
+    """ONNX Runtime's threads; 0 for one on each physical core."""
+    standalone: bool = True
+    """Also time MIGraphX on its own, where the image has `migraphx-driver`."""
+    timeout_s: float = 4 * 3600
+    """The longest that one measuring step may take."""
+
+    rocm_version: str = ""
+    """The ROCm release of the base image. Unset: 7.2.4, or 5.2 with `script_repo`."""
+    base_image: str = ""
+    """Another base for the day's image, such as a `rocm/pytorch` image of a newer release."""
+    build_args: Mapping[str, str] = field(default_factory=dict)
+    """More build arguments for the day's image, such as `ORT_WHEELS`."""
+    keep_images: int = 3
+    """How many of the daily images that noxyard built are kept, today's among them."""
+    devices: tuple[str, ...] = ("/dev/dri", "/dev/kfd")
+    """The devices that the container gets."""
+    groups: tuple[str, ...] = ("video",)
+    """The groups that the container's user joins."""
+
+    script_repo: Location = Location("")
+    """A team's own scripts, in place of ours: a folder or a git URL."""
+    script_ref: str = ""
+    """The branch, tag or commit of `script_repo`; by default, its default branch."""
+    script_python: str = "python3"
+    """The Python on the host that runs that repository's two report scripts."""
+    script_statuses: tuple[int, ...] = (0, 2)
+    """The exit statuses of that repository's benchmark after which its rows are kept."""
+    result_path: Path | None = None
+    """Where those scripts put their raw output; by default, `bench-raw` in the work folder."""
+
+    results: Path | None = None
+    """The folder of the history; by default, `bench-results` in the work folder."""
+    machine: str = ""
+    """A name for this hardware. Runs with one name are compared, whatever their CPU and GPU."""
+    result_repo: Location = Location("")
+    """A git repository to push results to, and to read the other machines' results from."""
+    result_branch: str = ""
+    """Its branch; by default, its default branch."""
+    result_folder: str = "noxyard-history"
+    """The folder of the history in that repository."""
+    token_variable: str = "BENCH_GIT_TOKEN"
+    """The variable that holds a token for both repositories. Unset, git's own credentials serve."""
+
+    min_change: float = 0.03
+    """The smallest change that is reported, as a fraction, however quiet the history is."""
+    busy_above: float = 0.2
+    """A run is marked busy when other work took more than this share of the CPU or the GPU."""
+    fail_on: tuple[Literal["regressed", "missing", "inconclusive"], ...] = ("regressed",)
+    """The verdicts that fail the session. With `[]`, none does."""
+    accept: tuple[str, ...] = ()
+    """For `bench_report`: accept the new level of the changed cases that fit these patterns."""
+
+    def __post_init__(self) -> None:
+        for name in ("models", "batch_sizes", "sequence_lengths", "providers"):
+            values = getattr(self, name)
+            if not values or len(set(values)) < len(values):
+                raise NoxyardError(
+                    f"bench.{name} is empty or has a repeat.", "List each value once."
+                )
+        for name in ("batch_sizes", "sequence_lengths", "test_times", "keep_images"):
+            value = getattr(self, name)
+            if min(value if isinstance(value, tuple) else [value]) < 1:
+                raise NoxyardError(f"bench.{name} is below 1.", "Use 1 or more.")
+        for name, fits in (
+            ("min_change", 0 <= self.min_change < 1),
+            ("busy_above", 0 <= self.busy_above <= 1),
+        ):
+            if not fits:
+                raise NoxyardError(
+                    f"bench.{name} is {getattr(self, name)}.", "Give a fraction: 0.05 for 5%."
+                )
+        folder = PurePosixPath(self.result_folder)
+        if not re.fullmatch(r"\.|\w[\w. -]*(/\w[\w. -]*)*/?", self.result_folder):
+            raise NoxyardError(
+                f"bench.result_folder is {self.result_folder!r}.",
+                "Name a folder inside the repository, or `.` for its top.",
+            )
+        if self.script_repo and not folder.parts:
+            raise NoxyardError(
+                "The scripts of bench.script_repo write to the top of the result repository.",
+                "Set bench.result_folder to a folder of its own.",
+            )
+
+
+LITE = Bench(
+    models=(Location("sentence-transformers/all-MiniLM-L6-v2"),),
+    batch_sizes=(1, 2),
+    sequence_lengths=(16, 64),
+    providers=("cpu",),
+    standalone=False,
+)
+
+
+def model_names(models: tuple[Location, ...]) -> list[str]:
+    """What each model is called in the results: the last part of its id or its path."""
+    names = [
+        each.path.name if each.path else each.partition("@")[0].rstrip("/").rpartition("/")[2]
+        for each in models
+    ]
+    for name in names:
+        if not re.fullmatch(r"\w[\w.-]{0,89}", name, re.ASCII) or names.count(name) > 1:
+            raise NoxyardError(
+                f"{name!r} cannot name a model in the results.",
+                "The last part of each of bench.models must be unique, in letters, digits, . _ -",
+            )
+    return names
+
+
+def git_url(cfg: Bench, key: str) -> str:
+    """The setting `key`, which names a repository, checked before it can reach a plan or a log."""
+    from noxyard.core.network.git import checked_url
+
+    location: Location = getattr(cfg, key)
+    if not location.path and ":" not in location:
+        raise NoxyardError(
+            f"bench.{key} is {str(location)!r}, which is neither a folder nor a git URL.",
+            "Write a repository on GitHub as https://github.com/OWNER/NAME.",
+        )
+    return checked_url(str(location))

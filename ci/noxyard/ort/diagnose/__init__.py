@@ -1,0 +1,1 @@
+"""Runs a user's own model, and compares two wheels on it."""

@@ -1,0 +1,194 @@
+"""The `compare` table, the cases that it times, and the verdicts on two wheels."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from noxyard.core.files import read_own_json, write_json
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, script
+from noxyard.core.settings import Location, Settings
+from noxyard.core.steps import Needs
+from noxyard.core.text import plural
+from noxyard.core.verdict import BarChart, Context, Table, Verdict, read_findings
+from noxyard.errors import NoxyardError
+from noxyard.ml.hub import fetch_model
+from noxyard.ort import Runtime
+from noxyard.ort.bench.settings import LITE, model_names
+from noxyard.ort.diagnose.model import ModelCase, compared_outputs
+from noxyard.ort.models.python import WHEEL_REQUIRES, lite_pins
+
+# The `compare` table.
+
+
+class Compare(Settings, table="compare", shorthand="base"):
+    """What `compare` measures against, and how it judges. `run_model` has the model."""
+
+    base: Location = Location("")
+    """The REF to compare the wheel under test with, such as `pypi:1.21.0` or `git:main`."""
+    threads: int = 1
+    """ONNX Runtime's threads; 0 for one on each physical core. More threads are noisier."""
+    min_change: float = 0.05
+    """The smallest change in time that counts, as a fraction."""
+    max_seconds: float = 60
+    """How long to go on measuring a case that has no verdict yet."""
+    fail_on: tuple[Literal["regressed", "inconclusive", "outputs"], ...] = ("regressed", "outputs")
+    """What fails the session: these verdicts, and `outputs` that differ."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.min_change < 1:
+            raise NoxyardError(
+                f"compare.min_change is {self.min_change}.", "Give a fraction: 0.05 for 5%."
+            )
+        for name in ("threads", "max_seconds"):
+            if getattr(self, name) < 0:
+                raise NoxyardError(f"compare.{name} is negative.", "Use 0 or more.")
+
+
+# The cases that `compare` times when the user names no model: those of the benchmark.
+
+
+def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
+    """Add the steps that export `bench.models`. Each has a case for each batch size and length."""
+    cfg = plan.settings(LITE)
+    # The lite model sessions' environment, so that torch is installed once.
+    exporter = plan.environment(
+        "environment",
+        runtime.wheel.python,
+        (*lite_pins(runtime.wheel.version), *WHEEL_REQUIRES),
+        torch_backend="cpu",
+        needs=Needs(disk_gib=2),
+        image=runtime.environment.image,
+    )
+    cases = []
+    for name, location in zip(model_names(cfg.models), cfg.models, strict=True):
+        weights = fetch_model(plan, f"model:{name}", location)
+        exported = exporter.run(
+            f"export:{name}",
+            *(script("compare/export.py").only(), weights, OUT / "model.onnx"),
+            shared=True,
+        )
+        for batch, length in itertools.product(cfg.batch_sizes, cfg.sequence_lengths):
+            dims = (f"--dim=batch={batch}", f"--dim=sequence={length}")
+            cases.append(
+                ModelCase(f"{name} {batch}x{length}", (exported.out / "model.onnx", *dims))
+            )
+    return cases
+
+
+# compare.json, and the verdicts that are read from it.
+
+FORMAT = 1
+RESULT_FILE = "compare.json"
+_ROWS_PRINTED, _ROWS_DRAWN = 5, 15
+
+
+def write_result(
+    ctx: Context, measured: Path, names: Sequence[str], about: Mapping[str, Any]
+) -> None:
+    """Write compare.json. A case that could not be measured is inconclusive, with no ratio."""
+    lost = [{"name": name, "error": "It was not measured."} for name in names]
+    cases = [
+        {"name": case["name"], "verdict": "inconclusive", "ratio": None, **case}
+        for case in read_own_json(measured).get("cases", lost)
+    ]
+    write_json(ctx.out / RESULT_FILE, {"format": FORMAT, **about, "cases": cases})
+    for case in cases:
+        if case["verdict"] == "inconclusive" and "error" not in case:
+            ctx.warn(
+                f"{case['name']} is inconclusive after {len(case['rounds'])} rounds: the ratio is "
+                f"{_interval(case)}. The machine is busy, or the change is near "
+                "compare.min_change. Run it when the machine is idle, or raise compare.max_seconds."
+            )
+
+
+def _cases(file: Path) -> list[dict[str, Any]]:
+    return list(read_findings(file, "cases")["cases"])
+
+
+def _interval(case: Mapping[str, Any]) -> str:
+    return "{:.3f} to {:.3f}".format(*case["interval"])
+
+
+def _ms(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def judge_speed(file: Path, fail_on: Sequence[str]) -> Verdict:
+    """Fails for a verdict that is in `fail_on`, and for a case that could not be measured."""
+    cases = _cases(file)
+    errors = [f"{case['name']}: {case['error']}" for case in cases if "error" in case]
+    timed = [case for case in cases if "error" not in case]
+    rows = tuple(
+        (
+            *(case["name"], case["verdict"], f"{case['ratio']:.3f}", _interval(case)),
+            *(_ms(case["base_ms"]), _ms(case["tested_ms"]), str(len(case["rounds"]))),
+        )
+        for case in timed
+    )
+    columns = ("case", "verdict", "ratio", "95% interval", "base ms", "tested ms", "rounds")
+    counts = Counter(case["verdict"] for case in timed)
+    tally = ", ".join(f"{plural(count, 'case')} {verdict}" for verdict, count in counts.items())
+    return Verdict(
+        bool(timed) and not errors and not counts.keys() & set(fail_on),
+        "\n".join(errors) or f"{tally}. A ratio above 1 means that the tested wheel is slower.",
+        table=Table(columns, rows) if rows else None,
+    )
+
+
+def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
+    """Compare the two wheels' outputs. A difference fails with `must_match`, and else warns."""
+    compared = [each for case in _cases(file) for each in case.get("outputs", ())]
+    if not compared:
+        return Verdict(False, "No output was compared.")
+    verdict = compared_outputs(compared, "the base wheel's")
+    if verdict.passed or must_match:
+        return verdict
+    ctx.warn(verdict.summary)
+    return dataclasses.replace(verdict, passed=True, measures=())
+
+
+def judge_operators(ctx: Context, file: Path) -> Verdict:
+    """Time by operator: a chart of each case, and a table of the one that changed most."""
+    cases = _cases(file)
+    if lacking := [case["name"] for case in cases if case["ratio"] and not case.get("operators")]:
+        ctx.warn(f"The profiler gave no times for {', '.join(lacking)}: see the log of measure.")
+    profiled = [case for case in cases if case.get("operators")]
+    if not profiled:
+        return Verdict(True, "There are no times by operator.")
+    profiled.sort(key=lambda case: (case["verdict"] != "regressed", -abs(case["ratio"] - 1)))
+    charts = tuple(
+        BarChart(
+            f"{case['name']}: {case['verdict']}",
+            ("base", "tested"),
+            tuple(
+                (row["name"], (row["base_ms"], row["tested_ms"]))
+                for row in case["operators"][:_ROWS_DRAWN]
+            ),
+            "ms",
+        )
+        for case in profiled
+    )
+    shown = profiled[0]
+    rows = tuple(_operator_row(row) for row in shown["operators"][:_ROWS_PRINTED])
+    return Verdict(
+        True,
+        f"The operators that differ most in {shown['name']} ({shown['verdict']}), by the profiler:",
+        table=Table(("operator", "base ms", "tested ms", "change ms", "nodes"), rows),
+        charts=charts,
+    )
+
+
+def _operator_row(row: Mapping[str, Any]) -> tuple[str, ...]:
+    old, new = row["base_nodes"], row["tested_nodes"]
+    return (
+        row["name"],
+        *(f"{row['base_ms']:.3f}", f"{row['tested_ms']:.3f}"),
+        f"{row['tested_ms'] - row['base_ms']:+.3f}",
+        str(new) if new == old else f"{old} -> {new}",
+    )

@@ -1,0 +1,250 @@
+"""The `run_model` table, the files of the model that it names, and the gates on its results."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from noxyard import ort
+from noxyard.core.plan import Plan
+from noxyard.core.references import Arg, Ref
+from noxyard.core.settings import Image, Settings
+from noxyard.core.text import plural
+from noxyard.core.verdict import Measure, Table, Verdict, read_findings
+from noxyard.errors import NoxyardError
+
+# The `run_model` table, and what a step needs to run the model that it names.
+
+
+class RunModel(Settings, table="run_model", shorthand="file"):
+    """The model that `run_model` runs and `compare` times."""
+
+    file: Path | None = None
+    """An ONNX model, or the folder of one."""
+    provider: ort.Provider = "cpu"
+    """The execution provider that has to run it."""
+    data: Path | None = None
+    """Inputs and expected outputs: an `.npz` file, a `test_data_set_N` folder or their parent."""
+    seed: int | None = None
+    """Seed the inputs, even if there are data sets beside the model. With none there, it is 0."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Sizes of symbolic dimensions for seeded inputs, as in `dims.batch=4`. The others are 1."""
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Whole shapes of seeded inputs, by name, as in `shapes.image=1,3,224,224`."""
+    rtol: float | None = None
+    """How far an output may be off, relatively; by default 1e-3, and 1e-2 in half precision."""
+    atol: float | None = None
+    """How far it may be off on top of that; by default 1e-4, and 1e-2 in half precision."""
+    image: Image = Image()
+    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    def __post_init__(self) -> None:
+        numbers: dict[str, list[float]] = {
+            "seed": [self.seed or 0],
+            "dims": [*self.dims.values()],
+            "shapes": [size for shape in self.shapes.values() for size in shape],
+            "rtol": [self.rtol or 0],
+            "atol": [self.atol or 0],
+        }
+        for name, values in numbers.items():
+            if any(value < 0 for value in values):
+                raise NoxyardError(f"run_model.{name} is negative.", "Use 0 or more.")
+        if self.data and self.seeded:
+            raise NoxyardError(
+                "run_model.data gives the inputs, so seed, dims and shapes would have no effect.",
+                "Set one or the other.",
+            )
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the user has asked for seeded inputs."""
+        return self.seed is not None or bool(self.dims or self.shapes)
+
+    def tolerances(self) -> list[Arg]:
+        """The options of scripts/run_model/run.py that say when two outputs agree."""
+        given = {"rtol": self.rtol, "atol": self.atol}
+        return [f"--{name}={value}" for name, value in given.items() if value is not None]
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """A model with its inputs, as arguments of scripts/run_model/run.py."""
+
+    name: str
+    arguments: tuple[Arg, ...]
+    files: Mapping[str, Ref | Path] = field(default_factory=dict)
+    """The model and its external data, by the paths that keep them together in a container."""
+    packages: tuple[str, ...] = ()
+    """What reading the inputs needs, besides the wheel."""
+
+
+def users_model(plan: Plan, cfg: RunModel, *, most_sets: int | None = None) -> ModelCase:
+    """The model of `run_model.file`, with up to `most_sets` of its data sets."""
+    assert cfg.file is not None
+    model = _model_file(cfg.file)
+    sets = [] if cfg.seeded else _data_sets(cfg.data, model)[:most_sets]
+    arguments: list[Arg] = [model]
+    if sets:
+        arguments += ["--data", *sets]
+        many = f"{plural(len(sets), 'data set')} in {sets[0].parent}"
+        plan.note(f"The inputs come from {many if sets[1:] else sets[0]}.")
+    else:
+        arguments += [f"--seed={cfg.seed or 0}"]
+        arguments += [f"--dim={name}={size}" for name, size in cfg.dims.items()]
+        for name, shape in cfg.shapes.items():
+            arguments.append(f"--shape={name}={','.join(map(str, shape))}")
+    names = (model.name, *external_files(model))
+    return ModelCase(
+        model.name,
+        tuple(arguments),
+        {f"/model/{name}": model.parent / name for name in names},
+        ("onnx>=1.16",) if any(each.is_dir() for each in sets) else (),
+    )
+
+
+def _model_file(path: Path) -> Path:
+    if path.is_dir():
+        found = sorted(each for each in path.iterdir() if each.suffix.lower() == ".onnx")
+        if len(found) != 1:
+            remedy = "Name an .onnx file: nox -s run_model -- model.onnx."
+            raise NoxyardError(f"{path} holds {plural(len(found), 'ONNX model')}.", remedy)
+        path = found[0]
+    if not path.is_file():
+        raise NoxyardError(f"There is no file {path}.", "Check run_model.file.")
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise NoxyardError(f"{path} is a Git LFS pointer, not the model.", "Run git lfs pull.")
+    return path
+
+
+def _data_sets(data: Path | None, model: Path) -> list[Path]:
+    if data and (data.is_file() or any(data.glob("input_*.pb"))):
+        return [data]
+    numbered = {
+        each: int(number[1])
+        for each in (data or model.parent).glob("test_data_set_*")
+        if (number := re.fullmatch(r"test_data_set_([0-9]+)", each.name)) and each.is_dir()
+    }
+    if data and not numbered:
+        raise NoxyardError(
+            f"{data} holds no inputs." if data.exists() else f"There is no {data}.",
+            "Give run_model.data an .npz file, a test_data_set_N folder, or a folder of those.",
+        )
+    return sorted(numbered, key=lambda each: (numbered[each], each))
+
+
+# Finds the files in which an ONNX model keeps its weights, without loading the model.
+#
+# A plan has to name those files, and the `onnx` package would read gigabytes to find them.
+
+# From onnx.proto: for each message, the numbers of the fields that can lead to a tensor.
+_LEADS_TO = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {13: "external_data"},
+}
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def external_files(model: Path) -> list[str]:
+    """The weight files that `model` names and that exist, relative to its folder.
+
+    A damaged model has none. The runtime then says what is wrong with it, or what is missing.
+    """
+    try:
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            names = set(_locations(data, "model", 0, len(data)))
+        return sorted(name for name in names if _inside(name) and (model.parent / name).is_file())
+    except (OSError, ValueError, LookupError, RecursionError):
+        return []
+
+
+def _inside(name: str) -> bool:
+    """The runtime refuses a file outside the model's folder, so no container may get it either."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
+
+
+def _locations(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[str]:
+    if message == "external_data":
+        entry = {number: data[first:last] for number, first, last in _fields(data, start, end)}
+        if entry.get(1) == b"location":
+            yield PurePosixPath(entry[2].decode()).as_posix()
+        return
+    for number, first, last in _fields(data, start, end):
+        if inner := _LEADS_TO[message].get(number):
+            yield from _locations(data, inner, first, last)
+
+
+def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """The number, start and end of each field of a message that holds bytes or another message."""
+    while at < end:
+        key, at = _varint(data, at)
+        if key & 7 in _FIXED_SIZES:
+            at += _FIXED_SIZES[key & 7]
+            continue
+        value, at = _varint(data, at)
+        if key & 7 == 2 and at + value <= end:
+            yield key >> 3, at, at + value
+            at += value
+        elif key & 7 or not key:
+            raise ValueError("This is not a protobuf message.")
+
+
+def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        value |= (data[at + index] & 0x7F) << 7 * index
+        if data[at + index] < 0x80:
+            return value, at + index + 1
+    raise ValueError("This is not a protobuf message.")
+
+
+# The gates of `run_model`, which read what scripts/run_model/run.py found.
+
+_ROWS = 12
+
+
+def model_ran(result: Path) -> Verdict:
+    """Passes when the model loaded and ran. Otherwise it quotes the runtime."""
+    found = read_findings(result, "version", "error")
+    if found["error"]:
+        return Verdict(False, found["error"])
+    summary = f"ONNX Runtime {found['version']} loaded the model and ran it on {found['inputs']}."
+    if found["not_finite"]:
+        summary += f" These outputs hold NaN or infinity: {', '.join(found['not_finite'][:_ROWS])}."
+    return Verdict(True, summary)
+
+
+def outputs_match(result: Path) -> Verdict:
+    """Passes when every output that has a reference is within the tolerance of it."""
+    found = read_findings(result, "compared", "references")
+    if not found["compared"]:
+        return Verdict(True, "There are no expected outputs, so the values were not checked.")
+    return compared_outputs(found["compared"], " and ".join(found["references"]))
+
+
+def compared_outputs(compared: list[dict[str, Any]], reference: str) -> Verdict:
+    """The verdict on outputs that were compared with `reference`, naming the wrong ones."""
+    wrong = [each for each in compared if each["problem"]]
+    measures = (
+        Measure("outputs that differ", len(wrong), at_most=0),
+        Measure("largest difference", max(each["difference"] for each in compared)),
+    )
+    if not wrong:
+        return Verdict.of(f"{plural(len(compared), 'output')} matched {reference}.", *measures)
+    rows = tuple((each["data"], each["name"], each["problem"]) for each in wrong[:_ROWS])
+    return Verdict(
+        False,
+        f"{len(wrong)} of {plural(len(compared), 'output')} differed from {reference}.",
+        measures,
+        table=Table(("data", "output", "difference"), rows),
+    )

@@ -1,0 +1,496 @@
+"""Whether a folder of wheels is the whole release, and sound."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from noxyard.core.files import (
+    read_own_json,
+    read_text,
+    sha256_file,
+    size_text,
+    write_atomically,
+    write_json,
+)
+from noxyard.core.records import MANIFEST_NAME, Manifest
+from noxyard.core.text import plural
+from noxyard.core.verdict import Context, Table, Verdict
+from noxyard.errors import Cancelled, NoxyardError
+from noxyard.ort.release import previous, sbom
+from noxyard.ort.release.findings import Fault, WheelFinding, idle_waivers, table, waive
+from noxyard.ort.release.matrix import Name, find_wheels
+from noxyard.ort.release.previous import disagreements
+from noxyard.ort.release.sbom import SBOM
+from noxyard.ort.release.settings import is_version
+from noxyard.ort.release.targets import Leg
+from noxyard.ort.release.wheel import Inspection, WheelRules, inspect_wheel
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the settings call for."""
+
+    legs: tuple[Leg, ...]
+    rules: WheelRules
+    manylinux: str
+    version: str = ""
+    nightly: bool = False
+    dev: int | None = None
+    """The number after `.dev`, where the settings fix it."""
+    require_origin: bool = False
+    waivers: Mapping[str, str] = field(default_factory=dict)
+    other_legs: tuple[str, ...] = ()
+    """The release's legs that this check leaves out. A waiver may name them."""
+    lacking: tuple[str, ...] = ()
+    """The legs of the whole matrix that have no wheel here, for whatever reason."""
+    approved: Mapping[str, str] | None = None
+    """The digest that each file must have."""
+
+
+@dataclass(frozen=True)
+class _Wheel:
+    path: Path
+    name: Name
+    leg: Leg | None
+    sha256: str
+    origin: Origin
+    inspection: Inspection
+
+    def finding(self, fault: Fault) -> WheelFinding:
+        return WheelFinding(self.path.name, fault, self.leg.id if self.leg else "")
+
+
+def check_release(
+    ctx: Context,
+    folders: Sequence[Path],
+    wanted: Wanted,
+    changes: Path | None = None,
+    deps: Path | None = None,
+    approvals: Approvals | None = None,
+) -> Verdict:
+    """Report every finding. With none, write the sums, the release manifest and the SBOM.
+
+    `changes` is the comparison with the previous release, and `deps` the checkout's deps.txt.
+    The verdict is entered in `approvals`, if they are given.
+    """
+    paths = {path: folder for folder in folders for path in find_wheels(folder)}
+    names = {path: name for path in paths if (name := Name.of(path.name))}
+    findings = [
+        WheelFinding(p.name, Fault("set", "is not a wheel's name")) for p in paths.keys() - names
+    ]
+
+    copies = defaultdict(list)
+    for wheel in _examine(ctx, names, paths, wanted):
+        copies[wheel.path.name].append(wheel)
+        findings += map(wheel.finding, wheel.inspection.faults)
+        findings += (wheel.finding(Fault("origin", text)) for text in wheel.origin.faults)
+    for each in copies.values():
+        if len({wheel.sha256 for wheel in each}) > 1:
+            places = " and ".join(str(wheel.path.parent) for wheel in each)
+            findings.append(each[0].finding(Fault("set", f"has different copies, in {places}")))
+    wheels = [max(copies[file], key=lambda w: bool(w.origin.manifest)) for file in sorted(copies)]
+    findings += [
+        *_set_faults(wheels, wanted),
+        *_versions(wheels, wanted),
+        *_commits(wheels, wanted),
+    ]
+    findings += _requirements(wheels)
+    findings += previous.read_findings(changes) if changes else []
+    if wanted.approved is not None:
+        findings += differences_from_approved(
+            wanted.approved, {w.path.name: w.sha256 for w in wheels}
+        )
+
+    reasons = wanted.waivers
+    standing, waived = waive(findings, reasons)
+    standing += idle_waivers(waived, standing, wanted.other_legs)
+    waived = {name: found for name, found in waived.items() if found}
+    _warn(ctx, wheels, wanted)
+    for waiver, found in waived.items():
+        ctx.warn(f"Waived {waiver} ({plural(len(found), 'finding')}): {reasons[waiver]}")
+    if standing or not wheels:
+        if approvals:
+            approvals.withdraw(wheel.sha256 for each in copies.values() for wheel in each)
+        for finding in standing:
+            ctx.log(f"{finding.where}: {finding.fault.text} [{finding.fault.name}]")
+        summary = f"{plural(len(standing), 'finding')} in {plural(len(wheels), 'wheel')}"
+        return Verdict(False, summary, table=table(standing))
+
+    since = json.loads(changes.read_bytes())["previous"] if changes else None
+    waivers: list[object] = [_waiver_json(n, reasons[n], waived[n]) for n in waived]
+    _write(ctx.out, wheels, wanted.lacking, waivers, since, deps)
+    if approvals:
+        approvals.passed(str(wheels[0].name.version), [wheel.sha256 for wheel in wheels])
+    rows = tuple((w.path.name, size_text(w.path.stat().st_size), w.origin.text) for w in wheels)
+    sound = "sound, and part of the release" if wanted.lacking else "whole and sound"
+    state = f"passed with {plural(len(waived), 'waiver')}" if waived else sound
+    summary = f"{plural(len(wheels), 'wheel')} of {wheels[0].name.version}, {state}"
+    return Verdict(True, summary, table=Table(("Wheel", "Size", "Origin"), rows))
+
+
+def _examine(
+    ctx: Context, names: dict[Path, Name], tops: dict[Path, Path], wanted: Wanted
+) -> list[_Wheel]:
+    stop = threading.Event()
+
+    def tick() -> None:
+        if stop.is_set():
+            raise Cancelled
+
+    def examine(path: Path) -> _Wheel:
+        tick()
+        name, leg = names[path], names[path].leg(wanted.legs)
+        try:
+            sha256 = sha256_file(path)
+        except OSError as error:
+            unreadable = Inspection([Fault("archive", str(error.strerror))])
+            return _Wheel(path, name, leg, "", Origin(), unreadable)
+        rules = replace(wanted.rules, libraries=leg.target.libraries if leg else ())
+        inspection = inspect_wheel(path, name, rules, tick)
+        return _Wheel(path, name, leg, sha256, Origin.of(path, sha256, tops[path]), inspection)
+
+    # Unpacking and hashing let other threads run.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        try:
+            work = [pool.submit(examine, path) for path in names]
+            while waiting := wait(work, timeout=0.2).not_done:
+                ctx.progress(len(work) - len(waiting), len(work))
+            return [each.result() for each in work]
+        finally:
+            stop.set()
+
+
+def _warn(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> None:
+    unknown = sum(wheel.origin.commit is None for wheel in wheels)
+    if unknown and not wanted.require_origin:
+        ctx.warn(
+            f"Of unknown origin: {unknown} of {plural(len(wheels), 'wheel')}. "
+            "release.require_origin=true makes that an error."
+        )
+    if gaps := sorted({gap for wheel in wheels for gap in wheel.inspection.gaps}):
+        ctx.warn(f"The model tools import what the wheels lack: {', '.join(gaps)}.")
+
+
+def _set_faults(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+    by_leg = defaultdict(list)
+    for wheel in wheels:
+        by_leg[wheel.leg].append(wheel.path.name)
+        glibc = min((each.glibc for each in wheel.name.platforms if each and each.glibc), default=0)
+        limit, setting = wanted.manylinux, "package.manylinux"
+        if wheel.leg and wheel.leg.target.manylinux:
+            limit, setting = wheel.leg.target.manylinux, "its target's manylinux"
+        if glibc > int(limit.partition("_")[2]):
+            yield wheel.finding(Fault("manylinux", f"needs glibc 2.{glibc}; {setting} is {limit}"))
+    for file in by_leg[None]:
+        yield WheelFinding(
+            file, Fault("set", "belongs to no leg that the package settings call for")
+        )
+    for leg in wanted.legs:
+        if not by_leg[leg]:
+            text = f"is missing: {leg.target.project} for Python {leg.python}"
+            yield WheelFinding(leg.id, Fault("set", text, leg.id), leg.id)
+        elif len(by_leg[leg]) > 1:
+            text = f"has more than one wheel: {', '.join(by_leg[leg])}"
+            yield WheelFinding(leg.id, Fault("set", text, leg.id), leg.id)
+
+
+def _versions(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+    if not wheels:
+        return
+    [(common, _)] = Counter(wheel.name.version for wheel in wheels).most_common(1)
+    expected, source = common, "others are"
+    if wanted.version:
+        expected, source = Version(wanted.version), "release.version is"
+    for wheel in wheels:
+        version = wheel.name.version
+        if version != expected:
+            text = f"is {version}; {source} {expected}"
+        elif version.is_devrelease != wanted.nightly:
+            kind = "a nightly" if version.is_devrelease else "no nightly"
+            text = f"is {kind}; package.nightly is {str(wanted.nightly).lower()}"
+        elif wanted.dev not in (None, version.dev):
+            text = f"is {version}; package.build_number means dev{wanted.dev}"
+        else:
+            continue
+        yield wheel.finding(Fault("version", text))
+
+
+def _commits(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+    commits = Counter(wheel.origin.commit for wheel in wheels if wheel.origin.commit)
+    for wheel in wheels:
+        if wheel.origin.commit is None:
+            if wanted.require_origin and not wheel.origin.faults:
+                yield wheel.finding(Fault("origin", wheel.origin.text))
+        elif wheel.origin.commit != (common := commits.most_common(1)[0][0]):
+            yield wheel.finding(
+                Fault("origin", f"is of {wheel.origin.text}; others of {common[:12]}")
+            )
+
+
+def _requirements(wheels: list[_Wheel]) -> Iterator[WheelFinding]:
+    by_file = {wheel.path.name: wheel for wheel in wheels}
+    stated = {n: found for n, w in by_file.items() if (found := w.inspection.requirements)}
+    return (by_file[file].finding(fault) for file, fault in disagreements(stated))
+
+
+def _waiver_json(name: str, reason: str, found: list[WheelFinding]) -> dict[str, object]:
+    rows = [
+        {"wheel": each.where, "name": each.fault.name, "text": each.fault.text} for each in found
+    ]
+    return {"name": name, "reason": reason, "findings": rows}
+
+
+def _write(
+    out: Path,
+    wheels: list[_Wheel],
+    lacking: Sequence[str],
+    waivers: list[object],
+    since: str | None,
+    deps: Path | None,
+) -> None:
+    commits = {wheel.origin.commit for wheel in wheels}
+    commit = commits.pop() if len(commits) == 1 else None
+    listed = [
+        sbom.ListedWheel(
+            w.path.name, w.name, w.sha256, w.inspection.requirements or {}, w.inspection.libraries
+        )
+        for w in wheels
+    ]
+    write_json(out / sbom.SBOM, sbom.bill_of_materials(listed, commit, deps))
+    write_atomically(out / SUMS_FILE, sums_text({w.path.name: w.sha256 for w in wheels}))
+    entries = [
+        {
+            "file": wheel.path.name,
+            "sha256": wheel.sha256,
+            "size": wheel.path.stat().st_size,
+            "leg": wheel.leg.id if wheel.leg else None,
+            "origin": wheel.origin.to_json(),
+        }
+        for wheel in wheels
+    ]
+    release = {
+        "format": FORMAT,
+        "version": str(wheels[0].name.version),
+        "commit": commit,
+        "wheels": entries,
+        "partial": bool(lacking),
+        "lacking": list(lacking),
+        "previous": since,
+        "waivers": waivers,
+    }
+    write_json(out / MANIFEST, release)
+
+
+# Where a wheel came from, by the manifest of the artifact that holds it.
+
+SMOKE_TEST = "smoke_test"
+"""The key under which a leg's manifest names the step that judged its smoke test."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    manifest: Manifest | None = None
+    faults: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, wheel: Path, sha256: str, top: Path) -> Origin:
+        """From the nearest manifest that lists it, in its folder or one above, up to `top`."""
+        for folder in wheel.parents[: len(wheel.relative_to(top).parts)]:
+            if not (folder / MANIFEST_NAME).exists():
+                continue
+            try:
+                found = Manifest.read(folder)
+            except NoxyardError as error:
+                return cls(faults=(error.message,))
+            sums = {file.path: file.sha256 for file in found.files}
+            if (listed := sums.get(wheel.relative_to(folder).as_posix())) is None:
+                continue
+            if listed != sha256:
+                return cls(faults=("is not the file that its manifest describes",))
+            faults = []
+            if found.dirty:
+                faults.append("was built from a checkout with uncommitted changes")
+            if found.about.get(SMOKE_TEST) not in found.passed:
+                faults.append("has no passed smoke test")
+            return cls(found, tuple(faults))
+        return cls()
+
+    @property
+    def commit(self) -> str | None:
+        return str(self.manifest.commit) if self.manifest and self.manifest.commit else None
+
+    @property
+    def text(self) -> str:
+        if self.commit:
+            return f"commit {self.commit[:12]}"
+        return "unknown: its source had no git history" if self.manifest else "unknown: no manifest"
+
+    def to_json(self) -> dict[str, Any] | None:
+        if (found := self.manifest) is None:
+            return None
+        return {"commit": found.commit, "run": found.run, "built_with": found.about}
+
+
+# What `release_check` has approved and withdrawn, and whether the wheels are still those.
+
+SUMS_FILE = "SHA256SUMS"
+MANIFEST = "release-manifest.json"
+_FILES = (SUMS_FILE, SBOM, MANIFEST)  # A folder counts by its manifest, so that is copied last.
+_LINE = re.compile(r"(?P<digest>[0-9a-f]{64})\s+\*?(?P<file>.+)", re.IGNORECASE)
+_REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in release.approved."
+
+
+@dataclass(frozen=True)
+class Approvals:
+    """The verdicts of `release_check` in one work folder. `publish` only reads them.
+
+    The newest approval is the artifact `release`. `approvals/VERSION` keeps an earlier one, and
+    `approvals/withdrawn` has a file for each wheel whose last check did not pass, named by its
+    digest. So a withdrawal holds for every copy of an approval.
+    """
+
+    workdir: Path
+
+    @property
+    def _newest(self) -> Path:
+        return self.workdir / "artifacts" / "release"
+
+    @property
+    def _kept(self) -> Path:
+        return self.workdir / "approvals"
+
+    def find(self, version: str, dist: Path | None) -> Path | None:
+        """The SHA256SUMS that approves this version: here, or else among the wheels."""
+        beside = [each.parent for each in sorted(dist.rglob(MANIFEST))] if dist else []
+        # The outputs of old steps hold the same files.
+        beside = [each for each in beside if self.workdir / "steps" not in each.parents]
+        for folder in (self._newest, self._kept / version, *beside):
+            if version and _approved_version(folder) == version:
+                return folder / SUMS_FILE
+        return None
+
+    def withdrawn(self) -> set[str]:
+        """The digests of the wheels whose last `release_check` did not pass."""
+        found = {each.name for each in (self._kept / "withdrawn").glob("*")}
+        if self._failed_afterwards():
+            with contextlib.suppress(FileNotFoundError):
+                found.update((self._kept / "last-passed").read_text("utf-8").split())
+        return found
+
+    def _failed_afterwards(self) -> bool:
+        """Whether a later step, such as a team's own gate, failed the last check that passed."""
+        for file in sorted(self.workdir.glob("runs/*-release_check/run.json"), reverse=True):
+            run = read_own_json(file)
+            ran = {step["name"] for step in run.get("steps", ()) if step["status"] == "ran"}
+            if {"suspend", "check"} <= ran:  # A replay suspends nothing, and decides nothing.
+                return bool(run["status"] != "passed")
+        return False
+
+    def create(self) -> None:
+        """Make the folder, hidden from git as the rest of the work folder is."""
+        if not self._kept.exists():
+            write_atomically(self._kept / ".gitignore", "*\n")
+
+    def withdraw(self, digests: Iterable[str]) -> None:
+        for digest in filter(None, digests):
+            write_atomically(self._kept / "withdrawn" / digest, "")
+
+    def keep_newest(self) -> None:
+        """Copy the newest approval to where a check of another version does not replace it."""
+        if version := _approved_version(self._newest):
+            for name in _FILES:
+                if (file := self._newest / name).exists():
+                    write_atomically(self._kept / version / name, file.read_bytes())
+
+    def passed(self, version: str, digests: Sequence[str]) -> None:
+        """Clear these wheels, and drop the approval of their version that they supersede."""
+        write_atomically(self._kept / "last-passed", "\n".join(digests))
+        for name in reversed(_FILES):
+            (self._kept / version / name).unlink(missing_ok=True)
+        for digest in digests:
+            (self._kept / "withdrawn" / digest).unlink(missing_ok=True)
+
+
+def suspend(
+    ctx: Context, approvals: Approvals, folders: Sequence[Path], withdrawn: Sequence[str]
+) -> None:
+    """Withdraw the wheels until their check passes, so that it counts however it fails.
+
+    `withdrawn` is what was so before this run, part of which only a run's record says.
+    """
+    approvals.create()
+    approvals.withdraw(withdrawn)
+    approvals.keep_newest()
+    wheels = [wheel for folder in folders for wheel in find_wheels(folder)]
+    for done, wheel in enumerate(wheels):
+        ctx.progress(done, len(wheels))
+        try:
+            digest = sha256_file(wheel)
+        except OSError:
+            continue  # The check reports a wheel that cannot be read.
+        approvals.withdraw([digest])
+
+
+def left_by_publish(folder: Path) -> bool:
+    """Earlier versions of `publish` left the files of an approval, which nobody had given."""
+    return (folder / MANIFEST_NAME).exists() and Manifest.read(folder).session == "publish"
+
+
+def _approved_version(folder: Path) -> str:
+    version = str(read_own_json(folder / MANIFEST).get("version"))
+    return version if is_version(version) and not left_by_publish(folder) else ""
+
+
+def sums_text(sums: Mapping[str, str]) -> str:
+    """The text of a SHA256SUMS, which is the same for the same wheels."""
+    return "".join(f"{sums[name]}  {name}\n" for name in sorted(sums))
+
+
+def find_sums(place: Path) -> Path:
+    """The file itself, or the one SHA256SUMS at any depth of a folder."""
+    found = [place] if place.is_file() else sorted(place.rglob(SUMS_FILE))
+    if len(found) != 1:
+        many = f"{len(found)} files named {SUMS_FILE}" if found else f"no {SUMS_FILE}"
+        raise NoxyardError(f"There {'are' if found else 'is'} {many} in {place}.", _REMEDY)
+    return found[0]
+
+
+def read_sums(file: Path) -> dict[str, str]:
+    """Each wheel's digest, by its file name."""
+    sums: dict[str, str] = {}
+    for number, line in enumerate(map(str.strip, read_text(file).splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (match := _LINE.fullmatch(line)):
+            raise NoxyardError(f"{file}, line {number}: this is not a SHA-256 and a name.", _REMEDY)
+        name, digest = re.split(r"[/\\]", match["file"])[-1], match["digest"].lower()
+        if name.lower().endswith(".whl") and sums.setdefault(name, digest) != digest:
+            raise NoxyardError(f"{file} has two digests for {name}.", _REMEDY)
+    if not sums:
+        raise NoxyardError(f"{file} names no wheel.", _REMEDY)
+    return sums
+
+
+def differences_from_approved(
+    approved: Mapping[str, str], found: Mapping[str, str]
+) -> Iterator[WheelFinding]:
+    for file in sorted(approved.keys() | found.keys()):
+        if file not in found:
+            yield WheelFinding(file, Fault("approved", "was approved, and is not there"))
+        elif approved.get(file) != found[file]:
+            text = "has changed since it was approved" if file in approved else "was not approved"
+            yield WheelFinding(file, Fault("approved", f"{text}; run release_check to approve it"))

@@ -1,1 +1,0 @@
-"""`--on`: running a call on an ssh host, and bringing its results back."""

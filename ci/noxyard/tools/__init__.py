@@ -1,0 +1,1 @@
+"""The sessions that run or read other sessions."""

@@ -1,0 +1,391 @@
+"""One bisection: it checks both ends, and halves the releases or commits between them."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+from urllib.parse import unquote
+
+from packaging.version import InvalidVersion, Version
+
+from noxyard.core.files import read_own_json, write_json
+from noxyard.core.network.access import file_url_path, guarded_session
+from noxyard.core.network.download import Downloads
+from noxyard.core.network.git import Git, GitError, commit_of
+from noxyard.core.network.lockfile import shown
+from noxyard.core.records import RunRecord
+from noxyard.core.text import plural
+from noxyard.errors import NoxyardError
+from noxyard.ort.diagnose.compare import RESULT_FILE
+from noxyard.ort.wheel.choice import IndexRequest, parse_index_ref
+
+# The search of `bisect`, over any history: a line of releases, or commits with merges.
+
+
+class Ancestry:
+    """What lies after an older end, up to a newer one that behaves differently.
+
+    `parents` has each entry after its parents, and the newer end last. A parent that is no entry
+    counts as old. As in `git bisect`, what is old has only old ancestors.
+    """
+
+    def __init__(self, parents: Mapping[str, Sequence[str]]) -> None:
+        self.parents = parents
+        self.skipped: set[str] = set()
+        self._bits = {name: 1 << index for index, name in enumerate(parents)}
+        self._reach: dict[str, int] = {}
+        """Each entry with its ancestors, as a set of bits."""
+        for name, above in parents.items():
+            self._reach[name] = self._bits[name]
+            for parent in above:
+                self._reach[name] |= self._reach.get(parent, 0)
+        self._left = (1 << len(parents)) - 1
+
+    def mark_old(self, name: str) -> None:
+        self._left &= ~self._reach[name]
+
+    def mark_new(self, name: str) -> None:
+        self._left &= self._reach[name]
+
+    def suspects(self) -> list[str]:
+        """The entries that may be the first new one, oldest first. The last is known to be new."""
+        return [name for name, bit in self._bits.items() if bit & self._left]
+
+    def untried(self) -> list[str]:
+        return [name for name in self.suspects()[:-1] if name not in self.skipped]
+
+    def next_try(self) -> str | None:
+        """The entry that halves the suspects, or None when nothing is left to try.
+
+        What cannot be tested tends to come in runs, so it also keeps away from skipped entries.
+        """
+        sizes = {name: (self._reach[name] & self._left).bit_count() for name in self.suspects()}
+        known = sorted({0, len(sizes), *(sizes[name] for name in self.skipped & sizes.keys())})
+
+        def room(name: str) -> int:
+            above = bisect.bisect_left(known, sizes[name])
+            return min(sizes[name] - known[above - 1], known[above] - sizes[name])
+
+        return max(self.untried(), key=room, default=None)
+
+    def last_old(self) -> str | None:
+        """The old neighbour of the suspects; of a merge, its first parent. A root has none."""
+        suspects = dict.fromkeys(self.suspects())
+        above = (parent for name in reversed(suspects) for parent in self.parents[name])
+        return next((parent for parent in above if parent not in suspects), None)
+
+
+# What lies between two ends: the releases on the package index, or a repository's commits.
+
+
+class Range(Protocol):
+    """The releases or commits between two ends, each named by a REF."""
+
+    noun: str
+    good: str
+    bad: str
+
+    def common_ancestors(self) -> list[str]:
+        """The older end; or, for ends on two branches, where those parted."""
+
+    def history(self, old: str, new: str) -> Ancestry:
+        """What `new` has, and `old` does not."""
+
+    def describe(self, ref: str) -> str:
+        """A short name for people."""
+
+
+class ReleaseRange:
+    noun = "release"
+
+    def __init__(
+        self,
+        good: str,
+        bad: str,
+        project: str,
+        indexes: Sequence[str],
+        find_links: Sequence[str],
+        options: Downloads,
+    ) -> None:
+        requests = [parse_index_ref(each, project) for each in (good, bad)]
+        names = {each.project for each in requests}
+        if len(names) > 1:
+            raise NoxyardError("The two ends are of different projects.", "Name the same in both.")
+        name = names.pop()
+        pages = [*(f"{each.rstrip('/')}/{name}/" for each in indexes), *find_links]
+        listed = {each for page in pages for each in _versions(_read(page, options), name)}
+        ends = [_listed_as(each, listed) for each in requests]
+        # A release candidate counts only for someone who has named one.
+        previews = any(each.is_prerelease for each in ends)
+        prefix = "pypi:" if name == project else f"pypi:{name}=="
+        self._refs = [
+            f"{prefix}{each}" for each in sorted(listed) if previews or not each.is_prerelease
+        ]
+        self.good, self.bad = (f"{prefix}{each}" for each in ends)
+
+    def common_ancestors(self) -> list[str]:
+        return [min(self.good, self.bad, key=self._refs.index)]
+
+    def history(self, old: str, new: str) -> Ancestry:
+        places = range(self._refs.index(old), self._refs.index(new))
+        return Ancestry({self._refs[index + 1]: [self._refs[index]] for index in places})
+
+    def describe(self, ref: str) -> str:
+        return ref
+
+
+def _listed_as(request: IndexRequest, listed: set[Version]) -> Version:
+    from packaging.specifiers import SpecifierSet
+
+    if fitting := list(SpecifierSet(request.specifiers[0]).filter(listed)):
+        return max(fitting)
+    newest = f"Its newest is {max(listed)}." if listed else "Check the [packages] settings."
+    raise NoxyardError(f"The package index does not list {request.requirements[0]}.", newest)
+
+
+def _versions(page: str, project: str) -> set[Version]:
+    """The versions in the names of the project's files, which HTML and JSON pages both have."""
+    name = re.sub("-", "[-_.]", project)
+    found = set()
+    pattern = rf"(?i)(?<![\w.-]){name}-(\d[\w.!+]*?)(?:-[\w.-]+\.whl|\.tar\.gz)"
+    for text in re.findall(pattern, unquote(page)):
+        with contextlib.suppress(InvalidVersion):
+            found.add(Version(text))
+    return found
+
+
+def _read(page: str, options: Downloads) -> str:
+    """A page of an index, or the names in a folder. One that does not exist is empty."""
+    if folder := Path(page) if Path(page).is_absolute() else file_url_path(page):
+        files = [each for each in (folder, folder / "index.html") if each.is_file()]
+        names = [each.name for each in folder.glob("*")]
+        return "\n".join([*names, *(each.read_text("utf-8", "replace") for each in files)])
+    try:
+        response = guarded_session(page).get(
+            page,
+            proxies={"http": options.proxy, "https": options.proxy} if options.proxy else None,
+            verify=str(options.ca_bundle or os.environ.get("SSL_CERT_FILE", "")) or True,
+            timeout=options.timeout,
+        )
+    except (OSError, ValueError) as error:  # Its own words would quote the URL with its password.
+        cause = type(error).__name__
+    else:
+        if response.ok or response.status_code == 404:
+            return response.text if response.ok else ""
+        cause = f"status {response.status_code}"
+    raise NoxyardError(
+        f"Cannot list the releases at {shown(page)}: {cause}.",
+        "Check the network and the [packages] settings.",
+    )
+
+
+class CommitRange:
+    """The commits of a checkout, which is only read."""
+
+    noun = "commit"
+
+    def __init__(self, good: str, bad: str, checkout: Path) -> None:
+        self.good, self.bad = (f"git:{commit_of(checkout, each)}" for each in (good, bad))
+        self._git = Git(checkout)
+
+    def common_ancestors(self) -> list[str]:
+        try:
+            found = self._git("merge-base", "--all", _commit(self.good), _commit(self.bad))
+        except GitError:
+            raise NoxyardError(
+                "The two ends have no history in common.",
+                "If the clone is shallow, run git fetch --unshallow there.",
+            ) from None
+        return [f"git:{each}" for each in found.split()]
+
+    def history(self, old: str, new: str) -> Ancestry:
+        order = ("--parents", "--topo-order", "--reverse")
+        lines = self._git("rev-list", *order, _commit(new), f"^{_commit(old)}", "--").splitlines()
+        rows = ([f"git:{each}" for each in line.split()] for line in lines)
+        return Ancestry({row[0]: row[1:] for row in rows})
+
+    def describe(self, ref: str) -> str:
+        subject = self._git("log", "-1", "--no-show-signature", "--format=%s", _commit(ref), "--")
+        return f"git:{_commit(ref)[:12]} ({subject[:72]})"
+
+
+def _commit(ref: str) -> str:
+    return ref.removeprefix("git:")
+
+
+# What one run of the deciding session says about a release or a revision.
+
+TryStatus = Literal["passed", "failed", "skipped"]
+
+_WHEEL_STEPS = ("wheel", "base:wheel")
+
+
+@dataclass(frozen=True)
+class Try:
+    ref: str
+    status: TryStatus
+    run: str = ""
+    """The id of its run."""
+    reason: str = ""
+    """Why it failed or was skipped."""
+    failed_steps: list[str] = field(default_factory=list)
+    slower: dict[str, float] = field(default_factory=dict)
+    """For `compare`: each case that regressed, with the lower end of its ratio's interval."""
+
+
+def judge(ref: str, record: RunRecord, bad: Try | None) -> Try:
+    """Classify a run. `bad` is the try of `bisect.bad`, or None when this is that try."""
+    failed = [step for step in record.steps if step.status == "failed"]
+    undone = {step.name for step in record.steps if step.status in ("failed", "blocked")}
+    blocked = undone - {step.name for step in failed}
+    reason = record.error
+    if failed:
+        reason = f"{failed[0].name}: {failed[0].problem}"
+    cases = _compared_cases(record)
+    slower = {name: case["interval"][0] for name, case in cases.items() if _regressed(case)}
+
+    status: TryStatus
+    if bad and bad.slower and cases:
+        status = _slowdown(bad, cases)
+        reason = reason or ("" if status == "passed" else "The comparison was inconclusive.")
+    elif record.status == "passed":
+        status = "passed"
+    elif not failed or undone.intersection(_WHEEL_STEPS):
+        status = "skipped"  # The run could not start, or got no wheel.
+    elif bad and blocked.issuperset(bad.failed_steps) and not any(s.verdict for s in failed):
+        status = "skipped"  # Something broke, such as the build, before anything was judged.
+    else:
+        status = "failed"
+    reason = "" if status == "passed" else " ".join(reason.split())
+    return Try(ref, status, record.id, reason, [step.name for step in failed], slower)
+
+
+def _compared_cases(record: RunRecord) -> dict[str, dict[str, Any]]:
+    folder = record.artifacts.get("compare")
+    found = read_own_json(Path(folder, RESULT_FILE)) if folder else {}
+    return {case["name"]: case for case in found.get("cases", ())}
+
+
+def _regressed(case: dict[str, Any]) -> bool:
+    return bool(case["verdict"] == "regressed")
+
+
+def _slowdown(bad: Try, cases: dict[str, dict[str, Any]]) -> TryStatus:
+    """Whether the cases that regressed at `bad` did so here too.
+
+    An inconclusive case passes only when its whole interval lies below the one at `bad`.
+    """
+    asked = [(cases.get(name, {}), low) for name, low in bad.slower.items()]
+    if any(case and _regressed(case) for case, _ in asked):
+        return "failed"
+    cleared = (
+        case.get("verdict") in ("unchanged", "improved") or case.get("interval", [low])[-1] < low
+        for case, low in asked
+    )
+    return "passed" if all(cleared) else "skipped"
+
+
+# One bisection: it checks both ends, and halves what lies between them.
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The answer of a bisection."""
+
+    good: str
+    bad: str
+    between: list[str]
+    """What lies between the two and could not be tested, oldest first."""
+    newer: str
+    """The one of the two that brought the change."""
+
+
+@dataclass
+class Search:
+    range: Range
+    run: Callable[[str], RunRecord]
+    """Runs the deciding session on a REF."""
+    say: Callable[[str], None]
+    progress: Path
+    """The file that keeps the tries, so that an interrupted search goes on from there."""
+    tried: dict[str, Try] = field(default_factory=dict)
+
+    def find(self) -> Neighbours:
+        """Raises `NoxyardError` when the ends do not behave as they are said to."""
+        kept = read_own_json(self.progress)
+        if kept.get("format") == FORMAT:
+            self.tried = {each["ref"]: Try(**each) for each in kept["tried"]}
+            self.say(f"Going on with an interrupted search, {plural(len(self.tried), 'run')} in.")
+        self._check_ends()
+        old, new = self._old_and_new()
+        history = self.range.history(old, new)
+        while ref := history.next_try():
+            left = history.untried()
+            ends = f", {left[0]} to {left[-1]}" if self.range.noun == "release" and left[1:] else ""
+            tries = plural(len(left).bit_length(), "run")
+            status = self._try(
+                ref, f"{plural(len(left), self.range.noun)} left{ends}, about {tries}"
+            )
+            if status == "skipped":
+                history.skipped.add(ref)
+            elif status == self.tried[new].status:
+                history.mark_new(ref)
+            else:
+                history.mark_old(ref)
+        *between, first_new = history.suspects()
+        pair = [history.last_old() or old, first_new]
+        good, bad = pair if new == self.range.bad else reversed(pair)
+        return Neighbours(good, bad, between, first_new)
+
+    def _check_ends(self) -> None:
+        good, bad = self.range.good, self.range.bad
+        for ref, key in ((bad, "bad"), (good, "good")):
+            if self._try(ref, f"Checking bisect.{key}") == "skipped":
+                raise NoxyardError(
+                    f"bisect.{key}, {self.range.describe(ref)}, cannot be tested. "
+                    f"{self.tried[ref].reason}",
+                    "Put that right, or choose another end.",
+                )
+        found = self.tried[good].status, self.tried[bad].status
+        if found == ("failed", "passed"):
+            raise NoxyardError(
+                "The session fails at bisect.good, and passes at bisect.bad.", "Swap them."
+            )
+        if found == ("passed", "passed"):
+            raise NoxyardError("The session passes at both ends.", "Choose another bisect.bad.")
+        if found == ("failed", "failed"):
+            raise NoxyardError(
+                f"The session fails at both ends. At bisect.good, {self.tried[good].reason}",
+                "Choose another bisect.good.",
+            )
+
+    def _old_and_new(self) -> tuple[str, str]:
+        """The two REFs to search between, the older first.
+
+        With the ends on two branches, either the bad one broke it, or the good one has the fix.
+        """
+        good, bad = self.range.good, self.range.bad
+        for ref in self.range.common_ancestors():
+            if self._try(ref, "Checking where the two branches parted") == "failed":
+                return ref, good
+        return good, bad
+
+    def _try(self, ref: str, occasion: str) -> str:
+        if ref not in self.tried:
+            name = self.range.describe(ref)
+            self.say(f"{occasion}: trying {name}.")
+            found = self.tried[ref] = judge(ref, self.run(ref), self.tried.get(self.range.bad))
+            tried = [dataclasses.asdict(each) for each in self.tried.values()]
+            write_json(self.progress, {"format": FORMAT, "tried": tried})
+            skipped = f"cannot be tested, and is skipped. {found.reason}"
+            self.say(f"{name} {skipped if found.status == 'skipped' else f'{found.status}.'}")
+        return self.tried[ref].status

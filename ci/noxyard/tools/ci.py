@@ -1,0 +1,254 @@
+"""The `ci` and `ci_check` sessions: workflows and settings in, CI files out."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from noxyard.cli import options
+from noxyard.cli.invocation import Invocation, command, find_session
+from noxyard.cli.sessions import noxfile_name, session_names
+from noxyard.core.config import Config, leaves, load_table, table_names
+from noxyard.core.pipelines import Pipeline
+from noxyard.core.settings import CacheSettings, Settings
+from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.ort.release import targets
+from noxyard.ort.release.settings import Package
+from noxyard.workflows import files, jobs, site, uv_install
+from noxyard.workflows.built_in import built_in
+from noxyard.workflows.declaration import Job, Parameter, System, Workflow, added
+from noxyard.workflows.files import Change, apply_changes, find_changes
+from noxyard.workflows.jobs import as_text, expanded_legs
+from noxyard.workflows.project import Project, pinned_install
+
+_FILLED_LATER = re.compile(r"\{leg\.|\{identity\}|\$\{\{|\$[(\[]")
+
+
+class Ci(Settings, table="ci"):
+    """Which CI files `nox -s ci` writes, and what a site adds to them. See docs/ci.md."""
+
+    pipelines: tuple[str, ...] = ()
+    """The workflows to write, such as `big-models`; by default, all that the noxfile can run."""
+    systems: tuple[System, ...] = ("github", "azure")
+    """The CI systems to write them for."""
+    github_dir: Path | None = None
+    """The folder for GitHub Actions files; by default, ci/github beside the noxfile."""
+    azure_dir: Path | None = None
+    """The folder for Azure Pipelines files; by default, ci/azure beside the noxfile."""
+    install: str = ""
+    """Where jobs get noxyard: git+URL@COMMIT, URL#sha256=DIGEST, or a path in the repository.
+    By default, where this noxyard came from."""
+    python: str = "3.12"
+    """The Python that jobs set up to run nox. Empty: use the machine's `python`."""
+    actions: Mapping[str, str] = field(default_factory=dict)
+    """Other refs for GitHub's actions, by name, such as `actions/checkout`."""
+    cache_secrets: tuple[str, ...] | None = None
+    """The CI secrets with which jobs write to `cache.remote`. By default CACHE_SIGNING_KEY, with
+    CACHE_TOKEN for a web server, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3."""
+    github: Mapping[str, Any] = field(default_factory=dict)
+    """A site's pools, steps and variables on GitHub, in a table for each WORKFLOW/JOB pattern."""
+    azure: Mapping[str, Any] = field(default_factory=dict)
+    """A site's pools, steps and variables on Azure, in the same form."""
+
+
+@command(Ci)
+def ci(call: Invocation) -> None:
+    """Write the GitHub Actions and Azure Pipelines wrappers."""
+    changes = _stale_here(call)
+    if call.options.dry_run:
+        _show_diffs(call, changes)
+    else:
+        apply_changes(changes)
+        for change in changes:
+            if not change.is_copy:
+                print("Wrote" if change.new else "Removed", _label(call, change.path))
+    _refuse_copies(call, changes)
+    if not changes:
+        print("The CI wrappers are up to date.")
+
+
+@command(Ci)
+def ci_check(call: Invocation) -> None:
+    """Fail if the CI wrappers are stale."""
+    if changes := _stale_here(call):
+        _show_diffs(call, changes)
+        _refuse_copies(call, changes)
+        names = ", ".join(_label(call, change.path) for change in changes)
+        raise NoxyardError(f"Stale: {names}.", "Run `nox -s ci`, and commit what it changes.")
+    print("The CI wrappers are up to date.")
+
+
+def _stale_here(call: Invocation) -> list[Change]:
+    sessions = session_names()
+    changes = stale(call.config, call.root / noxfile_name(), sessions)
+    for workflow in _chosen(call.config, sessions):
+        for note in check_gives(call, workflow):
+            print(note)
+    return changes
+
+
+def _refuse_copies(call: Invocation, changes: list[Change]) -> None:
+    if copies := [_label(call, change.path) for change in changes if change.is_copy]:
+        raise NoxyardError(
+            f"Left over, outside the folders that noxyard writes to: {', '.join(copies)}.",
+            "Delete it, set ci.github_dir or ci.azure_dir to its folder, or remove its first line"
+            " to make it your own.",
+        )
+
+
+def _show_diffs(call: Invocation, changes: list[Change]) -> None:
+    for change in changes:
+        if not change.is_copy:
+            print(change.diff(_label(call, change.path)), flush=True)
+
+
+def _label(call: Invocation, path: Path) -> str:
+    base = call.invoked_from.resolve()
+    return str(path.relative_to(base) if path.is_relative_to(base) else path)
+
+
+def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Change]:
+    """How the files on disk differ from what the workflows and settings call for."""
+    cfg = config.apply(Ci())
+    if not cfg.systems:
+        raise NoxyardError("ci.systems is empty.", "Choose github, azure or both.")
+    chosen = [_with_settings(each, config) for each in _chosen(config, sessions)]
+
+    home = noxfile.parent.resolve()
+    root = next((each for each in (home, *home.parents) if (each / ".git").exists()), home)
+    project = Project(
+        noxfile=PurePosixPath((home / noxfile.name).relative_to(root).as_posix()),
+        install=pinned_install(cfg.install, root),
+        python=cfg.python,
+        actions=cfg.actions,
+        cache_remote=_committed(config).apply(CacheSettings()).remote,
+        cache_secrets=cfg.cache_secrets,
+    )
+    wanted = {root / project.installer_lock: uv_install.INSTALLER_LOCK.read_text("utf-8")}
+    folders = set()
+    places: dict[System, Path | None] = {"github": cfg.github_dir, "azure": cfg.azure_dir}
+    for system, folder in places.items():
+        folders.add(folder := (folder or files.default_folder(system, root, project)).resolve())
+        if system not in cfg.systems:
+            continue
+        sites = site.sites(system, getattr(cfg, system), list(_known(config, sessions).values()))
+        for path, text in files.render(system, chosen, project, sites, root, folder):
+            if path in wanted:
+                raise NoxyardError(f"Both systems would write {path}.", "Give each its own folder.")
+            wanted[path] = text
+    return find_changes(wanted, folders, root, project.noxfile)
+
+
+def _committed(config: Config) -> Config:
+    """The settings without those from variables, which differ between a desk and a CI job."""
+    return Config(tuple(layer for layer in config.layers if not layer.assignment))
+
+
+def _known(config: Config, sessions: Collection[str]) -> dict[str, Workflow]:
+    machines = targets.machines(config.apply(Package()))
+    return {workflow.name: workflow for workflow in built_in(machines, sessions)} | added
+
+
+def _chosen(config: Config, sessions: Collection[str]) -> list[Workflow]:
+    cfg, known = config.apply(Ci()), _known(config, sessions)
+    usable = [
+        name
+        for name, workflow in known.items()
+        if name in added or all(job.sessions in sessions for job in workflow.jobs)
+    ]
+    if not (names := list(dict.fromkeys(cfg.pipelines or usable))):
+        raise NoxyardError(
+            "The noxfile has no workflow, and not all the sessions of a built-in one.",
+            "Call noxyard.add_workflow, or noxyard.register() with no names.",
+        )
+    for name in names:
+        if name not in known:
+            raise NoxyardError(
+                f"ci.pipelines: there is no workflow {name}.",
+                did_you_mean(name, known) or f"There are {', '.join(known)}.",
+            )
+        jobs.check_workflow(known[name], sessions)
+    return [known[name] for name in names]
+
+
+def _with_settings(workflow: Workflow, config: Config) -> Workflow:
+    """Checks the settings that it names, and lets noxyard.toml choose its parameters' defaults."""
+    named = [each.setting for each in workflow.parameters if each.setting]
+    for key in [*named, *(key for job in workflow.jobs for key in job.settings)]:
+        table = key.partition(".")[0]
+        known = dict(leaves(load_table(table), table)) if table in table_names() else {}
+        # It may also be a key inside a mapping, or the shorthand for a nested table.
+        if not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in known):
+            raise NoxyardError(
+                f"Workflow {workflow.name}: there is no setting {key}.",
+                did_you_mean(key, known) or f"The tables are {', '.join(table_names())}.",
+            )
+    parameters = [_with_default(each, config) for each in workflow.parameters]
+    return dataclasses.replace(workflow, parameters=parameters)
+
+
+def _with_default(parameter: Parameter, config: Config) -> Parameter:
+    # A parameter outranks noxyard.toml unless it is empty, so its default has to follow the file.
+    if not parameter.setting or parameter.default in ("", None):
+        return parameter
+    table, *path = parameter.setting.split(".")
+    before: Any = load_table(table)()
+    after: Any = config.apply(before)
+    for name in path:
+        before, after = getattr(before, name, None), getattr(after, name, None)
+    if after == before or type(after) is not type(parameter.default):
+        return parameter
+    choices = list(dict.fromkeys([*parameter.choices, str(after)])) if parameter.choices else ()
+    return dataclasses.replace(parameter, default=after, choices=choices)
+
+
+def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
+    """Raise if a job gives an artifact that its plans lack. Yield a note where that is unknown."""
+    for job in (leg for each in workflow.jobs for leg in expanded_legs(each) if each.gives):
+        try:
+            made = _planned_artifacts(call, job, _assignments(call, workflow, job))
+        except NoxyardError as error:
+            yield f"What {workflow.name}/{job.name} gives was not checked. {error.message}"
+        else:
+            jobs.check_gives(workflow, job, made)
+
+
+def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
+    """The job's settings that are known before it runs, with the parameters at their defaults."""
+    parameters = (_with_default(each, call.config) for each in workflow.parameters if each.setting)
+    values = {each.setting: each.default for each in parameters if each.default not in ("", None)}
+    variables = {jobs.variable(key): value for key, value in (values | {**job.settings}).items()}
+    cfg = call.settings(Ci)
+    for pattern, table in (*cfg.azure.items(), *cfg.github.items()):
+        if fnmatchcase(f"{workflow.name}/{job.name}", pattern):
+            variables |= table.get("variables", {})
+    texts = {name: as_text(value) for name, value in variables.items()}
+    known = {name: text for name, text in texts.items() if not _FILLED_LATER.search(text)}
+    layers = Config.load(None, options.setting_variables(known), (), call.invoked_from).layers
+    return [layer.assignment for layer in layers]
+
+
+def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str]:
+    arguments = ["--dry-run", *(f"--set={each}" for each in given), *job.arguments]
+    if call.options.config:
+        arguments.append(f"--config={call.options.config}")
+    dry_run = Invocation(arguments, call.root, call.invoked_from)
+    plans = []
+    for session in jobs.job_sessions(job):
+        name, _, variant = session.removesuffix(")").partition("(")
+        pipeline = find_session(name)
+        if not isinstance(pipeline, Pipeline):
+            raise NoxyardError(f"{name} is not a pipeline, so it has no plan.")
+        for profile in [job.profile] if job.profile in pipeline.forms else pipeline.forms:
+            variants = [variant] if variant else pipeline.variants or [None]
+            plans += [dry_run.plan(pipeline, profile, each) for each in variants]
+    steps = (step for plan in plans for step in plan.steps if "artifact:" in step)
+    made = [step.partition("artifact:")[2] for step in steps]
+    if not made and (problems := [problem for plan in plans for problem in plan.problems]):
+        raise problems[0]  # The plan may have stopped short of its artifacts.
+    return list(dict.fromkeys(made))

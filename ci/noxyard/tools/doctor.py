@@ -1,0 +1,257 @@
+"""The `doctor` session: what this machine can run, and the remedy for the rest."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from noxyard import catalog
+from noxyard.cli.invocation import Invocation
+from noxyard.cli.sessions import session_names
+from noxyard.core.actions.process import ca_bundle
+from noxyard.core.cancel import CancelToken, Task
+from noxyard.core.engine.decision import open_shared_cache
+from noxyard.core.engine.offline import to_fetch
+from noxyard.core.environments import indexes
+from noxyard.core.facts import Facts
+from noxyard.core.files import size_text
+from noxyard.core.gpus import VISIBLE, Gpu
+from noxyard.core.network.lockfile import is_remote, shown
+from noxyard.core.pipelines import Pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.references import UV
+from noxyard.core.report import console, summary
+from noxyard.core.report.summary import Line, command_line, labelled
+from noxyard.core.steps import Install, MakeImage
+from noxyard.errors import NoxyardError
+
+# For `doctor`: whether the places that plans fetch from answer, and what fails if they do not.
+
+_REMEDY = "Connect this machine, or bring what it needs with --prefetch and --offline."
+
+
+@dataclass(frozen=True)
+class Reach:
+    index: bool
+    hub: bool
+
+    @classmethod
+    def probe(cls, plan: Plan) -> Reach:
+        """One request to the package index and one to the model hub. No other host is asked."""
+        url = next(iter(indexes.Indexes.for_plan(plan).urls), "")
+        hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+        asking = Task(lambda: not _on("HF_HUB_OFFLINE") and _answers(hub, {}))
+        if is_remote(url):
+            index = not _on("UV_OFFLINE") and _answers(url, indexes.transport())
+        else:
+            index = bool(url)
+        return cls(index, asking.result(CancelToken()))
+
+    def problems(self, plan: Plan) -> Iterator[NoxyardError]:
+        if self.index and self.hub:
+            return
+        lacking = set()
+        for step, _ in to_fetch(plan, plan.ordered(), {}):
+            if isinstance(step.action, Install) or UV in step.refs:
+                lacking |= set() if self.index else {"The package index does not answer"}
+            elif isinstance(step.action, MakeImage) or is_remote(step.fetches):
+                lacking |= set() if self.index or self.hub else {"There seems to be no network"}
+            elif not self.hub:
+                lacking.add("The model hub does not answer")
+        for cause in sorted(lacking):
+            yield NoxyardError(f"{cause}, and not all that is needed is cached.", _REMEDY)
+
+
+def _on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
+def _answers(url: str, settings: dict[str, str]) -> bool:
+    """Any answer counts, even a refusal or an unknown certificate: those have other remedies."""
+    import requests
+
+    proxy, bundle = settings.get("HTTPS_PROXY"), ca_bundle()
+    proxies = {"http": proxy, "https": proxy} if proxy else None
+    try:
+        requests.head(
+            shown(url),
+            auth=lambda request: request,  # A refusal will do, so no login is sent.
+            timeout=5,
+            proxies=proxies,
+            verify=str(bundle) if bundle else True,
+        )
+    except requests.exceptions.SSLError:
+        return True
+    except (requests.RequestException, ValueError):
+        return False
+    return True
+
+
+_FIRST_TO_TRY = ("build_wheel_cpu", "smoke", "whisper")
+
+
+class Diagnosis(NamedTuple):
+    session: str
+    profile: str | None
+    problems: list[NoxyardError]
+
+
+def doctor(call: Invocation) -> None:
+    """Describe this machine, and check each session's plans as preflight would."""
+    reach = None if call.inputs.offline else Reach.probe(_empty_plan(call))
+    could_fetch, call.may_fetch = call.may_fetch, False
+    try:
+        findings = [each for pipeline in _pipelines() for each in _check(call, pipeline, reach)]
+    finally:
+        call.may_fetch = could_fetch
+    console.show([*_verdict(findings, call), Line()])
+    console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
+    console.show([Line(), *_sessions(findings, call)])
+
+
+def _empty_plan(call: Invocation) -> Plan:
+    return Plan("doctor", None, "host", None, call.inputs)
+
+
+def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
+    """What can run now, and the one command to try next."""
+    ready = [each for each in findings if not each.problems]
+    if not ready:
+        yield Line([("No session is ready yet.", "bold yellow")])
+        counts = Counter(str(problem) for each in findings for problem in each.problems)
+        yield from (labelled("first", call.secrets.mask(each)) for each, _ in counts.most_common(1))
+        return
+    profiles: dict[str, list[str]] = {}
+    for each in ready:
+        profiles.setdefault(each.session, []).extend(filter(None, [each.profile]))
+    names = (f"{name} ({', '.join(its)})" if its else name for name, its in profiles.items())
+    yield Line([("Ready now: ", "bold green")], [(", ".join(names), "")])
+    # A team's own pipeline first: the noxfile is there for it.
+    order = [*catalog.OWN, *_FIRST_TO_TRY, *profiles]
+    best = min(ready, key=lambda each: order.index(each.session))
+    argv = call.reproduce(best.session, best.profile)
+    yield Line([("Try next:  ", "bold"), (command_line(argv), "")])
+
+
+def _machine(call: Invocation) -> Iterator[Line]:
+    facts, inputs = call.facts, call.inputs
+    yield Line([("This machine", "bold")])
+    size = f"{facts.cpus} cores, {size_text(facts.memory)} of memory"
+    yield labelled("system", f"{facts.system} {facts.machine}, {size}")
+    yield labelled("Python", platform.python_version())
+    gpus = [
+        _gpu(gpu, gpu in facts.gpus) for gpu in dict.fromkeys((*facts.installed_gpus, *facts.gpus))
+    ]
+    yield labelled("NVIDIA GPU", "\n".join(gpus) or "none")
+    if toolkits := [f"{each.version} in {each.home}" for each in facts.cuda_toolkits]:
+        yield labelled("CUDA", "\n".join(toolkits))
+    yield labelled("Docker", _docker(facts))
+    yield labelled("workdir", _folder(inputs.workdir), wrap=False)
+    yield labelled("cache", _folder(inputs.cache_dir), wrap=False)
+
+
+def _gpu(gpu: Gpu, visible: bool) -> str:
+    memory = f"{size_text(gpu.available)} of {size_text(gpu.memory)} free"
+    hidden = "" if visible else f" (hidden by {VISIBLE})"
+    capability = gpu.capability or "unknown"
+    return f"{gpu.name}, capability {capability}, {memory}, driver {gpu.driver}{hidden}"
+
+
+def _shared_cache(call: Invocation) -> Iterator[Line]:
+    said: list[str] = []
+    try:
+        if shared := open_shared_cache(_empty_plan(call), call.run_options, said.append):
+            works = "it can be read and written" if shared.pushing else "it can be read"
+            said.append(f"{shared.name}: {shared.probe() or works}")
+    except NoxyardError as error:
+        said.append(str(error))
+    yield from (labelled("shared", text) for text in call.secrets.mask(said))
+
+
+def _network(reach: Reach | None) -> str:
+    if reach is None:
+        return "not used, as --offline asks"
+    states = {"the package index": reach.index, "the model hub": reach.hub}
+    return ", ".join(
+        f"{name} {'answers' if up else 'does not answer'}" for name, up in states.items()
+    )
+
+
+def _docker(facts: Facts) -> str:
+    if (daemon := facts.docker) is None:
+        return facts.docker_problem
+    name = f"Podman {daemon.version}" if daemon.podman else daemon.version
+    name += " (rootless)" if daemon.rootless else ""
+    return f"{name}, {daemon.system} {daemon.machine}, {size_text(daemon.memory)} of memory"
+
+
+def _folder(path: Path) -> str:
+    try:
+        disk = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists()))
+    except (OSError, StopIteration):
+        return f"{path} (out of reach)"
+    return f"{path} ({size_text(disk.free)} free)"
+
+
+def _pipelines() -> Iterator[Pipeline]:
+    """Those of this noxfile, a team's own among them."""
+    built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
+    return (catalog.load(name) for name in session_names() if name in {*built_in, *catalog.OWN})
+
+
+def _check(call: Invocation, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
+    """One finding a profile, or one for each variant where those differ."""
+    asked = call.options.profile
+    for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
+        found = {
+            each: _problems(call, pipeline, profile, each, reach)
+            for each in pipeline.variants or [None]
+        }
+        if len({tuple(map(str, problems)) for problems in found.values()}) == 1:
+            yield Diagnosis(pipeline.name, profile, next(iter(found.values())))
+        else:
+            for variant, problems in found.items():
+                yield Diagnosis(f"{pipeline.name}({variant})", profile, problems)
+
+
+def _problems(
+    call: Invocation,
+    pipeline: Pipeline,
+    profile: str | None,
+    variant: str | None,
+    reach: Reach | None,
+) -> list[NoxyardError]:
+    try:
+        plan = call.plan(pipeline, profile, variant)
+        return [*call.problems(plan), *(reach.problems(plan) if reach else ())]
+    except NoxyardError as error:
+        return [error]
+
+
+def _sessions(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
+    """What many sessions lack is told once, and referred to by its number."""
+    remedies: dict[str, str] = {}
+    for finding in findings:
+        for problem in finding.problems:
+            remedies.setdefault(problem.message, problem.remedy)
+    numbers = {message: str(number) for number, message in enumerate(remedies, 1)}
+
+    ready_first = sorted(findings, key=lambda each: bool(each.problems))
+    names = summary.columns([(each.session, each.profile or "") for each in ready_first])
+    yield Line([("Sessions", "bold")])
+    for finding, (session, profile) in zip(ready_first, names, strict=True):
+        lacks = ", ".join(sorted((numbers[each.message] for each in finding.problems), key=int))
+        state = ("  not ready  ", "yellow") if lacks else ("  ready      ", "green")
+        yield Line([state, (session, "bold"), (profile, "")], [(lacks and f"see {lacks}", "dim")])
+    if remedies:
+        yield Line()
+        yield Line([("What is missing", "bold")])
+    for message, remedy in remedies.items():
+        cause, cure = call.secrets.mask([message, remedy])
+        yield Line([(f"  {numbers[message]:>2}. ", "yellow")], [(f"{cause}\n", ""), (cure, "dim")])

@@ -1,0 +1,1 @@
+"""`--on`: runs a call on an ssh host, and brings its results back."""

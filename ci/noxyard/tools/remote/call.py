@@ -1,0 +1,451 @@
+"""`--on MACHINE`: one session of this call, run on an ssh host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from noxyard.cli import invocation
+from noxyard.cli.invocation import (
+    CommandSession,
+    Invocation,
+    own_table,
+    provider_setting,
+    with_provider,
+)
+from noxyard.cli.sessions import noxfile_name
+from noxyard.core.cancel import on_signals, signals_interrupt
+from noxyard.core.config import Config, leaves, load_table, normal, variable_name
+from noxyard.core.engine.offline import fetching_plan, own_wheel
+from noxyard.core.engine.run import make_workdir, run_plan, save_record
+from noxyard.core.facts import DescribedFacts, Machine, probe_script
+from noxyard.core.files import GIB, lock_beside, remove_tree, sha256_file, walk
+from noxyard.core.network import lockfile
+from noxyard.core.pipelines import Pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.provenance import assignment, plain, typed_values
+from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits, session_title
+from noxyard.core.references import Ref, stand_ins
+from noxyard.core.report import console, wording
+from noxyard.core.report.files import write_reports
+from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
+from noxyard.core.secrets import Secrets
+from noxyard.core.settings import Location, Runs, Settings, absolute
+from noxyard.core.store import ownership
+from noxyard.core.store.bundle import Bundle
+from noxyard.core.store.hashing import digest_of
+from noxyard.core.store.local import Store
+from noxyard.core.store.ownership import prune_runs
+from noxyard.core.text import plural
+from noxyard.errors import NoxyardError
+from noxyard.tools.remote import connection, files
+from noxyard.tools.remote.connection import (
+    Connection,
+    Link,
+    Machines,
+    RemoteMachine,
+    open_link,
+    words_of,
+)
+
+_COMMANDS = ("doctor", "runs", "clean")
+
+
+def run_on(
+    call: Invocation,
+    name: str,
+    target: Pipeline | CommandSession,
+    variant: str | None,
+    parallel: str,
+) -> bool:
+    """Whether the session passed there."""
+    if not isinstance(target, Pipeline) and name not in _COMMANDS:
+        raise NoxyardError(f"{name} cannot run with --on.", "Log in there, and run it.")
+    remote = _RemoteCall(call, name, target if isinstance(target, Pipeline) else None, variant)
+    project = f"{call.root.name}-{digest_of([socket.gethostname(), str(call.root)])[:10]}"
+    with signals_interrupt(), connection.connect(remote.machine, project) as line:
+        remote.describe(line)
+        bundle = remote.fill_bundle()
+        with open_link(line, remote.machine) as talk:
+            remote.send(line, talk, bundle)
+            return remote.run(line, talk, parallel)
+
+
+class _RemoteCall:
+    def __init__(
+        self, call: Invocation, name: str, pipeline: Pipeline | None, variant: str | None
+    ) -> None:
+        assert call.options.on
+        self.call, self.pipeline, self.variant = call, pipeline, variant
+        self.title = session_title(name, variant)
+        self.machine = call.settings(Machines).named(call.options.on)
+        self.profile, self.wheel = call.options.profile, self._local_wheel()
+        self.output = console.plain_output()
+        config, self.typed = call.config, [normal(e.partition("=")[0]) for e in call.options.set]
+        if pipeline and call.options.provider and (found := provider_setting(pipeline)):
+            config = with_provider(config, pipeline, call.options.provider)
+            self.typed.append(".".join(found))
+        profiles = [each for each in pipeline.forms.values() if each] if pipeline else []
+        self.given = given_values(config, profiles)
+        self.plans: list[Plan] = []
+        self.to_send, self.folder = files.FilesToSend(), ""
+
+    def _say(self, text: str) -> None:
+        print(wording.printable(f"{self.call.options.on}: {text}"), file=sys.stderr, flush=True)
+
+    def _local_wheel(self) -> Path | None:
+        """What `--wheel` names on this machine. Anything else is looked for there."""
+        if not (ref := self.call.options.wheel):
+            return None
+        record = self.call.inputs.workdir / "runs" / ref.removeprefix("run:") / "run.json"
+        if ref.startswith("run:") and record.is_file():
+            kept = map(Path, RunRecord.read(record).artifacts.values())
+            return next((folder for folder in kept if any(folder.rglob("*.whl"))), None)
+        path = absolute(ref, self.call.invoked_from)
+        return path if os.path.exists(path) else None  # noqa: PTH110 (never raises)
+
+    def describe(self, line: connection.Connection) -> None:
+        """Ask what that machine is, and plan for it, to learn what the call reads."""
+        asked = self.call.options
+        # Only a bundle depends on the GPU, which a cluster's login node does not have.
+        launcher = words_of(self.machine.launcher) if asked.offline else []
+        script = shlex.join([*launcher, asked.python or self.machine.python, "-"])
+        said = line.output(script, probe_script().read_bytes()).decode(errors="replace")
+        self.described = Machine.parse("".join(said.partition("format = ")[1:]), line.host)
+        if int(self.described.minor.partition(".")[2]) < 10:
+            raise NoxyardError(
+                f"{line.host} has Python {self.described.python}, and noxyard needs 3.10 or later.",
+                "Name another as `python` in [machines].",
+            )
+        for profile in self.pipeline.forms if self.pipeline else ():
+            if self.pipeline and (None in (profile, self.profile) or profile == self.profile):
+                # A setting may name a file that is only there. The run reports a real mistake.
+                with contextlib.suppress(NoxyardError, OSError):
+                    as_there = self._as_there(dry_run=True, offline=None)
+                    self.plans.append(as_there.plan(self.pipeline, profile, self.variant))
+
+    def _as_there(self, **changes: object) -> Invocation:
+        own, _ = settings_as_options({}, self.machine, self.typed, str, self.call.secrets)
+        derived = self.call.derive(on=None, set=(*own, *self.call.options.set), **changes)
+        derived.facts = DescribedFacts(self.described)
+        return derived
+
+    def fill_bundle(self) -> Path:
+        """noxyard always travels in a bundle, so that machine needs no pip and no index for it."""
+        call, python = self.call, self.described
+        make_workdir(call.inputs.workdir)
+        ours = call.inputs.workdir / "state" / f"on-{digest_of(self.machine.host)[:10]}"
+        if (bundle := call.options.bundle) is None:
+            ownership.mark_as_ours(bundle := ours)
+        here = self._as_there(prefetch=bundle, described=Path("there"), offline=None, dry_run=False)
+        if call.options.offline and self.pipeline and not call.options.dry_run:
+            if invocation.prefetch(here, self.pipeline, self.variant) != "passed":
+                raise NoxyardError(f"The bundle for {self.machine.host} could not be made.")
+            self.profile = here.state.records[-1].profile
+            here.checkouts.release()
+            return bundle
+        with tempfile.TemporaryDirectory() as scratch:
+            wheel = own_wheel(Path(scratch))
+            packed = next(bundle.rglob(wheel.name), None)
+            entry = f"entries/noxyard-{python.system}-{python.machine}-{python.minor}.json"
+            if packed and (bundle / entry).exists() and sha256_file(packed) == sha256_file(wheel):
+                return bundle
+        self._say(f"packing this noxyard for Python {python.minor}")
+        Bundle(bundle).create()
+        record = run_plan(
+            fetching_plan(Plan("noxyard", None, "host", None, here.inputs), call.facts)
+        )
+        if record.status == "cancelled":
+            raise KeyboardInterrupt
+        if record.status != "passed":
+            cause = record.error or " ".join(step.problem for step in wording.failures(record))
+            raise NoxyardError(f"noxyard could not be packed: {cause}", f"See run {record.id}.")
+        return bundle
+
+    def send(self, line: connection.Connection, talk: Link, bundle: Path) -> None:
+        call = self.call
+        ready = talk.until("ready", self.output.relay)
+        self.folder = ready["folder"]
+        own = own_table(self.pipeline) if self.pipeline else None
+        read = {name for plan in self.plans for name in plan.tables} | {own._table if own else ""}
+        values = [value for key, value in self.given.items() if key.partition(".")[0] in read]
+        named = set(paths_in(values))
+        for plan in self.plans:
+            call.state.add_secrets_of(plan)
+        noxfile = call.root / noxfile_name()
+        self.to_send = to_send = files.gather(
+            call.inputs, self.plans, named, self.wheel, call.secrets, noxfile, ready["sent"]
+        )
+        if to_send.held_back:
+            self._say(
+                "held back, since they are untracked and look secret: "
+                f"{', '.join(map(call.shown, to_send.held_back))}. "
+                "To send one, name it in a step; or `git add` it, if it holds no secret."
+            )
+        now, gone = to_send.in_trees | to_send.in_inputs, sorted(to_send.to_remove)
+        listed = sorted(now.union(ready["sent"]).difference(gone))
+        # A folder that a step reads must be there, even if all of its files are held back.
+        parents = {folder for file in to_send.held_back for folder in file.parents}
+        folders = [*to_send.trees, *parents.intersection(to_send.inputs)]
+        talk.say(files=listed, gone=gone, folders=["bundle", *map(self._there, folders)])
+        talk.until("cleared", self.output.relay)
+        top = Path("/")
+        count = line.send(top, to_send.in_trees, "files", "--links")
+        count += line.send(top, to_send.in_inputs, "files", "--copy-links")
+        for tree in to_send.trees:
+            with tempfile.TemporaryDirectory() as scratch:
+                if files.commit_only(tree, staged := Path(scratch, "top", *tree.parts[1:])):
+                    names = [f"{tree}/.git/{name}" for name in walk(staged / ".git")]
+                    line.send(Path(scratch, "top"), names, "files")
+        packed = line.send(bundle, walk(bundle), "bundle")
+        more = f", and {plural(packed, 'file')} of the bundle" if packed else ""
+        self._say(f"sent {count} of {plural(len(now), 'file')}{more}; {len(gone)} removed")
+
+    def _there(self, path: Path) -> str:
+        return f"{self.folder}/files{path}"
+
+    def _place(self, path: Path) -> str:
+        """A path that was not sent and is outside the project means that path there."""
+        ours = path.is_relative_to(self.call.root) or self.to_send.holds(path.resolve())
+        return self._there(path) if ours or self.to_send.holds(path) else str(path)
+
+    def _settings(self) -> tuple[list[str], dict[str, str]]:
+        """The arguments of `--set`, and the variables that carry the settings with a secret."""
+        call = self.call
+        sets, kept = settings_as_options(
+            self.given, self.machine, self.typed, self._place, call.secrets
+        )
+        for key in kept:
+            self._say(f"{key} holds a secret, so it stays here. Set it in that machine's settings.")
+        entries = tuple(f"{key}." for key in kept)
+        sets += [each for each in call.options.set if normal(each).startswith(entries)]
+        sets, variables = split_off_secrets(sets, call.secrets)
+        if variables and call.options.shell is not None:
+            self._say(f"--shell takes no secret along, so it lacks {', '.join(variables)}.")
+        return sets, variables
+
+    def _argv(self, sets: list[str]) -> list[str]:
+        call, asked = self.call, self.call.options
+        if any(
+            r.root.kind == "history" for p in self.plans for s in p.steps.values() for r in s.refs
+        ):
+            self._say("a step reads git's history, and only the last commit is sent.")
+        values = {
+            "--workdir": f"{self.folder}/work",
+            "--config": f"{self.folder}/empty.toml",
+            "--cache-dir": self.machine.cache_dir,
+            "--source": asked.source and self._place(asked.source.resolve()),
+            "--wheel": self._there(self.wheel) if self.wheel else asked.wheel,
+            "--profile": self.profile,
+            "--runner": asked.runner,
+            "--provider": asked.provider,
+            "--python": asked.python,
+            "--offline": asked.offline and f"{self.folder}/bundle",
+            "--only": ",".join(asked.only),
+        }
+        flags = {"--force": asked.force, "--dry-run": asked.dry_run, "--json": asked.json}
+        noxfile = self._there(call.root / noxfile_name())
+        return [
+            *words_of(self.machine.launcher),
+            *(asked.python or self.machine.python, f"{self.folder}/bundle/start.py"),
+            *("--script-mode", "none", "-f", noxfile, "-s", self.title, "--"),
+            *(f"{flag}={value}" for flag, value in values.items() if value),
+            *(flag for flag, on in flags.items() if on),
+            *(f"--set={each}" for each in sets),
+            *([] if asked.shell is None else [f"--shell={asked.shell}"]),
+        ]
+
+    def _variables(self) -> dict[str, str]:
+        """The variables to send. A built-in step's `pass_env` names local tools, so it stays."""
+        steps = [step for plan in self.plans for step in plan.steps.values()]
+        names = {secret.variable for step in steps for secret in step.secrets}
+        passed = {name for step in steps if step.declared for name in step.pass_env}
+        names |= {name for name in passed if not os.environ.get(name, "").startswith("/")}
+        return {name: os.environ[name] for name in names if name in os.environ}
+
+    def run(self, line: connection.Connection, talk: Link, parallel: str) -> bool:
+        sets, secret_settings = self._settings()
+        call, argv, cwd = self.call, self._argv(sets), self._there(self.call.invoked_from)
+        if call.options.shell is not None:
+            script = f"mkdir -p {shlex.quote(cwd)} && cd {shlex.quote(cwd)} && {shlex.join(argv)}"
+            return subprocess.call(line.argv(script, "-t")) == 0
+        stops: list[object] = []
+
+        def stop(number: object) -> None:
+            if stops:  # A second Ctrl-C does not wait. Closing the connection stops the run too.
+                raise KeyboardInterrupt
+            stops.append(number)
+            talk.say(stop=True)
+
+        with on_signals(stop):
+            talk.say(argv=argv, cwd=cwd, env=self._variables() | secret_settings)
+            ended = talk.until("ended", self.output.relay)
+        back = [bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
+        for record in back:
+            self._keep(record, parallel)
+            console.show(self._closing(record))
+        if back:
+            self._adopt_checksums(line)
+        if stops:
+            raise KeyboardInterrupt
+        if self.pipeline and not back and not call.options.dry_run:
+            raise NoxyardError(
+                f"{self.title} left no record on {line.host}.", "See its output above."
+            )
+        return ended["status"] == 0 and all(record.status == "passed" for record in back)
+
+    def _keep(self, record: RunRecord, parallel: str) -> None:
+        call, workdir = self.call, self.call.inputs.workdir
+        record.notes.insert(0, f"It ran on {call.options.on}.")
+        record.reproduce = call.reproduce(record.title, record.profile)
+        record.inputs["folder"], record.parallel_call = str(call.invoked_from), parallel
+        if isinstance(path := record.origin.get("path"), str):
+            record.origin["path"] = path.removeprefix(f"{self.folder}/files")
+        call.state.records.append(record)
+        save_record(workdir, record, call.state.records)
+        write_reports(record, workdir / "runs" / record.id)
+        prune_runs(Store(workdir), record.id, call.settings(Runs).keep)
+
+    def _adopt_checksums(self, line: connection.Connection) -> None:
+        """A first download there has added its checksum to the copy of the lock file."""
+        file = shlex.quote(self._there(self.call.root / lockfile.NAME))
+        if content := line.output(f"if [ -f {file} ]; then cat {file}; fi"):
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, lockfile.NAME).write_bytes(content)
+                lockfile.adopt(self.call.root / lockfile.NAME, Path(scratch, lockfile.NAME))
+
+    def _closing(self, record: RunRecord) -> Iterator[Line]:
+        shown, workdir = self.call.shown, self.call.inputs.workdir
+        yield Line()
+        yield Line(
+            [(f"{wording.outcome(record)} on {self.call.options.on}. On this machine:", "bold")]
+        )
+        yield from (labelled("warning", warning, "yellow") for warning in record.warnings)
+        for name in record.artifacts:
+            yield labelled("artifact", shown(workdir / "artifacts" / name), wrap=False)
+        yield from copied_inputs(record)
+        yield labelled("report", shown(workdir / "runs" / record.id / "report.html"), wrap=False)
+        if record.status != "passed":
+            yield labelled("reproduce", command_line(record.reproduce), wrap=False)
+
+
+# A call's settings, as `--set` options for the other machine.
+
+
+def given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
+    """The user's settings: those that differ from the defaults of any of the profiles."""
+    given: dict[str, Any] = {}
+    for name in dict.fromkeys(layer.table for layer in config.layers if layer.table != "machines"):
+        for defaults in [e for e in profiles if e._table == name] or [load_table(name)()]:
+            usual = typed_values(defaults)
+            now = typed_values(config.apply(defaults))
+            given |= {key: value for key, value in now.items() if value != usual[key]}
+    return given
+
+
+def paths_in(value: Any) -> Iterator[Path]:
+    if isinstance(value, Location) and value.path:
+        yield value.path
+    elif isinstance(value, tuple | list):
+        yield from (path for each in value for path in paths_in(each))
+    else:
+        yield from (e.root.path for e in stand_ins(value) if isinstance(e, Ref) and e.root.path)
+
+
+def settings_as_options(
+    given: dict[str, Any],
+    machine: RemoteMachine,
+    typed: list[str],
+    place: Callable[[Path], str],
+    secrets: Secrets,
+) -> tuple[list[str], list[str]]:
+    """The options, and the keys that stay here because they hold a secret.
+
+    The machine's own settings outrank the file and the variables, but not the `typed` keys.
+    """
+
+    def is_typed(key: str) -> bool:
+        key = normal(key)
+        return any(f"{key}.".startswith(f"{e}.") or e.startswith(f"{key}.") for e in typed)
+
+    texts = {key: assignment(key, plain(value, place)) for key, value in given.items()}
+    # To type one entry of a mapping is not to ask for the secrets in its others.
+    asked = {key for key in texts if any(f"{normal(key)}.".startswith(f"{e}.") for e in typed)}
+    kept = [key for key, text in texts.items() if secrets.mask(text) != text and key not in asked]
+    own = (assignment(k, value) for k, value in machine.flat_settings().items() if not is_typed(k))
+    return [*(text for key, text in texts.items() if key not in kept), *own], kept
+
+
+def split_off_secrets(sets: list[str], secrets: Secrets) -> tuple[list[str], dict[str, str]]:
+    """The options that may stand in a command line, and variables for those with a secret.
+
+    Everybody on that machine can read a command line. Of two options for a key, the last counts.
+    """
+    last = {normal(text.partition("=")[0]): text for text in sets}
+    variables = {}
+    for key, text in list(last.items()):
+        table = key.partition(".")[0]
+        if secrets.mask(text) != text and key in dict(leaves(load_table(table), table)):
+            variables[variable_name(key)] = last.pop(key).partition("=")[2]
+    return [text for text in sets if normal(text.partition("=")[0]) in last], variables
+
+
+# Brings a run back from the other machine, so that it is one of this work folder's runs.
+
+
+def bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:
+    """The record, with this machine's paths. The caller saves it."""
+    if not re.fullmatch(ownership.RUN_ID, run_id) or "/" in run_id:
+        raise NoxyardError(f"{connection.host} names a run {run_id!r}.", "Check its work folder.")
+    folder = workdir / "runs" / run_id
+    connection.fetch(f"work/runs/{run_id}", folder)
+    record = RunRecord.read(folder / "run.json")
+    record.id = run_id
+    for step in record.steps:
+        step.log = step.log and str(folder / "logs" / PurePosixPath(step.log).name)
+    names, record.artifacts = list(record.artifacts), {}
+    for name in (each for each in names if re.fullmatch(r"\w[\w.:+ -]*", each)):
+        copy, target = folder / "artifacts" / name, workdir / "artifacts" / name
+        # What the last call brought is copied from here, and not over the network.
+        known = [f"--copy-dest={target}"] if target.is_dir() else []
+        connection.fetch(f"work/artifacts/{name}", copy, *known)
+        with lock_beside(target).held():
+            _deliver(copy, target, record.warnings)
+        if sum(each.size for each in Manifest.read(copy).files) > GIB:  # As for a run here.
+            remove_tree(copy)
+        record.artifacts[name] = str(copy)
+    return record
+
+
+def _deliver(copy: Path, target: Path, warnings: list[str]) -> None:
+    """Replace the earlier artifact's files, and keep any that the user has added or edited."""
+    ours: set[str] = set()
+    delivered: dict[str, str] = {}
+    if (target / MANIFEST_NAME).is_file():
+        delivered = Manifest.read(target).checksums
+        ours = {MANIFEST_NAME, *delivered}
+    there = set(walk(target)) if target.is_dir() else set()
+    clash = there.intersection(walk(copy)) - ours
+    if clash or target.is_symlink() or (there and not ours):
+        raise NoxyardError(
+            f"{target / min(clash, default='')} is in the way, and noxyard did not make it.",
+            f"Move it. This run's artifact is in {copy}.",
+        )
+    if rescued := rescue_edits(target, delivered, Manifest.read(copy).checksums):
+        warnings.append(rescued)
+    # In this order, an interruption leaves no file of ours that the manifest does not list.
+    for name in (there & ours) - {MANIFEST_NAME}:
+        (target / name).unlink(missing_ok=True)
+    target.mkdir(parents=True, exist_ok=True)
+    shutil.copy(copy / MANIFEST_NAME, target)
+    shutil.copytree(copy, target, dirs_exist_ok=True)

@@ -1,0 +1,234 @@
+"""The `machines` table, and the ssh connection to one of those machines."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.files import shipped_folder
+from noxyard.core.settings import Settings
+from noxyard.errors import NoxyardError
+
+# The `machines` table.
+
+
+class RemoteMachine(Settings, shorthand="host"):
+    host: str = ""
+    folder: str = ".cache/noxyard-on"
+    python: str = "python3"
+    launcher: str | tuple[str, ...] = ""
+    ssh: str | tuple[str, ...] = "ssh"
+    cache_dir: str = ""
+    patience_s: float = 60
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def flat_settings(self) -> dict[str, Any]:
+        """By dotted key, whether they were written so or as tables."""
+
+        def flat(prefix: str, table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+            for name, value in table.items():
+                if isinstance(value, Mapping) and all(re.fullmatch(r"[\w.-]+", n) for n in value):
+                    yield from flat(f"{prefix}{name}.", value)
+                else:
+                    yield f"{prefix}{name}", value
+
+        return dict(flat("", self.settings))
+
+
+class Machines(Settings, table="machines"):
+    """The machines that `--on` knows by name. See docs/machines.md."""
+
+    by_name: Mapping[str, RemoteMachine] = field(default_factory=dict)
+    """Each has a `host`, and more. `[machines.NAME]` is short for `[machines.by_name.NAME]`."""
+
+    _rest = "by_name"
+
+    def named(self, name: str) -> RemoteMachine:
+        """A name that is not listed is an ssh host."""
+        found = self.by_name.get(name, RemoteMachine())
+        host = found.host or name
+        if not re.fullmatch(r"\w[\w.@%+-]*", host):
+            raise NoxyardError(
+                f"{host!r} is no ssh host.",
+                "Write HOST or USER@HOST; a port goes in ~/.ssh/config.",
+            )
+        return replace(found, host=host)
+
+
+def words_of(command: str | tuple[str, ...]) -> list[str]:
+    try:
+        return shlex.split(command) if isinstance(command, str) else list(command)
+    except ValueError as error:
+        raise NoxyardError(f"Cannot split {command!r}: {error}.", "Correct [machines].") from None
+
+
+# One ssh connection, which commands and rsync share, so that a password is asked for once.
+
+_SSH_FAILED = 255
+
+
+@dataclass(frozen=True)
+class Connection:
+    host: str
+    ssh: list[str]
+    folder: str
+    """This project's folder there, as a word for that machine's shell."""
+
+    def argv(self, script: str, *options: str) -> list[str]:
+        """Runs `script` in the folder. It goes to sh, since the login shell may be another."""
+        inside = f"cd {self.folder} && {script}"
+        return [*self.ssh, *(options or ["-T"]), self.host, f"sh -c {shlex.quote(inside)}"]
+
+    def output(self, script: str, stdin: bytes = b"") -> bytes:
+        done = subprocess.run(self.argv(script), input=stdin, capture_output=True, check=False)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()[-1000:]
+            raise NoxyardError(
+                f"A command failed on {self.host}: {said or f'status {done.returncode}'}",
+                "It needs rsync and Python 3.10 or later; `python` in [machines] can name that.",
+            )
+        return done.stdout
+
+    def send(self, top: Path, names: Iterable[str], to: str, *options: str) -> int:
+        """Copy the files whose content differs there, and return how many those were."""
+        listed = b"\0".join(map(os.fsencode, names))
+        # Files keep no time: one that went back to older content must still look new to a build.
+        options = (
+            "--checksum",
+            "--force",
+            "--no-implied-dirs",
+            "--from0",
+            "--files-from=-",
+            *options,
+        )
+        return self._rsync([*options, f"{top}/".replace("//", "/"), f"{self.host}:{to}/"], listed)
+
+    def fetch(self, folder: str, into: Path, *options: str) -> None:
+        into.mkdir(parents=True, exist_ok=True)
+        self._rsync(["--recursive", "--checksum", *options, f"{self.host}:{folder}/", f"{into}/"])
+
+    def _rsync(self, words: Sequence[str], stdin: bytes = b"") -> int:
+        # The folder is not in the paths, since rsync's versions quote a space differently.
+        there = "sh -c " + shlex.quote(f'cd {self.folder} && exec rsync "$@"') + " rsync"
+        argv = ["rsync", "--perms", "--out-format=%i", "--rsh", shlex.join(self.ssh)]
+        argv += [f"--rsync-path={there}", *words]
+        done = subprocess.run(argv, input=stdin, capture_output=True, check=False)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()[-1000:]
+            raise NoxyardError(f"rsync with {self.host} failed: {said}", "Check the room on both.")
+        return sum(line[:2] in (b"<f", b"cL") for line in done.stdout.splitlines())
+
+
+@contextlib.contextmanager
+def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
+    ssh = words_of(machine.ssh) or ["ssh"]
+    for program in (ssh[0], "rsync"):
+        if os.name != "posix" or not shutil.which(program):
+            raise NoxyardError(
+                f"--on needs {program}, on Linux or macOS.", "Install it, or use WSL."
+            )
+    folder = shlex.quote(_folder_of(machine, project))
+    with contextlib.ExitStack() as held:
+        if not _shares_connections(ssh, machine.host):
+            # A socket's path is short, and macOS's own folder for temporary files is not.
+            sockets = held.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+            ssh += ["-oControlMaster=auto", f"-oControlPath={sockets}/s", "-oControlPersist=600"]
+            close = [*ssh, "-O", "exit", machine.host]
+            held.callback(subprocess.run, close, capture_output=True, check=False)
+        ssh += ["-oServerAliveInterval=15"]
+        make = shlex.quote(f"mkdir -p -m 700 {folder}")
+        # It may ask for a password, so it keeps the terminal.
+        argv = [*ssh, "-T", machine.host, f"sh -c {make}"]
+        status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        if status == _SSH_FAILED:
+            raise NoxyardError(f"ssh cannot reach {machine.host}.", f"Try `ssh {machine.host}`.")
+        if status:
+            raise NoxyardError(
+                f"Cannot make {machine.folder} on {machine.host}.", "Set `folder` in [machines]."
+            )
+        yield Connection(machine.host, ssh, folder)
+
+
+def _folder_of(machine: RemoteMachine, project: str) -> str:
+    """A command starts in the home folder there, so `~` can be left out."""
+    folder = machine.folder.removeprefix("~/") if machine.folder != "~" else ""
+    return os.path.join(".", folder, project)  # noqa: PTH118 (it keeps the dot before a dash)
+
+
+def _shares_connections(ssh: list[str], host: str) -> bool:
+    """Whether the user's own configuration already keeps a connection open."""
+    lines = subprocess.run([*ssh, "-G", host], capture_output=True, text=True, check=False).stdout
+    found = dict(line.partition(" ")[::2] for line in lines.splitlines())
+    kept = found.get("controlpersist", "no") != "no" and found.get("controlmaster") != "false"
+    return kept and "controlpath" in found
+
+
+# Exchanges messages with scripts/machine/remote_call.py, which runs the call there.
+
+
+class Link:
+    """Messages are lines of JSON. Secrets travel in them, and so are in no file or argument."""
+
+    def __init__(self, process: subprocess.Popen[bytes], host: str) -> None:
+        self._process, self._host = process, host
+        self._lock = threading.RLock()
+
+    def say(self, **message: Any) -> None:
+        assert self._process.stdin
+        with self._lock, contextlib.suppress(OSError, ValueError):  # `until` reports a lost line.
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def until(self, kind: str, show: Callable[[bytes], None]) -> Any:
+        """Show the output until the message of that kind comes, and return its content."""
+        assert self._process.stdout
+        for line in self._process.stdout:
+            message = json.loads(line) if line.startswith(b"{") and line.endswith(b"}\n") else {}
+            if kind in message:
+                return message[kind]
+            show(message.get("output", "").encode("latin-1"))
+        raise NoxyardError(
+            f"The connection to {self._host} was lost, which stops the run there.",
+            "Run this again.",
+        )
+
+
+@contextlib.contextmanager
+def open_link(connection: Connection, machine: RemoteMachine) -> Iterator[Link]:
+    program = (shipped_folder("scripts") / "machine" / "remote_call.py").read_bytes()
+    # The program comes down the same line, so nothing need be written before the lock is held.
+    start = f"import sys; exec(sys.stdin.buffer.read({len(program)}))"
+    argv = connection.argv(
+        shlex.join(["exec", machine.python, "-c", start, str(machine.patience_s)])
+    )
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # In a session of its own, it outlives Ctrl-C, and can pass that on.
+    process = subprocess.Popen(argv, **pipes, start_new_session=True)
+    link, ended = Link(process, connection.host), threading.Event()
+
+    def send_heartbeats() -> None:
+        while not ended.wait(machine.patience_s / 10):
+            link.say()
+
+    try:
+        assert process.stdin
+        process.stdin.write(program)
+        link.say()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
+        yield link
+    finally:
+        ended.set()
+        process.terminate()
+        with contextlib.suppress(OSError, ValueError):
+            process.communicate()

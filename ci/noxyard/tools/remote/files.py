@@ -1,0 +1,160 @@
+"""Which files a call needs on the other machine. They keep their whole paths, below one folder."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from noxyard.core.files import PACKAGE, read_text, shipped_folder, walk
+from noxyard.core.network import lockfile
+from noxyard.core.network.git import OWN_NAMES, Git, checkout_files, checkout_origin
+from noxyard.core.plan import Inputs, Plan
+from noxyard.core.provenance import TrackedFiles, looks_secret
+from noxyard.core.references import Match, Ref
+from noxyard.core.secrets import Secrets
+from noxyard.core.store import ownership
+
+
+@dataclass
+class FilesToSend:
+    """The files to send, by their absolute paths on this machine."""
+
+    trees: list[Path] = field(default_factory=list)
+    """The checkouts, and the project if git knows it."""
+    in_trees: set[str] = field(default_factory=set)
+    """Their files. A link among them stays a link, unless it leads out of its tree."""
+    inputs: list[Path] = field(default_factory=list)
+    in_inputs: set[str] = field(default_factory=set)
+    held_back: list[Path] = field(default_factory=list)
+    """The untracked files among them that stay here, since they look secret."""
+    to_remove: set[str] = field(default_factory=set)
+    """What an earlier call sent, and has since been deleted here or would now be held back."""
+
+    def holds(self, path: Path) -> bool:
+        tops = (*self.trees, *self.inputs)
+        return any(path.is_relative_to(top) or top.is_relative_to(path) for top in tops)
+
+
+def gather(
+    inputs: Inputs,
+    plans: Sequence[Plan],
+    named: Collection[Path],
+    wheel: Path | None,
+    secrets: Secrets,
+    noxfile: Path,
+    sent_before: Collection[str],
+) -> FilesToSend:
+    """`named` are the paths in the settings. Any other path outside the project is not sent."""
+    root, to_send = inputs.root, FilesToSend()
+    trees = {each.path for plan in plans for each in plan.checkouts if each.path}
+    # The other machine makes its own clones.
+    trees = {tree for tree in trees if not tree.is_relative_to(inputs.cache_dir)}
+    to_send.trees = sorted(trees | ({root} if (root / ".git").exists() else set()))
+    own = ownership.own_paths(inputs.workdir, inputs.cache_dir, [root, *trees])
+    for tree in to_send.trees:
+        for path in (tree / name for name in checkout_files(tree, own)):
+            if path.is_symlink() and _leads_out(path, tree):
+                to_send.in_inputs.update(_through_links(path, own))
+            elif os.path.lexists(path):
+                to_send.in_trees.add(str(path))
+
+    refs = [ref for plan in plans for step in plan.steps.values() for ref in step.refs]
+    read = {
+        ref.root.path
+        for ref in refs
+        if ref.root.kind in ("input", "folder") and ref.root.path and not ref.root.writable
+    }
+    near = [root, *(path if path.is_dir() else path.parent for path in named)]
+    ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"), Path(sys.prefix))
+    read = {
+        path
+        for path in read
+        if any(map(path.is_relative_to, near))
+        and not any(map(path.is_relative_to, (*ours, *map(Path, own))))
+    }
+    wanted = {*(read if plans else named), *_project_files(root, ours), *filter(None, [wheel])}
+    to_send.inputs = sorted(path for path in wanted - set(to_send.trees) if path.exists())
+    for top in to_send.inputs:
+        to_send.in_inputs.update(_through_links(top, own))
+    to_send.in_inputs -= to_send.in_trees
+
+    # With no plan to ask, a file that a setting names is taken for one that a step reads.
+    by_name = [path for ref in refs for path in _paths_of(ref)] if plans else named
+    needed = {os.path.realpath(path) for path in (*by_name, noxfile, wheel) if path}
+    tracked, settings = TrackedFiles([root, *trees]), root / "noxyard.toml"
+
+    def stays_here(file: Path) -> bool:
+        if not file.is_file() or (file.is_symlink() and str(file) in to_send.in_trees):
+            return False  # A folder, or a link that is sent as a link, has no content.
+        if file == settings:  # Its values travel as options, less those with a secret.
+            return bool(secrets.mask(text := read_text(file)) != text)
+        unasked = file not in tracked and os.path.realpath(file) not in needed
+        return unasked and looks_secret(file, secrets)
+
+    now = to_send.in_trees | to_send.in_inputs
+    held = {name for name in now.union(sent_before) if stays_here(Path(name))}
+    to_send.in_trees -= held
+    to_send.in_inputs -= held
+    to_send.held_back = sorted(map(Path, (held & now) - {str(settings)}))
+    to_send.to_remove = {e for e in sent_before if e in held or not os.path.lexists(e)}
+    return to_send
+
+
+def _paths_of(ref: Ref) -> list[Path]:
+    """The paths on this machine that a reference names."""
+    if not ref.root.path or not ref.parts:
+        return [ref.root.path] if ref.root.path else []
+    parts = (each.pattern if isinstance(each, Match) else glob.escape(each) for each in ref.parts)
+    return list(ref.root.path.glob("/".join(parts)))
+
+
+def _leads_out(link: Path, tree: Path) -> bool:
+    return link.readlink().is_absolute() or not Path(os.path.realpath(link)).is_relative_to(tree)
+
+
+def _through_links(top: Path, own: Collection[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Every file and empty folder below `top`, with what a link leads to in the link's place."""
+    if not top.exists() or (real := top.resolve()) in above:
+        return
+    for path in (top / name for name in walk(top, {*own, *OWN_NAMES, ".git", "__pycache__"})):
+        if path != top and path.is_symlink():
+            yield from _through_links(path, own, (*above, real))
+        else:
+            yield str(path)
+
+
+def _project_files(root: Path, ours: Sequence[Path]) -> set[Path]:
+    """What the noxfile needs where no git says which files are the project's."""
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    imported = (Path(file) for file in files if file and "site-packages" not in file)
+    return {
+        *(e for e in imported if e.is_relative_to(root) and not any(map(e.is_relative_to, ours))),
+        *root.glob("*.py"),
+        *(root / name for name in ("pyproject.toml", lockfile.NAME)),
+    }
+
+
+def commit_only(tree: Path, into: Path) -> bool:
+    """Make `into/.git` hold the tree's commit, with no contents, history, remotes or logins.
+
+    With it, git lists the same files there, and knows the commit and whether it was changed.
+    """
+    if not (commit := checkout_origin(tree)["commit"]):
+        return False
+    theirs, ours = Git(tree), Git(into)
+    into.mkdir(parents=True)
+    ours(
+        "init", "--quiet", "--template=", *(["--object-format=sha256"] if len(commit) > 40 else [])
+    )
+    objects = theirs("rev-list", "--objects", "--no-walk", "--filter=blob:none", commit)
+    theirs("pack-objects", "--quiet", str(into / ".git/objects/pack/pack"), stdin=f"{objects}\n")
+    for name in ("HEAD", "shallow"):
+        (into / ".git" / name).write_text(f"{commit}\n")
+    ours("read-tree", commit)
+    return True

@@ -1,0 +1,1 @@
+"""Runs a recorded run again, which may be a stranger's."""

@@ -1,1 +1,0 @@
-"""Brings things from elsewhere: downloads, archives, models and repositories."""

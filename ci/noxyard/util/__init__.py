@@ -1,1 +1,0 @@
-"""Files, text, locks and secrets. Nothing here knows of plans or runs."""
