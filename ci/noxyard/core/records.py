@@ -21,6 +21,7 @@ FORMAT = 1
 StepStatus = Literal["ran", "skipped", "failed", "cancelled", "blocked"]
 RunStatus = Literal["passed", "failed", "cancelled"]
 StepKind = Literal["command", "function", "gate", "image", "artifact"]
+SkipReason = Literal["unchanged", "shared", "stale", "left out"]
 
 
 @dataclass
@@ -53,6 +54,8 @@ class StepRecord:
     """The `FILE:LINE` of a team's pipeline that added it."""
     cause: str = ""
     """When `error` is only an exit status: the line of its log that says why."""
+    skip: SkipReason | None = None
+    """Why it was skipped; None if it was not. `reason` says the same for people."""
 
     @property
     def exit_status(self) -> str:
