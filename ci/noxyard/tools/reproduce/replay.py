@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
+import itertools
 import re
 import tempfile
+import typing
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from noxyard.core.config import Config, leaves, load_table, normal, table_names
 from noxyard.core.files import MIB, sha256_file, size_text, write_atomically
@@ -20,22 +23,19 @@ from noxyard.core.provenance import (
     LARGEST_FILE,
     MOST_FILES,
     ROOT,
-    are_words,
     assignment,
     belongs_to_the_run,
-    differ_only_in_gates,
     is_a_teams,
     is_data,
-    is_plain,
     portable,
-    runs_any,
-    takes_input_files,
     texts,
     typed_values,
 )
 from noxyard.core.records import RunRecord
+from noxyard.core.references import Ref, script, stand_ins
 from noxyard.core.secrets import MASK
 from noxyard.core.settings import Location, Settings
+from noxyard.core.steps import Command, Gate, Install, MakeImage, Step
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import wrong_field
@@ -328,3 +328,95 @@ def _escaping(inputs: RecordedInputs) -> str:
         if len(members) > MOST_FILES or len(inputs.files) > 10 * MOST_FILES:
             return "it lists too many files"
     return ""
+
+
+# The allow-lists: what a stranger's record may set unasked. All else needs `reproduce.trust`.
+
+_FLAVOURS = "gpu|directml|qnn|openvino|migraphx|webgpu"
+PUBLISHED = rf"(?i)pypi(:latest|:(onnxruntime([-_]({_FLAVOURS}))?==)?\d[\w.]*)?"
+"""A REF to one of ONNX Runtime's own projects. Anyone may publish under another name."""
+
+_VERSION, _PATTERNS = r"[\d.]*t?", r"[\w*?:./ -]*"
+_TEXTS = {
+    "build.architectures": r"[\w.;-]+",
+    "build.cuda": _VERSION,
+    "build.gcc": _VERSION,
+    "build.python": _VERSION,
+    "compare.base": PUBLISHED,
+    "directml.python": _VERSION,
+    "directml.test_filter": _PATTERNS,
+    "ort_tests.filter": _PATTERNS,
+    "ort_tests.suites": r"\w[\w-]*(/\w[\w-]*)*(\.py)?",
+    "package.build_number": _VERSION,
+    "package.cuda_version": _VERSION,
+    "package.legs": r"[\w*?]+",
+    "package.python": _VERSION,
+    "release.previous": _VERSION,
+    "stable_diffusion.prompt": r"\w.*",
+    "webgpu.allow_skips": _PATTERNS,
+    "webgpu.python": _VERSION,
+}
+_INPUT_FILES = (
+    *("run_model.file", "run_model.data", "whisper.audio", "whisper.expected"),
+    *("stable_diffusion.expected", "stable_diffusion.known_bad"),
+)
+_INTERPRETERS = r"(python|pypy|node|perl|ruby|pwsh|powershell|cmake|make|awk|[a-z]{0,2}sh)[\d.]*"
+
+
+def kinds_in(kind: Any) -> set[Any]:
+    """The types of the values in a setting, through lists, mappings and `| None`."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is None or origin is Literal:
+        return {origin or kind} - {type(None), ...}
+    values = inner[1:] if origin.__name__ == "Mapping" else inner
+    return {found for each in values for found in kinds_in(each)}
+
+
+def is_plain(key: str, kind: Any, value: Any) -> bool:
+    """A number, a switch or a choice; or a built-in setting's text, in a harmless form."""
+    if isinstance(value, dict) and not all(re.fullmatch(r"\w[\w./:-]*", name) for name in value):
+        return False
+    if kinds_in(kind) <= {bool, int, float, Literal}:
+        return True
+    form = None if is_a_teams(key) else _TEXTS.get(key)
+    return form is not None and all(re.fullmatch(form, each) for each in texts(value))
+
+
+def are_words(key: str, kind: Any, value: Any) -> bool:
+    """A team's text that names no path, URL or option. It is plain if it reaches only gates."""
+    words = all(re.fullmatch(r"(\w[\w ,.'!?-]*)?", each) for each in texts(value))
+    return is_a_teams(key) and kinds_in(kind) == {str} and not isinstance(value, dict) and words
+
+
+def differ_only_in_gates(one: Plan, other: Plan) -> bool:
+    def without_gates(plan: Plan) -> list[Step]:
+        steps = (step for step in plan.steps.values() if not isinstance(step.action, Gate))
+        return [dataclasses.replace(step, check=None) for step in steps]
+
+    return without_gates(one) == without_gates(other)
+
+
+def takes_input_files(key: str, kind: Any) -> bool:
+    return kinds_in(kind) == {Path} and (is_a_teams(key) or key in _INPUT_FILES)
+
+
+def runs_any(plan: Plan, paths: Collection[Path]) -> bool:
+    """Whether the plan installs, imports, builds an image from or starts one of these files."""
+    refs = (ref for step in plan.steps.values() for ref in stand_ins(_code_of(step)))
+    roots = (ref.root.path for ref in refs if isinstance(ref, Ref) and ref.root.path)
+    return any(root.is_relative_to(path) for root in roots for path in paths)
+
+
+def _code_of(step: Step) -> list[Any]:
+    code = [step.python_path, step.cwd, step.env.get("PATH")]
+    if isinstance(step.action, Install | MakeImage):
+        return [*code, step.action]
+    if not isinstance(step.action, Command):
+        return code
+    program, *words = step.action.argv
+    code += [program, *(b for a, b in itertools.pairwise(words) if a in ("-r", "-f", "-c"))]
+    if isinstance(program, str | Path) and re.fullmatch(_INTERPRETERS, Path(program).stem.lower()):
+        # What an interpreter runs is its first argument that is no option.
+        code += [next((w for w in words if not (isinstance(w, str) and w.startswith("-"))), None)]
+        code += words if words[:1] == [script("source.sh")] else []
+    return code

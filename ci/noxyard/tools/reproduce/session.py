@@ -23,7 +23,7 @@ from noxyard.core.network.git import checkout_origin
 from noxyard.core.network.zips import open_zip
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.provenance import PUBLISHED, ROOT, portable, typed_values
+from noxyard.core.provenance import ROOT, portable, typed_values
 from noxyard.core.records import RunRecord
 from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
@@ -31,7 +31,7 @@ from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
 from noxyard.errors import NotReplayable, NoxyardError
 from noxyard.ort.wheel.choice import WheelName, wheels_under
-from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_reports
+from noxyard.tools.reproduce.replay import PUBLISHED, Replay, Reported, Reproduce, open_reports
 
 
 @command(Reproduce)
