@@ -3,8 +3,12 @@
 import hashlib
 import json
 import os
+import platform
 import shutil
+import sys
 from pathlib import Path
+
+import pytest
 
 from noxyard.core.config import Config, load_table
 from noxyard.core.network import lockfile
@@ -15,6 +19,7 @@ from noxyard.core.store.local import pictures_of
 from noxyard.core.store.shared import RemoteStore
 from noxyard.ml import hub
 from noxyard.ort.bench import history
+from tests.support import packages
 
 STORED = Path(__file__).parent / "stored" / "1"
 THREE = hashlib.sha256(b"3").hexdigest()
@@ -80,6 +85,28 @@ def test_bundle(desk):
     assert outcome["model"].verdict.summary.startswith("team/model at revision d00822d6")
     assert (desk.folder / "noxyard.lock").read_text() == (bundle / "noxyard.lock").read_text()
     assert outcome.record.cache["pushes"] == 0  # It does not say what is public.
+
+
+def copy_list(ctx, names):
+    raise AssertionError("The bundle has this step's output.")
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 15),
+    reason="the sample is for Python 3.10 to 3.14 on x86_64 Linux",
+)
+def test_bundle_with_wheels(desk, monkeypatch):
+    """It has an environment's wheel, and the output of a team's own fetch that reads a file."""
+
+    def job(plan):
+        plan.artifact("list", plan.call("list", copy_list, names, fetches="the list").out)
+        plan.environment("env", sys.executable, ["tiny==1.0"]).command("say", "tiny")
+
+    packages.only_these_sources(monkeypatch)
+    names = desk.write("list.txt", "three\n")
+    bundle = shutil.copytree(STORED / "bundle-with-wheels", desk.folder / "bundle")
+    assert desk.run(job, "--offline", bundle).log("say") == "1.0\n"
+    assert (desk.artifact("list") / "copy.txt").read_text() == "three\n"
 
 
 def test_benchmark_history():
