@@ -46,7 +46,7 @@ def edit(file, old, new):
 
 def caches(tmp_path, source):
     plan = plan_of(webgpu_native, tmp_path, profile="full", source=source)
-    return {ref.root.name for ref in plan["deps"].refs if ref.root.kind == "cache"}
+    return {ref.root.name for ref in plan["deps"].refs if ref.root.label == "cache"}
 
 
 def test_a_cache_changes_only_with_its_own_pins(tmp_path, source, monkeypatch):

@@ -21,9 +21,12 @@ from noxyard.core.references import (
     OUT,
     Arg,
     Checkout,
+    KeptFolder,
     Ref,
-    Root,
+    SourceTree,
+    ToolCache,
     Unkeyed,
+    UserFolder,
     as_ref,
     input_ref,
     script,
@@ -342,7 +345,7 @@ class Plan(StepGraph):
                 f"Pass --source DIR, or set sources.{kind.name} in noxyard.toml.",
             )
         found = found or FoundCheckout(None)
-        checkout = Checkout(Root("checkout", kind.name, found.path), commit_date=found.commit_date)
+        checkout = Checkout(SourceTree(kind.name, found.path), commit_date=found.commit_date)
         checkout = checkout.without(*self.settings(Sources).of(kind.name).exclude)
         if checkout not in self.checkouts:
             self.checkouts.append(checkout)
@@ -381,17 +384,17 @@ class Plan(StepGraph):
             hashlib.sha256(repr(each).encode()).hexdigest() for each in (configuration, keyed)
         )
         folder = self.inputs.workdir / "state" / f"{checked_name(name)}-{whole[:10]}"
-        return Ref(Root("state", name, folder, True, configuration=part))
+        return Ref(KeptFolder(name, folder, True, configuration=part))
 
     def cache(self, name: str) -> Ref:
         """A folder that all runs share, for a tool that looks after it, such as ccache."""
         folder = self.inputs.cache_dir / "folders" / checked_name(name)
         self.cache_folders.add(folder)
-        return Ref(Root("cache", name, folder, True))
+        return Ref(ToolCache(name, folder, True))
 
     def folder(self, path: Path, *, writable: bool = False) -> Ref:
         """A path of the user's that is not hashed. A writable one is a folder, made if missing."""
-        return Ref(Root("folder", path.name, path.absolute(), writable))
+        return Ref(UserFolder(path.name, path.absolute(), writable))
 
     # Steps.
 

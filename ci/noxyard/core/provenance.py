@@ -99,7 +99,7 @@ class _Copier:
         """One for each path that a setting names, and for each other file that a step reads."""
         plan, root = self._plan, self._plan.inputs.root
         places = (ref.root for step in plan.steps.values() for ref in step.refs)
-        inputs = {each.path for each in places if each.kind == "input" and each.path}
+        inputs = {each.input_path for each in places if each.input_path}
         read = {path for path in inputs if "<noxyard" not in portable(path, root)}
         for path in sorted(named):
             if any(each.is_relative_to(path) for each in read):

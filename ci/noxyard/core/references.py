@@ -5,42 +5,283 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from noxyard.core.files import shipped_folder
+import msgspec
 
-RootKind = Literal[
-    "out",
-    "tmp",
-    "log",
-    "uv",
-    "step",
-    "input",
-    "checkout",
-    "listing",
-    "history",
-    "state",
-    "cache",
-    "folder",
-]
+from noxyard.core.files import MIB, PACKAGE, file_name, read_text, shipped_folder, walk, write_json
+from noxyard.core.network.git import NEVER_INPUTS, checkout_files
+
+if TYPE_CHECKING:
+    from noxyard.core.actions.paths import InputFiles, StepPaths
+    from noxyard.core.store.hashing import Snapshot
 
 
-@dataclass(frozen=True)
-class Root:
-    """Where a reference starts. `Plan` makes these, and says what each kind is for."""
+class Root(msgspec.Struct, frozen=True):
+    """Where a reference starts. Each kind knows its own path, its digest and its mount."""
 
-    kind: RootKind
     name: str = ""
     path: Path | None = None
     writable: bool = False
+
+    label: ClassVar[str]
+    """Names the kind in keys, and in a container's paths."""
+    from_the_user: ClassVar[bool] = False
+    """Whether the path is the user's, so that it may have git's history outside itself."""
+    mounted: ClassVar[bool] = True
+
+    @property
+    def step(self) -> str:
+        """The name of the step that makes it; empty if none does."""
+        return ""
+
+    @property
+    def input_path(self) -> Path | None:
+        """Its path, if it is a file or folder that the step reads and the key covers whole."""
+        return None
+
+    @property
+    def kept_folder(self) -> Path | None:
+        """Its path, if it is a folder that keeps the work of earlier runs."""
+        return None
+
+    @property
+    def locked_folder(self) -> Path | None:
+        """Its path, if only one run at a time may work there."""
+        return self.kept_folder
+
+    @property
+    def escapes_the_key(self) -> bool:
+        """Whether a step may find or leave files here that no key accounts for."""
+        return False
+
+    def locate(self, paths: StepPaths) -> Path:
+        """Return its path on this machine."""
+        assert self.path
+        return self.path
+
+    def prepare(self, paths: StepPaths, inputs: InputFiles) -> None:
+        """Make what has to be there when the step starts."""
+        if self.writable and self.path:
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def key_place(self, project: Path, number: int) -> object:
+        """Return what tells it from others of its kind, and is the same in a moved project."""
+        return ""
+
+    def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot | None:
+        """Return the digest of what `ref` leads to. None means that its content is in no key."""
+        return None
+
+    def title(self, ref: Ref, paths: StepPaths) -> str:
+        """Name what `ref` leads to, for the sentence "... changed"."""
+        return paths.path(ref).name
+
+    def hides(self, ref: Ref, inputs: InputFiles) -> bool:
+        """Whether the digest of the whole root leaves out what `ref` names."""
+        return False
+
+    def mount_point(self, paths: StepPaths, number: int) -> str:
+        """Return its path in a container, as the container's mount of that number."""
+        return f"/noxyard/{self.label}/{file_name(self.name)}".rstrip("/")
+
+    def files_that_may_be_links(self, folder: Path) -> Iterable[str]:
+        """Return the files whose targets a container needs too, if they are links."""
+        return ()
+
+
+class OwnOutput(Root, frozen=True):
+    label = "out"
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.out
+
+    def mount_point(self, paths: StepPaths, number: int) -> str:
+        return f"/noxyard/steps/{paths.step.slot}"
+
+
+class Scratch(Root, frozen=True):
+    label = "tmp"
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.tmp
+
+
+class OwnLog(Root, frozen=True):
+    label = "log"
+    mounted = False
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.log or Path("<log>")
+
+
+class UvProgram(Root, frozen=True):
+    label = "uv"
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.uv_program
+
+
+class StepOutput(Root, frozen=True):
+    """The output folder of the step `name`."""
+
+    label = "step"
+
+    @property
+    def step(self) -> str:
+        return self.name
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.outputs[self.name]
+
+    def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot:
+        return inputs.of_path(paths.path(ref))
+
+    def mount_point(self, paths: StepPaths, number: int) -> str:
+        return f"/noxyard/steps/{paths.plan[self.name].slot}"
+
+
+class UserFolder(Root, frozen=True):
+    """A path of the user's whose content is in no key."""
+
+    label = "folder"
+    from_the_user = True
+
+    @property
+    def escapes_the_key(self) -> bool:
+        return True
+
+    def key_place(self, project: Path, number: int) -> object:
+        return _in_project(self.path, project) or str(self.path)
+
+    def mount_point(self, paths: StepPaths, number: int) -> str:
+        name = self.locate(paths).name.replace(":", "_")  # PYTHONPATH would part it there.
+        return f"/noxyard/in/{number}/{name}"
+
+
+class InputPath(UserFolder, frozen=True):
+    """A file or folder of the user's whose content is in the key."""
+
+    label = "input"
+
+    @property
+    def input_path(self) -> Path | None:
+        return self.path
+
+    @property
+    def escapes_the_key(self) -> bool:
+        return False
+
+    def key_place(self, project: Path, number: int) -> object:
+        return _in_project(self.path, project) or [self.path and self.path.name, number]
+
+    def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot:
+        return inputs.of_path(paths.path(ref))
+
+    def files_that_may_be_links(self, folder: Path) -> Iterable[str]:
+        return walk(folder, NEVER_INPUTS)
+
+
+class SourceTree(Root, frozen=True):
+    """A checkout. It has no path in a dry run, if it has yet to be cloned."""
+
     excluded: tuple[str, ...] = ()
-    """For a checkout, the paths or patterns that are no input."""
+    """The paths or patterns that are no input."""
+
+    label = "checkout"
+    from_the_user = True
+
+    @property
+    def locked_folder(self) -> Path | None:
+        return self.path if self.writable else None
+
+    @property
+    def escapes_the_key(self) -> bool:
+        return self.writable
+
+    def locate(self, paths: StepPaths) -> Path:
+        return self.path or Path(f"<{self.name} checkout>")
+
+    def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot:
+        return inputs.of_path(paths.path(ref)) if ref.parts else inputs.of_checkout(self)
+
+    def title(self, ref: Ref, paths: StepPaths) -> str:
+        return paths.path(ref).name if ref.scope else "the checkout"
+
+    def hides(self, ref: Ref, inputs: InputFiles) -> bool:
+        name = "/".join(map(str, ref.parts))
+        return bool(name) and not self.writable and inputs.is_ignored(self, name)
+
+    def files_that_may_be_links(self, folder: Path) -> Iterable[str]:
+        return checkout_files(folder, ())
+
+    def excludes(self, name: str) -> bool:
+        return any(
+            fnmatchcase(name, each) or fnmatchcase(name, f"{each}/*") for each in self.excluded
+        )
+
+
+class FileListing(SourceTree, frozen=True):
+    """A JSON file with the digest of each file of a checkout."""
+
+    label = "listing"
+
+    def locate(self, paths: StepPaths) -> Path:
+        return paths.tmp / f"{self.name}-files.json"
+
+    def prepare(self, paths: StepPaths, inputs: InputFiles) -> None:
+        if self.path:
+            names = inputs.in_checkout(self)
+            write_json(self.locate(paths), inputs.hasher.listing(self.path, names.copy))
+
+
+class GitHistory(Root, frozen=True):
+    """The commits, branches and tags of a checkout."""
+
+    label = "history"
+
+    def locate(self, paths: StepPaths) -> Path:
+        return self.path or Path(f"<{self.name} checkout>")
+
+    def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot:
+        return inputs.of_history(self.locate(paths))
+
+    def title(self, ref: Ref, paths: StepPaths) -> str:
+        return "git's history"
+
+
+class KeptFolder(Root, frozen=True):
+    """A folder such as a build tree, which steps change and later runs find again."""
+
     configuration: str = ""
-    """For a kept folder, the digest of its configuration that joins keys."""
+    """A digest of the part of its configuration that joins keys."""
+
+    label = "state"
+
+    @property
+    def kept_folder(self) -> Path | None:
+        return self.path
+
+    def key_place(self, project: Path, number: int) -> object:
+        return self.configuration
+
+
+class ToolCache(Root, frozen=True):
+    """A folder that a tool looks after, and that all runs share."""
+
+    label = "cache"
+
+
+def _in_project(path: Path | None, project: Path) -> str:
+    """Return the path from the project's folder. It is empty for one outside, or of noxyard's."""
+    ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"))
+    inside = path and path.is_relative_to(project) and not any(map(path.is_relative_to, ours))
+    return path.relative_to(project).as_posix() if path and inside else ""
 
 
 @dataclass(frozen=True)
@@ -82,6 +323,7 @@ class Ref:
 class Checkout(Ref):
     """A source tree. Its content is what git would see, less what git ignores."""
 
+    root: SourceTree
     commit_date: str | None = dataclasses.field(default=None, compare=False)
     """The day of its commit in UTC, such as `2025-03-07`; None without git."""
 
@@ -94,8 +336,6 @@ class Checkout(Ref):
         return self.path is not None and (self.path / name).exists()
 
     def read_text(self, name: str) -> str | None:
-        from noxyard.core.files import MIB, read_text
-
         return read_text(self.path / name, 16 * MIB) if self.path and self.exists(name) else None
 
     def writable(self, *made: str) -> Checkout:
@@ -103,21 +343,21 @@ class Checkout(Ref):
 
         The folders that the tool makes are no input, even with no git to ignore them.
         """
-        root = dataclasses.replace(self.root, writable=True)
+        root = msgspec.structs.replace(self.root, writable=True)
         return dataclasses.replace(self, root=root).without(*made)
 
     def without(self, *paths: str) -> Checkout:
         """The same tree, but a change to these files, folders or patterns reruns no step."""
         excluded = (*self.root.excluded, *(each.strip("/") for each in paths))
-        return dataclasses.replace(self, root=dataclasses.replace(self.root, excluded=excluded))
+        return dataclasses.replace(self, root=msgspec.structs.replace(self.root, excluded=excluded))
 
     def history(self) -> Ref:
         """For `reads=`, when a step asks git: a new commit, branch or tag then reruns it."""
-        return Ref(Root("history", self.root.name, self.root.path))
+        return Ref(GitHistory(self.root.name, self.root.path))
 
     def listing(self) -> Ref:
         """A JSON file that maps each file's relative path to its SHA-256."""
-        return Ref(dataclasses.replace(self.root, kind="listing", writable=False))
+        return Ref(FileListing(self.root.name, self.root.path, excluded=self.root.excluded))
 
 
 @dataclass(frozen=True)
@@ -156,13 +396,13 @@ class ExitCode:
 Arg: TypeAlias = str | int | float | Path | Ref | Content | Joined | Unkeyed
 """A `Path` is an input: a file or folder of the user's, which the step reads."""
 
-OUT = Ref(Root("out"))
+OUT = Ref(OwnOutput(writable=True))
 """The step's own output folder. It starts empty, and is hashed when the step ends."""
-TMP = Ref(Root("tmp"))
+TMP = Ref(Scratch(writable=True))
 """The step's scratch folder, and its default working folder."""
-LOG = Ref(Root("log"))
+LOG = Ref(OwnLog())
 """The step's own log, for its `check`."""
-UV = Ref(Root("uv"))
+UV = Ref(UvProgram())
 """The uv program. A step that names it gets the package indexes and uv's cache."""
 EXIT_CODE = ExitCode()
 """The command's exit status. A `check` that takes it gets to judge a failed command too."""
@@ -174,7 +414,11 @@ def join(*parts: Arg) -> Joined:
 
 
 def input_ref(path: Path) -> Ref:
-    return Ref(Root("input", path=path.absolute()))
+    return Ref(InputPath(path=path.absolute()))
+
+
+def output_of(step: str) -> Ref:
+    return Ref(StepOutput(step))
 
 
 def as_ref(value: Ref | Path) -> Ref:
@@ -232,6 +476,21 @@ def stand_ins(value: Any, *, keyed_only: bool = False) -> list[Ref | Secret | Ex
 
     visit(value)
     return found
+
+
+def refs_in(value: Any, *, keyed_only: bool = False) -> list[Ref]:
+    """Return every reference inside `value`."""
+    return [each for each in stand_ins(value, keyed_only=keyed_only) if isinstance(each, Ref)]
+
+
+def steps_behind(refs: Iterable[Ref]) -> list[str]:
+    """Return the names of the steps whose outputs these references lead into."""
+    return [ref.root.step for ref in refs if ref.root.step]
+
+
+def input_paths(refs: Iterable[Ref]) -> set[Path]:
+    """Return the user's files and folders among these references."""
+    return {path for ref in refs if (path := ref.root.input_path)}
 
 
 # What a step's argument is made of, so that a search and a key see the same in it.

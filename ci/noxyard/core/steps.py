@@ -13,7 +13,16 @@ from typing import Any, ClassVar, Literal, TypedDict
 
 from noxyard.core.facts import System
 from noxyard.core.records import StepKind
-from noxyard.core.references import Arg, Ref, Root, Secret, Unkeyed, stand_ins
+from noxyard.core.references import (
+    Arg,
+    Ref,
+    Secret,
+    Unkeyed,
+    output_of,
+    refs_in,
+    stand_ins,
+    steps_behind,
+)
 from noxyard.core.text import fits, wrong_field
 from noxyard.errors import NoxyardError
 
@@ -197,7 +206,7 @@ class Step:
     @property
     def out(self) -> Ref:
         """Its output folder, for later steps."""
-        return Ref(Root("step", self.name))
+        return output_of(self.name)
 
     @property
     def kind(self) -> StepKind:
@@ -211,13 +220,13 @@ class Step:
     @property
     def arguments(self) -> tuple[Any, ...]:
         """The step's fields that may hold a reference."""
-        joined = [Ref(Root("step", name)) for name in (*self.python, *self.exports)]
+        joined = [output_of(name) for name in (*self.python, *self.exports)]
         declared = (self.cwd, self.env, self.python_path, self.reads, self.mounts)
         return (self.action, joined, *declared, self.check, self.recheck)
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
-        return tuple(each for each in stand_ins(self.arguments) if isinstance(each, Ref))
+        return tuple(refs_in(self.arguments))
 
     @cached_property
     def secrets(self) -> tuple[Secret, ...]:
@@ -226,27 +235,23 @@ class Step:
     @cached_property
     def uses(self) -> tuple[str, ...]:
         """The steps whose results it reads."""
-        names = [ref.root.name for ref in self.refs if ref.root.kind == "step"]
-        return tuple(dict.fromkeys([*filter(None, [self.image]), *names]))
+        return tuple(dict.fromkeys([*filter(None, [self.image]), *steps_behind(self.refs)]))
 
     @cached_property
     def states(self) -> tuple[Path, ...]:
         """The kept folders, such as a build tree, that it works in."""
-        roots = {ref.root for ref in self.refs}
-        return tuple(sorted(each.path for each in roots if each.kind == "state" and each.path))
+        return tuple(sorted({path for ref in self.refs if (path := ref.root.kept_folder)}))
 
     @cached_property
     def locked(self) -> tuple[Path, ...]:
         """The folders that it needs to itself: its kept ones, and a checkout that it writes to."""
-        roots = (ref.root for ref in self.refs if ref.root.kind == "checkout" and ref.root.writable)
-        return (*self.states, *{root.path for root in roots if root.path})
+        return tuple(sorted({path for ref in self.refs if (path := ref.root.locked_folder)}))
 
     @cached_property
     def inspects(self) -> tuple[str, ...]:
         """The steps whose files must be at hand to decide whether this one runs."""
-        asked = stand_ins((self.recheck, self.env.get("PATH")))
-        refs = [*(ref for ref in self.refs if ref.scope), *(r for r in asked if isinstance(r, Ref))]
-        return (*self.exports, *(ref.root.name for ref in refs if ref.root.kind == "step"))
+        asked = refs_in((self.recheck, self.env.get("PATH")))
+        return (*self.exports, *steps_behind([*(ref for ref in self.refs if ref.scope), *asked]))
 
     @cached_property
     def follows(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from noxyard.core.actions.paths import InputFiles, Results, StepPaths
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
 from noxyard.core.facts import Facts
-from noxyard.core.files import MIB, write_json
+from noxyard.core.files import MIB
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
@@ -297,11 +297,7 @@ def prepare(paths: StepPaths, inputs: InputFiles) -> None:
         if paths.step.image and paths.step.needs.image_user:
             folder.chmod(0o777)
     for root in {ref.root for ref in paths.step.refs}:
-        if root.writable and root.path:
-            root.path.mkdir(parents=True, exist_ok=True)
-        elif root.kind == "listing" and (tree := root.path):
-            names = inputs.in_checkout(root)
-            write_json(paths.root(root), inputs.hasher.listing(tree, names.copy))
+        root.prepare(paths, inputs)
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ def download_name(paths: StepPaths, files: InputFiles) -> str:
     def plain(each: Any) -> Any:
         if isinstance(each, Content | Joined):
             return paths.text(each, plain)
-        if isinstance(each, Ref) and each.root.kind in ("step", "input", "checkout"):
-            return files.snapshot(paths, each.only()).digest
+        if isinstance(each, Ref) and (found := each.root.snapshot(each.only(), paths, files)):
+            return found.digest
         return type(each).__name__
 
     call = paths.step.action

@@ -37,7 +37,7 @@ from noxyard.core.environments.venvs import (
 from noxyard.core.facts import Machine
 from noxyard.core.files import read_own_json, sha256_file, write_json
 from noxyard.core.plan import Plan
-from noxyard.core.references import OUT, Arg, Ref, Root
+from noxyard.core.references import OUT, Arg, Ref, output_of
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install
@@ -124,7 +124,7 @@ class InstallAction(StepAction[Install]):
 
     @property
     def _venv(self) -> Ref:
-        return Ref(Root("step", self.step.python[0])) if self.step.python else OUT
+        return output_of(self.step.python[0]) if self.step.python else OUT
 
     def _machine(self, paths: StepPaths) -> Machine | None:
         return None if self.step.image or self.step.python else paths.plan.inputs.python

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -20,8 +19,8 @@ from noxyard.core.references import (
     Joined,
     Match,
     Ref,
-    Root,
     Secret,
+    SourceTree,
     Unkeyed,
     as_ref,
     substitute,
@@ -62,30 +61,24 @@ class StepPaths:
         """The cache of the step's uv. Containers have one of their own."""
         return self.plan.cache("uv-containers" if self.step.image else "uv")
 
-    def root(self, root: Root) -> Path:
+    @property
+    def uv_program(self) -> Path:
         from noxyard.core.environments.venvs import uv_for_container, uv_on_host
 
-        if root.kind == "step":
-            return self.outputs[root.name]
-        if root.kind == "listing":
-            return self.tmp / f"{root.name}-files.json"
-        if root.kind == "uv":
-            if self.step.image is None:
-                return uv_on_host()
-            machine = self.image.machine if self.image else self.plan.facts.machine
-            return uv_for_container(self.plan.facts, machine, self.plan.inputs.cache_dir)
-        own = {"out": self.out, "tmp": self.tmp, "log": self.log}
-        return own.get(root.kind) or root.path or Path(f"<{root.name} checkout>")
+        if self.step.image is None:
+            return uv_on_host()
+        machine = self.image.machine if self.image else self.plan.facts.machine
+        return uv_for_container(self.plan.facts, machine, self.plan.inputs.cache_dir)
 
     def parts(self, ref: Ref) -> tuple[str, ...]:
         parts: tuple[str, ...] = ()
         for part in ref.parts:
-            here = self.root(ref.root).joinpath(*parts)
+            here = ref.root.locate(self).joinpath(*parts)
             parts += self._one(here, part.pattern) if isinstance(part, Match) else (part,)
         return parts
 
     def path(self, ref: Ref) -> Path:
-        return self.root(ref.root).joinpath(*self.parts(ref))
+        return ref.root.locate(self).joinpath(*self.parts(ref))
 
     def text(self, value: Any, place: Callable[[Ref], str]) -> str:
         if isinstance(value, Unkeyed):
@@ -170,15 +163,17 @@ class InputFiles:
         )
 
     def snapshot(self, paths: StepPaths, ref: Ref) -> Snapshot:
-        root = ref.root
-        if root.kind == "history":
-            digest = self._once(root, lambda: digest_of(checkout_history(paths.root(root))))
-            return Snapshot(digest, digest)
-        if root.kind in ("checkout", "listing") and not ref.parts:
-            tree = root.path or Path("<none>")
-            scan = (tree, root.excluded)
-            return self._once(scan, lambda: self.hasher.snapshot(tree, self.in_checkout(root).copy))
-        return self.of_path(paths.path(ref))
+        """Return the digest of a reference's content, even of one that no key covers."""
+        return ref.root.snapshot(ref, paths, self) or self.of_path(paths.path(ref))
+
+    def of_history(self, tree: Path) -> Snapshot:
+        digest = self._once(("history", tree), lambda: digest_of(checkout_history(tree)))
+        return Snapshot(digest, digest)
+
+    def of_checkout(self, root: SourceTree) -> Snapshot:
+        tree = root.path or Path("<none>")
+        scan = (tree, root.excluded)
+        return self._once(scan, lambda: self.hasher.snapshot(tree, self.in_checkout(root).copy))
 
     def of_path(self, path: Path) -> Snapshot:
         def names() -> list[str]:
@@ -186,7 +181,7 @@ class InputFiles:
 
         return self._once(path, lambda: self.hasher.snapshot(path, names))
 
-    def in_checkout(self, root: Root) -> list[str]:
+    def in_checkout(self, root: SourceTree) -> list[str]:
         """The names of a checkout's inputs, in order."""
 
         def listed() -> list[str]:
@@ -194,20 +189,19 @@ class InputFiles:
                 return []
             folders = (str(root.path / each) for each in root.excluded)
             names = checkout_files(root.path, (*self.own_folders, *folders))
-            return [name for name in names if not _excluded(root, name)] if root.excluded else names
+            return [name for name in names if not root.excludes(name)] if root.excluded else names
 
         return self._once(("names", root.path, root.excluded), listed)
 
-    def unseen_by_git(self, ref: Ref) -> bool:
-        """Whether a reference names a path of a checkout that git ignores, but that exists."""
-        root, name = ref.root, "/".join(map(str, ref.parts))
-        if root.kind != "checkout" or root.writable or not root.path or not name:
+    def is_ignored(self, root: SourceTree, name: str) -> bool:
+        """Whether a path of a checkout exists, but git ignores it."""
+        if not root.path:
             return False
         names = self.in_checkout(root)
         below = names[bisect.bisect_left(names, f"{name}/") :][:1]
         listed = name in names[bisect.bisect_left(names, name) :][:1]
         listed = listed or any(each.startswith(f"{name}/") for each in below)
-        return not listed and not _excluded(root, name) and (root.path / name).exists()
+        return not listed and not root.excludes(name) and (root.path / name).exists()
 
     def output(self, step: Step, folder: Path) -> str:
         """The digest of a step's output. A link that a container made points into the container."""
@@ -219,13 +213,6 @@ class InputFiles:
         if what not in seen:
             seen[what] = look()
         return cast("T", seen[what])
-
-
-def _excluded(root: Root, name: str) -> bool:
-    return any(
-        fnmatch.fnmatchcase(name, each) or fnmatch.fnmatchcase(name, f"{each}/*")
-        for each in root.excluded
-    )
 
 
 # What each step gives the later ones, and where that is kept.
@@ -271,7 +258,7 @@ class Results(dict[str, Result]):
         self._writers: dict[Path, list[Step]] = {}
         for step in plan.ordered():
             for root in {ref.root for ref in step.refs}:
-                if root.kind in ("folder", "checkout") and root.writable and root.path:
+                if root.escapes_the_key and root.writable and root.path:
                     self._writers.setdefault(root.path, []).append(step)
             for state in step.states:
                 self._users.setdefault(state, []).append(step)

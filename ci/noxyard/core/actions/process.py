@@ -16,13 +16,12 @@ from urllib.parse import quote
 from noxyard.core.actions.paths import StepPaths
 from noxyard.core.environments import indexes as index_settings
 from noxyard.core.environments.indexes import Indexes, current_pip_settings
-from noxyard.core.files import GIB, file_name, shipped_data, walk
+from noxyard.core.files import GIB, shipped_data
 from noxyard.core.gpus import VISIBLE
 from noxyard.core.network import git
 from noxyard.core.network.access import OFFLINE_VARIABLES, refuse_exposure
-from noxyard.core.network.git import NEVER_INPUTS, checkout_files
 from noxyard.core.plan import Plan
-from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref
+from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref, output_of
 from noxyard.core.runners.images import DEFAULT_PATH
 from noxyard.core.runners.protocol import Mount, ProcessSpec
 from noxyard.core.secrets import asked_variable, is_secret
@@ -100,8 +99,8 @@ class _Process:
     def enter_container(self, mounts: Mounts) -> None:
         step = self.step
         for ref in (TMP, OUT, *step.refs):
-            if ref.root.kind != "log":
-                self.place(Ref(ref.root) if ref.root.kind == "step" and not step.mounts else ref)
+            if ref.root.mounted:
+                self.place(Ref(ref.root) if ref.root.step and not step.mounts else ref)
         if not step.needs.image_user:
             self.env |= {"HOME": self.place(TMP), "USER": "noxyard"}
         if step.needs.online and self.argv:
@@ -110,7 +109,7 @@ class _Process:
             self._share_pythons(mounts, writable=UV in self.argv or UV in step.refs)
 
     def activate(self) -> None:
-        venv, *layers = (Ref(Root("step", name)) for name in self.step.python)
+        venv, *layers = map(output_of, self.step.python)
         programs = venv / ("Scripts" if self.windows else "bin")
         self.path = [
             self.place(each) for each in (*(top / "bin" for top in layers[::-1]), programs)
@@ -231,7 +230,6 @@ class Mounts:
         # A part of a checkout that is mounted writable leaves the rest read-only.
         others = dataclasses.replace(paths.step, mounts={}).refs
         self._writable = {_identity(ref.root) for ref in others if ref.root.writable}
-        self._writable |= {_identity(OUT.root), _identity(TMP.root)}
         self._places: list[tuple[object, tuple[str, ...], str]] = []
         for target, value in paths.step.mounts.items():
             self._add(as_ref(value), target)
@@ -244,7 +242,7 @@ class Mounts:
             if root == _identity(ref.root) and parts[: len(prefix)] == prefix
         ]
         if not fitting:
-            self._add(Ref(ref.root), self._default_target(ref.root))
+            self._add(Ref(ref.root), ref.root.mount_point(self.paths, len(self._places)))
             return self.place(ref)
         length, target = max(fitting, key=lambda each: each[0])
         return str(PurePosixPath(target, *parts[length:]))
@@ -268,24 +266,15 @@ class Mounts:
             else:
                 self.in_place(other)
 
-    def _default_target(self, root: Root) -> str:
-        if root.kind in ("out", "step"):
-            return f"/noxyard/steps/{self.paths.plan[root.name or self.paths.step.name].slot}"
-        if root.kind in ("input", "folder"):
-            name = self.paths.root(root).name.replace(":", "_")  # PYTHONPATH would part it there.
-            return f"/noxyard/in/{len(self._places)}/{name}"
-        return f"/noxyard/{root.kind}/{file_name(root.name)}".rstrip("/")
-
     def _add(self, ref: Ref, target: str) -> None:
-        source, kind = self.paths.path(ref), ref.root.kind
+        source = self.paths.path(ref)
         self._places.append((_identity(ref.root), self.paths.parts(ref), target))
         writable = ref.root.writable or _identity(ref.root) in self._writable
         self.add(source, target, writable=writable)
-        if kind in ("checkout", "input") and source.is_dir():
+        if ref.root.from_the_user and source.is_dir():
             # Such as a model in the hub's cache, which is a folder of links to files beside it.
-            for name in _links(source, kind, self.paths.plan.facts.now):
+            for name in _links(source, ref.root, self.paths.plan.facts.now):
                 self._follow_link(source / name, posixpath.join(target, name))
-        if kind in ("checkout", "input", "folder") and source.is_dir():
             self._add_history(source, target)
 
     def _follow(self, folder: Path, place: str, pointer: str) -> tuple[Path, str]:
@@ -338,13 +327,13 @@ def check_spelling(path: Path, reader: str) -> None:
 
 
 def _identity(root: Root) -> object:
-    return root.kind, root.name, root.path
+    return root.label, root.name, root.path
 
 
 @functools.lru_cache(maxsize=16)
-def _links(folder: Path, kind: str, _call: object) -> list[str]:
+def _links(folder: Path, root: Root, _call: object) -> list[str]:
     """Looked for once in each nox call."""
-    names = checkout_files(folder, ()) if kind == "checkout" else walk(folder, NEVER_INPUTS)
+    names = root.files_that_may_be_links(folder)
     return [name for name in names if os.path.islink(f"{folder}/{name}")]  # noqa: PTH114 (quicker)
 
 

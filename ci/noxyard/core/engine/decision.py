@@ -21,7 +21,7 @@ from noxyard.core.files import MIB, size_text, write_atomically
 from noxyard.core.network.access import file_url_path
 from noxyard.core.plan import Plan
 from noxyard.core.records import RESULTS_FOLDER
-from noxyard.core.references import Ref, stand_ins
+from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
 from noxyard.core.steps import Step
 from noxyard.core.store import code
@@ -75,8 +75,7 @@ class Outputs:
         """Whether the step's key covers enough for its result to serve on another machine."""
         if not (self.shared and step.remember and action_of(step).shareable):
             return False
-        roots = {ref.root for ref in step.refs}
-        unhashed = any(r.kind == "folder" or (r.kind == "checkout" and r.writable) for r in roots)
+        unhashed = any(ref.root.escapes_the_key for ref in step.refs)
         return not (unhashed or step.exports) if step.share is None else step.share
 
     def local(self, step: Step, key: str) -> CacheEntry | None:
@@ -145,7 +144,7 @@ class Outputs:
         """Why the step's own output or inputs are not for everybody who reads the shared cache."""
         if result and result.entry and result.entry.private:
             yield result.entry.private
-        inputs = [ref.root.path for ref in step.refs if ref.root.kind == "input" and ref.root.path]
+        inputs = input_paths(step.refs)
         for private, reason in self.results.plan.private_inputs.items():
             path = private.absolute()
             if any(each.is_relative_to(path) or path.is_relative_to(each) for each in inputs):
@@ -154,8 +153,7 @@ class Outputs:
 
 def rechecked_names(step: Step) -> list[str]:
     """The paths in its own output that a step's `recheck` takes. An empty one is all of it."""
-    refs = [each for each in stand_ins(step.recheck) if isinstance(each, Ref)]
-    return ["/".join(map(str, ref.parts)) for ref in refs if ref.root.kind == "out"]
+    return ["/".join(map(str, ref.parts)) for ref in refs_in(step.recheck) if ref.root == OUT.root]
 
 
 def _rechecked(step: Step, output: Path) -> dict[str, str]:

@@ -13,17 +13,15 @@ from typing import Any
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.paths import InputFiles, Results, StepPaths
-from noxyard.core.files import PACKAGE, shipped_folder
 from noxyard.core.references import (
     PLAIN,
     Ref,
-    Root,
     Secret,
     Unkeyed,
     input_ref,
     is_named,
     members,
-    stand_ins,
+    refs_in,
 )
 from noxyard.core.secrets import asked_variable
 from noxyard.core.steps import Step
@@ -60,22 +58,20 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
         parts["its code"] = digest_of([code.own_digest(), sys.version_info[:2], encoder.sources()])
 
     signatures = {}
-    refs = [each for each in stand_ins(step.arguments, keyed_only=True) if isinstance(each, Ref)]
+    refs = refs_in(step.arguments, keyed_only=True)
     written = {ref.root.path for ref in refs if ref.root.writable}
     hashed = [Ref(ref.root, ref.parts[: ref.scope], ref.scope) for ref in refs]
-    hashed += [ref.only() for ref in refs if not ref.scope and inputs.unseen_by_git(ref)]
+    hashed += [ref.only() for ref in refs if not ref.scope and ref.root.hides(ref, inputs)]
     for ref in dict.fromkeys(hashed):
         root = ref.root
-        if root.kind == "step" and not ref.scope:
-            parts[f"the output of {root.name}"] = results[root.name].identity
-        elif root.kind in ("step", "input", "checkout", "listing", "history"):
-            snapshot = inputs.snapshot(paths, ref)
-            name = paths.path(ref).name if ref.scope or root.kind == "input" else "the checkout"
-            name = "git's history" if root.kind == "history" else name
-            while name in parts and (root.kind == "input" or parts[name] != snapshot.digest):
+        if root.step and not ref.scope:
+            parts[f"the output of {root.step}"] = results[root.step].identity
+        elif snapshot := root.snapshot(ref, paths, inputs):
+            name = root.title(ref, paths)
+            while name in parts and (root.input_path or parts[name] != snapshot.digest):
                 name = f"another {name}"
             parts[name] = snapshot.digest
-            if root.kind != "step" and root.path not in written:
+            if not root.step and root.path not in written:
                 signatures[name] = snapshot.signature
     return Key(parts, signatures, frozenset(encoder.modules))
 
@@ -85,7 +81,7 @@ class _Encoder:
 
     def __init__(self, project: Path) -> None:
         self._project = project
-        self._inputs: dict[Path, int] = {}
+        self._inputs: dict[Path | None, int] = {None: 0}
         self.modules: set[str] = set()
         """The team's modules that the functions and classes among the values come from."""
 
@@ -108,7 +104,9 @@ class _Encoder:
             value = input_ref(value)
         if isinstance(value, Ref):
             root = value.root
-            return [root.kind, root.name, self._place(root), self._encode(value.parts)]
+            number = self._inputs.setdefault(root.input_path, len(self._inputs))
+            place = root.key_place(self._project, number)
+            return [root.label, root.name, place, self._encode(value.parts)]
         name = self._name(value if is_named(value) else type(value))
         if is_named(value) and ("<lambda>" in name or "<locals>" in name):
             raise _unknowable(name)
@@ -123,16 +121,6 @@ class _Encoder:
         if code.is_teams(module):
             self.modules.add(module)
         return f"{module}.{getattr(value, '__qualname__', '')}"
-
-    def _place(self, root: Root) -> Any:
-        """What tells two roots of one kind apart, and is the same in a moved project."""
-        if root.kind not in ("input", "folder") or root.path is None:
-            return root.configuration
-        ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"))
-        path, number = root.path, self._inputs.setdefault(root.path, len(self._inputs))
-        if path.is_relative_to(self._project) and not any(map(path.is_relative_to, ours)):
-            return path.relative_to(self._project).as_posix()
-        return [path.name, number] if root.kind == "input" else str(path)
 
 
 def _unknowable(what: str) -> NoxyardError:

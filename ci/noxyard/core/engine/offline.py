@@ -128,7 +128,7 @@ def _packages(paths: StepPaths, install: Install, pending: set[str], lacking: se
 
     def known(value: object) -> bool:
         refs = (each for each in stand_ins(value) if isinstance(each, Ref))
-        return not any(ref.root.kind == "step" and ref.root.name in pending for ref in refs)
+        return not any(ref.root.step in pending for ref in refs)
 
     target = target_of(plan, step)
     request = PackageRequest.of(paths, install)
@@ -281,7 +281,7 @@ def _may_run(step: Step) -> bool:
 
 def _steps_in(value: Any) -> list[str]:
     refs = (each for each in stand_ins(value) if isinstance(each, Ref))
-    return [ref.root.name for ref in refs if ref.root.kind == "step"]
+    return [ref.root.step for ref in refs if ref.root.step]
 
 
 # This very noxyard, packed so that another machine can start it.

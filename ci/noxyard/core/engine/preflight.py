@@ -16,7 +16,7 @@ from noxyard.core.facts import Facts
 from noxyard.core.files import GIB, size_text
 from noxyard.core.gpus import VISIBLE, Misfit
 from noxyard.core.plan import Plan
-from noxyard.core.references import Ref, stand_ins
+from noxyard.core.references import input_paths, refs_in
 from noxyard.core.settings import Docker, GpuChecks
 from noxyard.core.steps import Step
 from noxyard.errors import NoxyardError
@@ -84,12 +84,9 @@ def _of_needs(plan: Plan, step: Step) -> Problems:
     for secret in step.secrets:
         if not secret.optional and not os.environ.get(secret.variable):
             yield NoxyardError(f"The secret {secret.variable} is not set.", "Export that variable.")
-    for ref in stand_ins(step.arguments, keyed_only=True):
-        root = ref.root if isinstance(ref, Ref) else None
-        if root and root.kind == "input" and root.path and not os.access(root.path, os.R_OK):
-            yield NoxyardError(
-                f"There is no readable {root.path}.", "Check the setting that names it."
-            )
+    for path in sorted(input_paths(refs_in(step.arguments, keyed_only=True))):
+        if not os.access(path, os.R_OK):
+            yield NoxyardError(f"There is no readable {path}.", "Check the setting that names it.")
 
 
 def _needs_gpu(step: Step) -> bool:

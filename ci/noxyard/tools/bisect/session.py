@@ -20,6 +20,7 @@ from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline, pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.records import RunRecord
+from noxyard.core.references import input_paths
 from noxyard.core.report import console
 from noxyard.core.report.summary import Line
 from noxyard.core.settings import Packages, Settings
@@ -212,7 +213,7 @@ def _releases(call: Invocation, good: str, bad: str) -> ReleaseRange:
 def _identity(call: Invocation, title: str, between: Range, sample: Plan | None) -> str:
     """A digest of the question. Tries that were made with other settings or files do not count."""
     refs = [ref for step in sample.steps.values() for ref in step.refs] if sample else []
-    paths = {ref.root.path for ref in refs if ref.root.kind == "input" and ref.root.path}
+    paths = input_paths(refs)
     files = {}
     for path in sorted({*paths, call.root / "noxfile.py"}):
         names = walk(path, {".git", ".nox", ".noxyard", "__pycache__"}) if path.is_dir() else [""]

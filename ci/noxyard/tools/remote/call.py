@@ -35,7 +35,7 @@ from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.provenance import assignment, plain, typed_values
 from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits, session_title
-from noxyard.core.references import Ref, stand_ins
+from noxyard.core.references import GitHistory, Ref, stand_ins
 from noxyard.core.report import console, wording
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
@@ -237,7 +237,10 @@ class _RemoteCall:
     def _argv(self, sets: list[str]) -> list[str]:
         call, asked = self.call, self.call.options
         if any(
-            r.root.kind == "history" for p in self.plans for s in p.steps.values() for r in s.refs
+            isinstance(r.root, GitHistory)
+            for p in self.plans
+            for s in p.steps.values()
+            for r in s.refs
         ):
             self._say("a step reads git's history, and only the last commit is sent.")
         values = {

@@ -14,7 +14,7 @@ from noxyard.core.network import lockfile
 from noxyard.core.network.git import OWN_NAMES, Git, checkout_files, checkout_origin
 from noxyard.core.plan import Inputs, Plan
 from noxyard.core.provenance import TrackedFiles, looks_secret
-from noxyard.core.references import Match, Ref
+from noxyard.core.references import Match, Ref, UserFolder
 from noxyard.core.secrets import Secrets
 from noxyard.core.store import ownership
 
@@ -66,7 +66,7 @@ def gather(
     read = {
         ref.root.path
         for ref in refs
-        if ref.root.kind in ("input", "folder") and ref.root.path and not ref.root.writable
+        if isinstance(ref.root, UserFolder) and ref.root.path and not ref.root.writable
     }
     near = [root, *(path if path.is_dir() else path.parent for path in named)]
     ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"), Path(sys.prefix))
