@@ -1,8 +1,31 @@
-"""Where each built-in session and settings table lives, so that none is imported until used."""
+"""The table of contents: where the built-in sessions, settings tables and upstream projects live.
+
+It names modules as text, so that none is imported until it is used, and so that `core` can reach
+what the upstream packages contribute without knowing them.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+if TYPE_CHECKING:
+    from noxyard.core.environments.venvs import Framework
+
+
+class Upstream(NamedTuple):
+    """What an upstream project's package contributes to every plan, a team's own too."""
+
+    source: str
+    """The name of its checkout in `[sources]`."""
+    variables: Mapping[str, str] = {}
+    """Every step gets these, with the user's own value where one is set."""
+    model_suffixes: tuple[str, ...] = ()
+    """Such a file is recorded together with the files beside it that a step reads."""
+    data_suffixes: tuple[str, ...] = ()
+    """Such files hold data, so a run's reports may copy them and `reproduce` may use them."""
 
 
 class Entry(NamedTuple):
@@ -73,6 +96,12 @@ TABLES = {
 }
 """The module whose import declares each table. Those in `settings` are always there."""
 
+UPSTREAMS = ("ort", "executorch", "genai")
+"""Each of these packages has an `_UPSTREAM`. Every run reads it, so they import nothing else."""
+
+FRAMEWORK = "ml.torch"
+"""The module with the rules for installing the machine learning framework."""
+
 OWN: dict[str, Any] = {}
 """The pipelines that the noxfile itself registered, by name."""
 
@@ -82,6 +111,13 @@ def load(session: str) -> Any:
 
 
 def load_builtin(session: str) -> Any:
-    from importlib import import_module
-
     return getattr(import_module(f"noxyard.{SESSIONS[session].module}"), session)
+
+
+@functools.cache
+def upstreams() -> tuple[Upstream, ...]:
+    return tuple(import_module(f"noxyard.{package}")._UPSTREAM for package in UPSTREAMS)
+
+
+def framework() -> Framework:
+    return cast("Framework", import_module(f"noxyard.{FRAMEWORK}"))

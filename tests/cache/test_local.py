@@ -4,8 +4,6 @@ import shutil
 
 import pytest
 
-from tests.support import steps
-
 
 def configure(ctx, tree, word):
     (tree / "configured").write_text(word)
@@ -68,19 +66,3 @@ def test_the_least_recently_used_go_first(desk):
         build(desk, commit, *limit)
     kept = sorted(each.read_text()[0] for each in desk.workdir.glob("steps/compile/*/wheel"))
     assert kept == list("acd")
-
-
-def test_a_teams_own_table_named_cache_keeps_working(desk, monkeypatch):
-    from noxyard import Settings, pipeline
-    from noxyard.core import settings
-
-    monkeypatch.setattr(settings, "TABLES", dict(settings.TABLES))
-
-    class Theirs(Settings, table="cache"):
-        remote: int = 0
-
-    @pipeline(Theirs())
-    def job(plan, cfg):
-        plan.gate("gate", steps.exit_is, cfg.remote, 7)
-
-    assert desk.run(job, "--set", "cache.remote=7").status == "passed"

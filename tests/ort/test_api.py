@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from noxyard import catalog, ort
+from noxyard import ort
 from noxyard.core import settings
 from tests.ort import standins
 from tests.ort.planning import plan_of
@@ -28,7 +28,6 @@ def test_the_pages_example_gets_the_wheel_the_hardware_and_the_gate(
     tmp_path, monkeypatch, provider, gpu
 ):
     monkeypatch.setattr(settings, "TABLES", dict(settings.TABLES))
-    monkeypatch.setitem(catalog.TABLES, "detector", "")
     example = {"__name__": __name__}
     exec(re.search(r"```python\n(.*?)noxyard.register", PAGE, re.S)[1], example)
     wheel = standins.wheel(tmp_path, "onnxruntime_gpu")

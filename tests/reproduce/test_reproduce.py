@@ -10,10 +10,10 @@ import pytest
 
 from noxyard import Needs, NoxyardError, Secret, Settings, Verdict, catalog, pipeline
 from noxyard.cli import launcher
-from noxyard.core import provenance
 from noxyard.core.config import leaves, load_table
 from noxyard.core.files import remove_tree, sha256_file
 from noxyard.core.runners.host import HostRunner
+from noxyard.tools.reproduce import replay
 from noxyard.tools.reproduce.session import reproduce
 from tests.support.desk import PYTHON, Desk
 
@@ -136,7 +136,7 @@ def test_what_chooses_code_is_listed_and_needs_trust(desk, red_job, setting):
 def test_no_built_in_text_applies_unasked_if_it_can_name_code():
     for name in catalog.TABLES:
         for key, kind in leaves(load_table(name), name):
-            if provenance.kinds_in(kind) <= {bool, int, float, provenance.Literal}:
+            if replay.kinds_in(kind) <= {bool, int, float, replay.Literal}:
                 continue
             for value in (
                 "../a;b",
@@ -145,7 +145,7 @@ def test_no_built_in_text_applies_unasked_if_it_can_name_code():
                 "pypi:onnxruntime-a==1",
             ):
                 prompt = key == "stable_diffusion.prompt" and value[0].isalpha()
-                assert provenance.is_plain(key, kind, value) == prompt, (key, value)
+                assert replay.is_plain(key, kind, value) == prompt, (key, value)
 
 
 def test_the_reports_hold_no_secret(red_job):

@@ -1,1 +1,1 @@
-"""What runs any pipeline. It knows no upstream project, no torch and no nox."""
+"""What runs any pipeline. It names no upstream project or framework, and imports no nox."""

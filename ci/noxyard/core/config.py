@@ -300,10 +300,6 @@ class Config:
     def apply(self, defaults: S) -> S:
         """A table's defaults, or a profile, with the user's settings on top."""
         table = defaults._table
-        owner = settings.TABLES.get(table, Settings)
-        related = isinstance(defaults, owner) or issubclass(owner, type(defaults))
-        if defaults._is_built_in() and not owner._is_built_in() and not related:
-            return defaults  # The user's values are for a team's table of the same name.
         given = [(each.value, each.origin) for each in self.layers if each.table == table]
         result: S = merge(type(defaults), defaults, given, table) if given else defaults
         add_secrets(self.secrets, table, result)

@@ -268,12 +268,6 @@ class Machine:
     def minor(self) -> str:
         return ".".join(self.python.split(".")[:2])
 
-    @property
-    def has_cuda_torch(self) -> bool:
-        """PyPI's builds name no CUDA in their version, but bring its runtime along."""
-        runtime = any(name.startswith("nvidia-cuda-runtime") for name in self.packages)
-        return "torch" in self.packages and (runtime or "+cu" in self.packages["torch"])
-
     @classmethod
     def read(cls, file: Path) -> Machine:
         return cls.parse(read_text(file), str(file))

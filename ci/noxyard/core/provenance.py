@@ -10,9 +10,11 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from noxyard import catalog
 from noxyard.core import settings
 from noxyard.core.config import leaves
 from noxyard.core.files import MIB, PACKAGE, shipped_folder, write_atomically
@@ -21,7 +23,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import Ref, stand_ins
 from noxyard.core.report.summary import describe_ci_job
 from noxyard.core.secrets import MASK, Secrets, holds_secret, is_secret_name
-from noxyard.core.settings import Location, Packages, Runs, Settings, Sources
+from noxyard.core.settings import Location, Packages, Recorded, Runs, Settings, Sources
 from noxyard.errors import NoxyardError
 
 INPUTS_FOLDER = "inputs"
@@ -104,9 +106,8 @@ class _Copier:
         for path in sorted(named):
             if any(each.is_relative_to(path) for each in read):
                 # Such as a model's external data and its data sets.
-                beside = [
-                    e for e in read - named if path.suffix == ".onnx" and path.parent in e.parents
-                ]
+                is_model = path.suffix in _MODEL_SUFFIXES
+                beside = [each for each in read - named if is_model and path.parent in each.parents]
                 beside = [each for each in beside if each.suffix != ".whl"]
                 read -= {*beside, *(each for each in read - named if path in each.parents)}
                 yield self._entry(path, [path, *sorted(beside)], root, copy=True)
@@ -283,33 +284,39 @@ def _read_index(top: Path) -> dict[str, str]:
     return index
 
 
-_TABLES_OF_A_RUN = {
-    *("bench", "build", "compare", "directml", "llama2", "ort_tests", "package", "packages"),
-    *("release", "run_model", "smoke", "sources", "stable_diffusion", "webgpu", "whisper"),
-}
-_OF_THE_MACHINE = (
-    r"build\.(jobs|nvcc_threads|ccache.*|.*_home|mounts)"
-    r"|bench\.(keep_images|result.*|machine|accept|token_.*)"
-    r"|package\.(.*_home|qnn_sdk|remote_cache)"
-    r"|release\.(.*_url|attestations|trusted_publishing)|sources\..*\.path"
-)
+# Which settings and files belong to a run.
+
 _NEVER = r"(^|[._])(push|publish|upload|sign|deploy|trust)(es|ing|s)?([._]|$)"
 _DATA_SUFFIXES = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".wav", ".flac", ".mp3", ".ogg", ".png"),
-    *(".jpg", ".jpeg", ".npy", ".npz", ".pb", ".onnx", ".ort", ".onnx_data", ".data"),
+    *(".jpg", ".jpeg", ".npy", ".npz", ".pb", ".data"),
+    *(suffix for upstream in catalog.upstreams() for suffix in upstream.data_suffixes),
 }
+_MODEL_SUFFIXES = {suffix for upstream in catalog.upstreams() for suffix in upstream.model_suffixes}
 
 
 def belongs_to_the_run(key: str) -> bool:
-    """False for a setting of the machine or of where results go, which no record holds or sets."""
-    table = key.partition(".")[0]
-    ours = table in _TABLES_OF_A_RUN and not re.fullmatch(_OF_THE_MACHINE, key)
-    return (ours or is_a_teams(key)) and not re.search(_NEVER, key.partition(".")[2])
+    """Return whether a record may hold and set a setting, whose table has been imported.
+
+    Settings of the machine, and those that send results anywhere, do not belong to a run.
+    """
+    table, _, name = key.partition(".")
+    if not (is_a_teams(key) or settings.TABLES.get(table, Settings)._recorded):
+        return False
+    left_out = any(fnmatchcase(name, pattern) for pattern in declared_for(key).without)
+    return not left_out and not re.search(_NEVER, name)
 
 
 def is_a_teams(key: str) -> bool:
+    """Return whether a setting is in a table that a team declared."""
     table = settings.TABLES.get(key.partition(".")[0])
-    return table is not None and not table.__module__.startswith("noxyard.")
+    return table is not None and not table._is_built_in()
+
+
+def declared_for(key: str) -> Recorded:
+    """Return what a setting's table declares about records. A team's table declares nothing."""
+    table = settings.TABLES.get(key.partition(".")[0], Settings)
+    return (table._is_built_in() and table._recorded) or Recorded()
 
 
 def is_data(name: str) -> bool:

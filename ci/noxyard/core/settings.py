@@ -9,7 +9,9 @@ import sys
 from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+from noxyard import catalog
 
 if sys.version_info >= (3, 11):
     from typing import dataclass_transform
@@ -18,6 +20,24 @@ else:
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""
+
+VERSION = r"[\d.]*t?"
+TEST_FILTER = r"[\w*?:./ -]*"
+
+
+class Recorded(NamedTuple):
+    """Declares that a run's record holds a built-in table, and what a stranger's record may set.
+
+    `reproduce` applies a recorded number, switch or choice unasked. Any other setting needs
+    `reproduce.trust`, unless it is named in `texts` or `files`.
+    """
+
+    without: tuple[str, ...] = ()
+    """Patterns for the settings of the machine or of where results go. No record holds them."""
+    texts: Mapping[str, str] = {}
+    """For each setting, a regular expression for the values that cannot choose code to run."""
+    files: tuple[str, ...] = ()
+    """The settings whose files are read only as data."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
@@ -35,14 +55,28 @@ class Settings:
     _shorthand: ClassVar[str] = ""
     _rest: ClassVar[str] = ""
     """The mapping field that takes the keys which name no other field."""
+    _more_fields: ClassVar[Mapping[str, Settings]] = {}
+    """Nested tables whose names the class itself does not know, with their defaults."""
+    _recorded: ClassVar[Recorded | None] = None
 
     def __init_subclass__(cls, table: str = "", shorthand: str = "") -> None:
+        for name, default in reversed(list(cls._more_fields.items())):
+            cls.__annotations__ = {name: type(default), **cls.__annotations__}
+            setattr(cls, name, default)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls._shorthand = shorthand or cls._shorthand
-        if table:
-            cls._table = table
-            if not (cls._is_built_in() and table in TABLES):  # A team may have had the name first.
-                TABLES[table] = cls
+        if not table:
+            return
+        taken = table in catalog.TABLES or (table in TABLES and TABLES[table]._is_built_in())
+        if taken and not cls._is_built_in():
+            # This runs while nox loads the noxfile, where any other exception prints a traceback.
+            sys.exit(
+                f"The class {cls.__name__} declares the table [{table}], which is built in. "
+                f'Give it another name, such as table="our_{table}", and use that name for its '
+                "settings in noxyard.toml, NOXYARD_* variables and --set."
+            )
+        cls._table = table
+        TABLES[table] = cls
 
     @classmethod
     def _is_built_in(cls) -> bool:
@@ -121,17 +155,20 @@ class Source(Settings, shorthand="path"):
 class Sources(Settings, table="sources"):
     """The checkouts to use when `--source` is not given."""
 
-    onnxruntime: Source = Source()
-    executorch: Source = Source()
-    genai: Source = Source()
     own: Mapping[str, Source] = field(default_factory=dict)
     """A team's own checkouts. `[sources.NAME]` is short for `[sources.own.NAME]`."""
 
     _rest = "own"
+    _more_fields = {upstream.source: Source() for upstream in catalog.upstreams()}  # noqa: RUF012
+    _recorded = Recorded(without=("*.path",))
 
     def of(self, name: str) -> Source:
+        """Return the settings for the checkout of that name, built in or a team's own."""
         found = self.own.get(name) or getattr(self, name, None)
         return found if isinstance(found, Source) else Source()
+
+
+SHARED_MEMORY = "It may have run out of shared memory (/dev/shm). For Docker, set docker.shm_gib."
 
 
 class Docker(Settings, table="docker"):
@@ -178,6 +215,8 @@ class Packages(Settings, table="packages"):
     """With `--python`, install every pin but those of torch and CUDA, whatever it has."""
     hide: tuple[str, ...] = ()
     """With `--python`, its modules that steps must not find, such as one that breaks a pin."""
+
+    _recorded = Recorded()
 
 
 class Runs(Settings, table="runs", shorthand="show"):

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from noxyard import catalog
+
 if TYPE_CHECKING:
     from noxyard.ort.api import Provider as Provider
     from noxyard.ort.api import Runtime as Runtime
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
     from noxyard.ort.wheel.under_test import Wheel as Wheel
 
 __all__ = ["Provider", "Runtime", "Wheel", "install", "wheel_under_test"]
+
+_UPSTREAM = catalog.Upstream(
+    source="onnxruntime",
+    variables={"ORT_DISABLE_TELEMETRY": "1"},
+    model_suffixes=(".onnx",),
+    data_suffixes=(".onnx", ".ort", ".onnx_data"),
+)
 
 
 def __getattr__(name: str) -> Any:

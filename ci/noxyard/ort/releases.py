@@ -189,6 +189,10 @@ def outside_table(version: Version | Minor) -> str:
 # An ONNX Runtime checkout: how to recognise one, its version, and what its build.py accepts.
 
 BUILD_PY = "tools/ci_build/build.py"
+_FLAVOURS = "gpu|directml|qnn|openvino|migraphx|webgpu"
+PUBLISHED = rf"(?i)pypi(:latest|:(onnxruntime([-_]({_FLAVOURS}))?==)?\d[\w.]*)?"
+"""Matches a REF to one of ONNX Runtime's own projects. Anyone may publish under another name."""
+
 ONNXRUNTIME = CheckoutKind("onnxruntime", "ONNX Runtime", ("VERSION_NUMBER", BUILD_PY))
 ASSUMED_VERSION = "1.21.0"
 

@@ -6,7 +6,7 @@ from noxyard.core.files import refuse_characters
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, UV, Arg, Checkout, Ref
-from noxyard.core.settings import Location, Settings
+from noxyard.core.settings import TEST_FILTER, VERSION, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.genai import checkout as genai
 from noxyard.genai.checkout import PACKAGES, pinned_version, stage_packages
@@ -42,6 +42,8 @@ class DirectML(Settings, table="directml"):
     """More arguments for build.py, in a checkout that has no presets, such as `--use_guidance`."""
     test_filter: str = "*"
     """The GoogleTest cases to run, as for `--gtest_filter`."""
+
+    _recorded = Recorded(texts={"python": VERSION, "test_filter": TEST_FILTER})
 
 
 @pipeline(DirectML())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import LOG, OUT, script
-from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.models import python as ort
@@ -44,6 +44,8 @@ class Llama(Settings, table="llama2", shorthand="model"):
     """Requirements files below the checkout's `transformers` folder. Empty: noxyard's pins."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    _recorded = Recorded()
 
 
 # The needs follow from the weights, 25 GiB in float32, of which a conversion holds two or three.

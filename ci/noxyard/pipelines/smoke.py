@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.settings import Image, Settings
+from noxyard.core.settings import Image, Recorded, Settings
 from noxyard.ort.launcher import AnyProvider
 from noxyard.ort.models.python import runtime_image
 from noxyard.ort.wheel import under_test as wheel
@@ -18,6 +18,8 @@ class Smoke(Settings, table="smoke"):
     """The execution provider that has to run the model."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    _recorded = Recorded()
 
 
 @pipeline(Smoke())

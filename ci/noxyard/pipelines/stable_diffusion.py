@@ -7,7 +7,7 @@ from pathlib import Path
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, Ref, script
-from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
@@ -54,6 +54,8 @@ class StableDiffusion(Settings, table="stable_diffusion", shorthand="model"):
     """The GPU memory that the models need on CUDA."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    _recorded = Recorded(texts={"prompt": r"\w.*"}, files=("expected", "known_bad"))
 
     def __post_init__(self) -> None:
         if not 1 <= self.denoising_steps < 1000 or self.seed < 0:

@@ -9,7 +9,7 @@ from noxyard.core.files import shipped_dockerfile
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
-from noxyard.core.settings import Image, Settings
+from noxyard.core.settings import TEST_FILTER, VERSION, Image, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.executorch import checkout as executorch
 from noxyard.executorch.gates import (
@@ -48,6 +48,8 @@ class WebGpu(Settings, table="webgpu"):
     """Lite, on the host: a Vulkan driver's manifest. Unset: Chromium's SwiftShader, if there."""
     image: Image = Image()
     """To build on ExecuTorch's own CI image, give that as `base`."""
+
+    _recorded = Recorded(texts={"allow_skips": TEST_FILTER, "python": VERSION})
 
 
 LITE = WebGpu(

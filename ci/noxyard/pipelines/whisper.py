@@ -7,7 +7,7 @@ from pathlib import Path
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
-from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.models import python as ort
@@ -49,6 +49,8 @@ class Whisper(Settings, table="whisper", shorthand="model"):
     """Transcribe with ONNX Runtime's `models.whisper.benchmark`, which needs ffmpeg."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    _recorded = Recorded(files=("audio", "expected"))
 
 
 FULL = Whisper(

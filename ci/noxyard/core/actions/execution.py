@@ -16,6 +16,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from noxyard import catalog
 from noxyard.core.actions.paths import InputFiles, Results, StepPaths
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
@@ -27,6 +28,7 @@ from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
 from noxyard.core.report import wording
 from noxyard.core.report.wording import shorten
 from noxyard.core.secrets import Secrets, StreamMask, asked_variable
+from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
 from noxyard.core.store.local import LastOutputs
 from noxyard.core.store.ownership import Lease
@@ -145,11 +147,10 @@ class Selection:
 # A step's log: writing it as it comes, and reading a failure's cause from it.
 
 FULL_DISK = "The disk is full. Free some space; nox -s clean shows what noxyard keeps."
-SHARED_MEMORY = "It may have run out of shared memory (/dev/shm). For Docker, set docker.shm_gib."
 _CAUSE_LINES = 40
 _COMMON_HINTS = (
     Hint(
-        r"Bus error|(out of|insufficient) shared memory|unable to (write|allocate).*(shm|</torch_)",
+        r"Bus error|(out of|insufficient) shared memory|unable to (write|allocate).*shm",
         SHARED_MEMORY,
     ),
     Hint("No space left on device", FULL_DISK),
@@ -157,10 +158,6 @@ _COMMON_HINTS = (
         "No interpreter found for|Failed to download `?https://github.com/astral-sh/python",
         "uv found no such Python and could not download one. Put one on the PATH; "
         "for a container, use an image that has it, or --runner host.",
-    ),
-    Hint(
-        "Failed to fetch.*download.pytorch.org",
-        "PyTorch's index is out of reach. Put its wheel in a folder, and set packages.find_links.",
     ),
 )
 
@@ -208,7 +205,7 @@ def error_text(error: NoxyardError | OSError) -> str:
 
 def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
     """The remedies that fit the log, and its first error with the lines after it."""
-    hints = dict.fromkeys((*step.hints, *_COMMON_HINTS), False)
+    hints = dict.fromkeys((*step.hints, *_COMMON_HINTS, *catalog.framework().HINTS), False)
     first_error = ""
     for block in _blocks(log):
         for hint in [hint for hint, seen in hints.items() if not seen]:

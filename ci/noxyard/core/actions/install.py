@@ -161,7 +161,7 @@ class InstallAction(StepAction[Install]):
             bundle.wheels(pins)  # Fails unless each is the file that was put there.
         elif there:
             pins = resolver.lacking(request.but(no_deps=request.named.install.no_deps), there)
-            request = request.beside(there)
+            request = request.with_installed_framework(there)
         else:
             return request, {}
         exact = (*as_requirements(pins), *request.files.install.no_deps)

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from noxyard import catalog
 from noxyard.core.actions.paths import StepPaths
 from noxyard.core.environments import indexes as index_settings
 from noxyard.core.environments.indexes import Indexes, current_pip_settings
@@ -34,8 +35,7 @@ if TYPE_CHECKING:
 
 
 _FOREIGN_PYTHON = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "CONDA_PREFIX")
-_TELEMETRY = "ORT_DISABLE_TELEMETRY"
-_SHM_GIB = 8  # torch passes tensors through /dev/shm. Only what is used takes memory.
+_SHM_GIB = 8  # Data loaders pass tensors through /dev/shm. Only what is used takes memory.
 _SELINUX = Path("/sys/fs/selinux/enforce")
 
 
@@ -81,7 +81,11 @@ class _Process:
         system = self.step.needs.system or self.plan.facts.system
         self.windows = system == "windows" and not self.mounts
         self.words = [self.text(each) for each in argv]
-        self.env = {_TELEMETRY: os.environ.get(_TELEMETRY, "1")}
+        self.env = {
+            name: os.environ.get(name, default)
+            for upstream in catalog.upstreams()
+            for name, default in upstream.variables.items()
+        }
         self.hidden: dict[str, str] = {}
         self.unset = [*git.hook_variables(), *(_FOREIGN_PYTHON if self.step.python else ())]
         self.unset += cache_credentials(self.plan.inputs.config)
@@ -126,7 +130,7 @@ class _Process:
             # Its own programs start its own Python, which must see our packages first too.
             self.path += filter(None, [machine.programs])
             self.python_path += map(str, venvs.sites(self.paths.path(venv)))
-            if libraries := list(map(str, venvs.gpu_libraries(machine))):
+            if libraries := list(map(str, catalog.framework().gpu_libraries(machine))):
                 libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
                 self.env["LD_LIBRARY_PATH"] = ":".join(libraries)
 

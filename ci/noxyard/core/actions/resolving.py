@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from noxyard import catalog
 from noxyard.core.actions.execution import Execution
 from noxyard.core.actions.fetch import bundle_of
 from noxyard.core.actions.paths import StepPaths
@@ -19,9 +20,7 @@ from noxyard.core.actions.process import process_spec
 from noxyard.core.environments import venvs
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.environments.venvs import (
-    TORCH_NEEDS,
     cut_off_instant,
-    is_torch,
     project_name,
     requirement_lines,
     resolve_cut_off,
@@ -41,6 +40,7 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 
+_FRAMEWORK = catalog.framework()
 _OVERRIDES = "overrides.txt"
 _THERE = TMP / "there"
 _ADDED = re.compile(r"^ \+ ([\w.-]+)(?:==(\S+)(?: \(from (\S+)\))?| @ (\S+))", re.M)
@@ -111,16 +111,18 @@ class PackageRequest:
         """The names of the packages that it asks an index for."""
         return set(map(project_name, (*by_name(self.install.packages), *self.lines))) - {""}
 
-    def beside(self, there: Mapping[str, str]) -> PackageRequest:
-        """The same, but with the torch and the GPU libraries that are there, whatever it asks."""
+    def with_installed_framework(self, there: Mapping[str, str]) -> PackageRequest:
+        """Return the request, changed to keep the framework and GPU libraries that are `there`."""
         users = set(map(project_name, self.paths.plan.settings(Packages).overrides))
-        own = {name: at for name, at in there.items() if is_torch(name) and name not in users}
+        own = {
+            n: version for n, version in there.items() if _FRAMEWORK.includes(n) and n not in users
+        }
         install, backend = self.install, self.install.torch_backend
         following = set(own)
-        if "torch" in own:  # One such as torchvision that is not there must fit that torch.
-            missing = {name for name in self.asked if name.startswith("torch") and is_torch(name)}
-            following |= missing - users
-            backend = own["torch"].partition("+")[2] if missing - own.keys() else ""
+        if _FRAMEWORK.NAME in own:  # A companion that is not there must fit the installed build.
+            companions = _FRAMEWORK.companions(self.asked)
+            following |= companions - users
+            backend = own[_FRAMEWORK.NAME].partition("+")[2] if companions - own.keys() else ""
         # An override that is only a name lets any version do.
         unknown = {name for name, at in there.items() if not at} - users
         named = set(map(project_name, (*self.lines, *install.overrides)))
@@ -150,27 +152,28 @@ class PackageRequest:
         return [self.uv("pip", "install", *flags, "--no-deps", *wanted)] if wanted else []
 
     def uv(self, *words: Arg) -> ProcessSpec:
-        if words[0] == "pip" and (backend := self._torch_backend()):
-            words = (*words[:2], f"--torch-backend={backend}", *words[2:])
+        if words[0] == "pip" and (build := self._build_to_download()):
+            words = (*words[:2], _FRAMEWORK.build_flag(build), *words[2:])
         spec = process_spec(self.paths, (UV, *words), activate=False, indexes=self.indexes)
         return dataclasses.replace(spec, argv=tuple(map(_as_package, spec.argv)))
 
-    def _torch_backend(self) -> str:
+    def _build_to_download(self) -> str:
+        """Return the build to take from the framework's own index, unless a folder has it."""
         install = self.install
         if not install.torch_backend or self.indexes.no_index:
             return ""
         overriding, asking = (
-            [each for each in some if project_name(each) == "torch"]
+            [each for each in some if project_name(each) == _FRAMEWORK.NAME]
             for some in (
                 install.overrides,
                 (*by_name(install.packages + install.no_deps), *self.lines),
             )
         )
-        # An override such as torch==2.13.0+cpu chooses the build itself.
+        # An override with a version such as 2.13.0+cpu chooses the build itself.
         chosen = [each.partition("+")[2] for each in overriding if "+" in each]
         backend = next(iter(chosen), install.torch_backend)
-        at_hand = self.indexes.have_torch(backend, install.python, overriding or asking)
-        return "" if at_hand else backend
+        folders, wanted = self.indexes.folders(), overriding or asking
+        return "" if _FRAMEWORK.is_in(folders, backend, install.python, wanted) else backend
 
 
 @dataclass(frozen=True)
@@ -198,9 +201,9 @@ class Resolver:
                 requirements=(), packages=request.install.packages + request.install.overrides
             )
             try:
-                return {*self._try(own, []), *TORCH_NEEDS}
+                return {*self._try(own, []), *_FRAMEWORK.DEPENDENCIES}
             except Unresolvable:
-                return set(TORCH_NEEDS)
+                return set(_FRAMEWORK.DEPENDENCIES)
 
         request.write_overrides()
         return resolve_cut_off(when, request.exempt, complaint, needed, self.warn)
@@ -209,15 +212,19 @@ class Resolver:
         """What has to be added to the packages that are `there`.
 
         Those take the place of the request's exact pins, unless they are outside one of its ranges,
-        or another package cannot work with them. The machine's torch always stays.
+        or another package cannot work with them. The machine's framework always stays.
         """
         pinned = request.pinned
         # A version that is not known cannot stand in for a pin.
-        there = {n: at for n, at in there.items() if at or is_torch(n) or n not in pinned}
+        there = {
+            n: at for n, at in there.items() if at or _FRAMEWORK.includes(n) or n not in pinned
+        }
         venvs.write_stand_ins(request.paths.path(_THERE), there)
-        request = request.beside(there)
+        request = request.with_installed_framework(there)
         keep_pins = request.paths.plan.settings(Packages).keep_pins
-        yielding = set() if keep_pins else {n for n in pinned if n in there and not is_torch(n)}
+        yielding = (
+            set() if keep_pins else {n for n in pinned if n in there and not _FRAMEWORK.includes(n)}
+        )
         while True:
             pins = {pinned[name] for name in yielding}
             relaxed = request.but(packages=_relaxed(request.install.packages, pins.__contains__))
@@ -339,13 +346,13 @@ def gather_wheels(
     request = PackageRequest.of(execution.paths, named)
     there, bundle = target.packages, bundle_of(execution)
     pins = resolve_for_target(execution, request, target, there)
-    wheels = fetch_wheels(execution, request.beside(there), target, pins)
+    wheels = fetch_wheels(execution, request.with_installed_framework(there), target, pins)
     pins = {project_of(name): version_of(name) for name in wheels}
     # Apart, so that the same entry serves a wheel that is built again.
     rest = request.but(packages=files, requirements=(), no_deps=(), exclude_newer="")
     more = resolve_for_target(execution, rest, target, {**there, **pins}) if files else {}
     more = {name: at for name, at in more.items() if not at.startswith("@ file:")}
-    wheels += fetch_wheels(execution, request.beside(there), target, more)
+    wheels += fetch_wheels(execution, request.with_installed_framework(there), target, more)
     needed = request.asked.union(*(_requires(bundle.folder / name) for name in wheels))
     left_out = sorted((needed & there.keys()) - pins.keys())
     name = entry_name(request, target, in_image=bool(in_image))

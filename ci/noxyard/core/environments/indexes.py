@@ -162,19 +162,6 @@ class Indexes:
             }
         return {name: value for name, value in variables.items() if value}
 
-    def have_torch(self, backend: str, python: str, wanted: Sequence[str]) -> bool:
-        """Whether a folder has that build of torch, in a version that all of `wanted` allow."""
-        from packaging.requirements import InvalidRequirement, Requirement
-
-        tag = "cp" + "".join(python.split(".")[:2])
-        pattern = f"torch-*+{backend}-{tag if tag[2:].isdigit() else '*'}-*.whl"
-        versions = [file.name.split("-")[1] for at in self.folders() for file in at.glob(pattern)]
-        try:
-            limits = [Requirement(each).specifier for each in wanted]
-        except InvalidRequirement:
-            limits = []
-        return any(all(limit.contains(each, True) for limit in limits) for each in versions)
-
 
 def local(location: str) -> Path | None:
     return file_url_path(location) or Location(location).path

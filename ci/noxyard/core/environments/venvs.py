@@ -9,11 +9,39 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
+from typing import Protocol
 
+from noxyard import catalog
 from noxyard.core.facts import Facts, Machine
 from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, walk
 from noxyard.core.network.access import file_url_path
+from noxyard.core.steps import Hint
 from noxyard.errors import NoxyardError
+
+
+class Framework(Protocol):
+    """The rules for a machine learning framework, which `catalog.framework()` gives.
+
+    It comes in builds, such as `cpu` and `cu126`, which a version names after its `+`. One that a
+    machine has installed fits that machine's GPU, so it is never replaced.
+    """
+
+    NAME: str
+    NEVER_CUT_OFF: Sequence[str]
+    """The packages to which `exclude_newer` never applies."""
+    DEPENDENCIES: Sequence[str]
+    """The packages that are exempt from `exclude_newer` if uv cannot resolve otherwise."""
+    HINTS: Sequence[Hint]
+    """Remedies for its errors in any step's log."""
+
+    def includes(self, name: str) -> bool: ...
+    def companions(self, names: Collection[str]) -> set[str]: ...
+    def build_flag(self, build: str) -> str: ...
+    def is_in(
+        self, folders: Iterable[Path], build: str, python: str, wanted: Sequence[str]
+    ) -> bool: ...
+    def gpu_libraries(self, machine: Machine) -> list[Path]: ...
+
 
 # uv's program, on the host and for a container.
 
@@ -56,25 +84,11 @@ def target_flags(target: Machine) -> list[str]:
 # What noxyard needs to know of requirements and their files. uv does the real reading.
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
-TORCH_NEEDS = (
-    "filelock",
-    "fsspec",
-    "jinja2",
-    "networkx",
-    "setuptools",
-    "sympy",
-    "typing-extensions",
-)
 
 
 def project_name(requirement: str) -> str:
     """The normalised name of the package that a requirement asks for."""
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
-
-
-def is_torch(name: str) -> bool:
-    """Whether a package is part of torch, or one of the GPU libraries that come with it."""
-    return bool(re.fullmatch(r"torch(audio|vision)?|(pytorch-)?triton.*|(nvidia|cuda)-.+", name))
 
 
 def lines(file: Path) -> list[str]:
@@ -199,11 +213,6 @@ def put_over(venv: Path, machine: Machine, hidden: Sequence[str]) -> None:
         (site / "~machine.pth").write_text("".join(lines), "ascii")
 
 
-def gpu_libraries(machine: Machine) -> list[Path]:
-    """The folders of the CUDA libraries that came with the machine's torch."""
-    return [each for at in machine.folders for each in sorted(Path(at).glob("nvidia/*/lib"))]
-
-
 def write_stand_ins(folder: Path, packages: Mapping[str, str]) -> None:
     """Empty packages, which uv takes for installed ones. It cannot see into another environment."""
     remove_tree(folder)
@@ -215,10 +224,9 @@ def write_stand_ins(folder: Path, packages: Mapping[str, str]) -> None:
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
 
 
-# Resolving as of a date, while an environment's own pins and torch may be newer.
+# Resolving as of a date, while an environment's own pins and the framework may be newer.
 
 NONE = "none"
-_TORCH = ("torch", "torchaudio", "torchvision", "triton")
 
 
 def cut_off_instant(text: str) -> str:
@@ -240,7 +248,9 @@ def cut_off_instant(text: str) -> str:
 
 
 def date_flags(when: str, exempt: Collection[str]) -> list[str]:
-    each = [f"--exclude-newer-package={name}=false" for name in sorted({*exempt, *_TORCH})]
+    """Return uv's flags that leave out uploads after `when`, except of the `exempt` packages."""
+    names = sorted({*exempt, *catalog.framework().NEVER_CUT_OFF})
+    each = [f"--exclude-newer-package={name}=false" for name in names]
     return [f"--exclude-newer={when}", *each] if when else []
 
 
@@ -260,7 +270,7 @@ def resolve_cut_off(
     while said := complaint(date_flags(when, exempt)):
         error = said.partition("No solution found")[2]
         blamed = set(map(project_name, re.findall(r"[\w.-]*\w", error))) - exempt
-        more = {name for name in blamed if is_torch(name) or name in needed()}
+        more = {name for name in blamed if catalog.framework().includes(name) or name in needed()}
         undated = re.findall(r"(\w[\w.-]*?)-\d\S* is missing an upload date", said)
         dateless = sorted(blamed.intersection(map(project_name, undated)))
         if more:

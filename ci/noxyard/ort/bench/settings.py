@@ -8,7 +8,7 @@ from dataclasses import field
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from noxyard.core.settings import Location, Settings
+from noxyard.core.settings import Location, Recorded, Settings
 from noxyard.errors import NoxyardError
 
 Provider = Literal["migraphx", "rocm", "cuda", "cpu"]
@@ -85,6 +85,8 @@ class Bench(Settings, table="bench"):
     """The verdicts that fail the session. With `[]`, none does."""
     accept: tuple[str, ...] = ()
     """For `bench_report`: accept the new level of the changed cases that fit these patterns."""
+
+    _recorded = Recorded(without=("keep_images", "result*", "machine", "accept", "token_*"))
 
     def __post_init__(self) -> None:
         for name in ("models", "batch_sizes", "sequence_lengths", "providers"):

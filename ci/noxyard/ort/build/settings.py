@@ -8,7 +8,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
-from noxyard.core.settings import Image, Settings
+from noxyard.core.settings import VERSION, Image, Recorded, Settings
 from noxyard.errors import NoxyardError
 
 # The steps have to know these, so they cannot arrive as extra arguments.
@@ -81,6 +81,11 @@ class Build(Settings, table="build"):
     """Compress the wheel, which is slow. A release leg's always is."""
     pack_tree: bool = False
     """Also leave the pruned build tree, with perms.txt, as an artifact."""
+
+    _recorded = Recorded(
+        without=("jobs", "nvcc_threads", "ccache*", "*_home", "mounts"),
+        texts={"architectures": r"[\w.;-]+", "cuda": VERSION, "gcc": VERSION, "python": VERSION},
+    )
 
     def __post_init__(self) -> None:
         for name in ("jobs", "nvcc_threads", "timeout_minutes", "ccache_gib"):

@@ -9,7 +9,7 @@ from typing import Literal
 
 from noxyard.core.plan import Plan
 from noxyard.core.references import LOG, TMP, Checkout, Ref, script
-from noxyard.core.settings import Settings
+from noxyard.core.settings import TEST_FILTER, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ml import gtest
@@ -54,6 +54,8 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
     """More packages for the Python tests, such as torch for `quantization`."""
     timeout_minutes: float = 180
     """How long all the suites together may take."""
+
+    _recorded = Recorded(texts={"filter": TEST_FILTER, "suites": r"\w[\w-]*(/\w[\w-]*)*(\.py)?"})
 
     def __post_init__(self) -> None:
         if self.timeout_minutes <= 0:

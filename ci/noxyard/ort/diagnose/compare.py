@@ -12,7 +12,7 @@ from typing import Any, Literal
 from noxyard.core.files import read_own_json, write_json
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
-from noxyard.core.settings import Location, Settings
+from noxyard.core.settings import Location, Recorded, Settings
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.core.verdict import BarChart, Context, Table, Verdict, read_findings
@@ -22,6 +22,7 @@ from noxyard.ort import Runtime
 from noxyard.ort.bench.settings import LITE, model_names
 from noxyard.ort.diagnose.model import ModelCase, compared_outputs
 from noxyard.ort.models.python import WHEEL_REQUIRES, lite_pins
+from noxyard.ort.releases import PUBLISHED
 
 # The `compare` table.
 
@@ -39,6 +40,8 @@ class Compare(Settings, table="compare", shorthand="base"):
     """How long to go on measuring a case that has no verdict yet."""
     fail_on: tuple[Literal["regressed", "inconclusive", "outputs"], ...] = ("regressed", "outputs")
     """What fails the session: these verdicts, and `outputs` that differ."""
+
+    _recorded = Recorded(texts={"base": PUBLISHED})
 
     def __post_init__(self) -> None:
         if not 0 < self.min_change < 1:

@@ -12,7 +12,7 @@ from typing import Any
 from noxyard import ort
 from noxyard.core.plan import Plan
 from noxyard.core.references import Arg, Ref
-from noxyard.core.settings import Image, Settings
+from noxyard.core.settings import Image, Recorded, Settings
 from noxyard.core.text import plural
 from noxyard.core.verdict import Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
@@ -41,6 +41,8 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """How far it may be off on top of that; by default 1e-4, and 1e-2 in half precision."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+
+    _recorded = Recorded(files=("file", "data"))
 
     def __post_init__(self) -> None:
         numbers: dict[str, list[float]] = {

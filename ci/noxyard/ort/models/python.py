@@ -19,6 +19,7 @@ from noxyard.core.settings import Image, Packages
 from noxyard.core.steps import Needs, Step
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ml import gpu_code
+from noxyard.ml.torch import has_cuda
 from noxyard.ort import releases
 from noxyard.ort.launcher import PROVIDERS, Launcher
 from noxyard.ort.launcher import Provider as Provider
@@ -166,7 +167,7 @@ def python(
         preload_cuda=bool(libraries),
         wheel=tested,
         plain=plain,
-        torch_has_cuda=own.has_cuda_torch if own and own_torch else torch_backend != "cpu",
+        torch_has_cuda=has_cuda(own) if own and own_torch else torch_backend != "cpu",
     )
 
 

@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from noxyard.core.files import shipped_dockerfile
 from noxyard.core.network.access import refuse_exposure
-from noxyard.core.settings import Image, Location, Settings
+from noxyard.core.settings import VERSION, Image, Location, Recorded, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.release.findings import WAIVER
 
@@ -165,6 +165,16 @@ class Package(Settings, table="package"):
     linux_gpu_image: Image = Image(dockerfile=shipped_dockerfile("manylinux-cuda"))
     linux_arm_gpu_image: Image = Image(dockerfile=shipped_dockerfile("manylinux-cuda"))
 
+    _recorded = Recorded(
+        without=("*_home", "qnn_sdk", "remote_cache"),
+        texts={
+            "build_number": VERSION,
+            "cuda_version": VERSION,
+            "legs": r"[\w*?]+",
+            "python": VERSION,
+        },
+    )
+
     def __post_init__(self) -> None:
         _expect("package.python", self.python, _PYTHON, "3.11")
         _expect("package.manylinux", [self.manylinux], _MANYLINUX, "2_28")
@@ -220,6 +230,10 @@ class Release(Settings, table="release"):
     """Where pip finds what was uploaded; by default, worked out from `repository_url`."""
     index_wait_s: float = 300
     """How long the index may take to list the wheels."""
+
+    _recorded = Recorded(
+        without=("*_url", "attestations", "trusted_publishing"), texts={"previous": VERSION}
+    )
 
     def __post_init__(self) -> None:
         if self.version and not is_version(self.version):

@@ -25,6 +25,7 @@ from noxyard.core.provenance import (
     ROOT,
     assignment,
     belongs_to_the_run,
+    declared_for,
     is_a_teams,
     is_data,
     portable,
@@ -332,34 +333,6 @@ def _escaping(inputs: RecordedInputs) -> str:
 
 # The allow-lists: what a stranger's record may set unasked. All else needs `reproduce.trust`.
 
-_FLAVOURS = "gpu|directml|qnn|openvino|migraphx|webgpu"
-PUBLISHED = rf"(?i)pypi(:latest|:(onnxruntime([-_]({_FLAVOURS}))?==)?\d[\w.]*)?"
-"""A REF to one of ONNX Runtime's own projects. Anyone may publish under another name."""
-
-_VERSION, _PATTERNS = r"[\d.]*t?", r"[\w*?:./ -]*"
-_TEXTS = {
-    "build.architectures": r"[\w.;-]+",
-    "build.cuda": _VERSION,
-    "build.gcc": _VERSION,
-    "build.python": _VERSION,
-    "compare.base": PUBLISHED,
-    "directml.python": _VERSION,
-    "directml.test_filter": _PATTERNS,
-    "ort_tests.filter": _PATTERNS,
-    "ort_tests.suites": r"\w[\w-]*(/\w[\w-]*)*(\.py)?",
-    "package.build_number": _VERSION,
-    "package.cuda_version": _VERSION,
-    "package.legs": r"[\w*?]+",
-    "package.python": _VERSION,
-    "release.previous": _VERSION,
-    "stable_diffusion.prompt": r"\w.*",
-    "webgpu.allow_skips": _PATTERNS,
-    "webgpu.python": _VERSION,
-}
-_INPUT_FILES = (
-    *("run_model.file", "run_model.data", "whisper.audio", "whisper.expected"),
-    *("stable_diffusion.expected", "stable_diffusion.known_bad"),
-)
 _INTERPRETERS = r"(python|pypy|node|perl|ruby|pwsh|powershell|cmake|make|awk|[a-z]{0,2}sh)[\d.]*"
 
 
@@ -378,7 +351,7 @@ def is_plain(key: str, kind: Any, value: Any) -> bool:
         return False
     if kinds_in(kind) <= {bool, int, float, Literal}:
         return True
-    form = None if is_a_teams(key) else _TEXTS.get(key)
+    form = declared_for(key).texts.get(key.partition(".")[2])
     return form is not None and all(re.fullmatch(form, each) for each in texts(value))
 
 
@@ -397,7 +370,8 @@ def differ_only_in_gates(one: Plan, other: Plan) -> bool:
 
 
 def takes_input_files(key: str, kind: Any) -> bool:
-    return kinds_in(kind) == {Path} and (is_a_teams(key) or key in _INPUT_FILES)
+    declared = key.partition(".")[2] in declared_for(key).files
+    return kinds_in(kind) == {Path} and (is_a_teams(key) or declared)
 
 
 def runs_any(plan: Plan, paths: Collection[Path]) -> bool:

@@ -31,7 +31,7 @@ from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
 from noxyard.errors import NotReplayable, NoxyardError
 from noxyard.ort.wheel.choice import WheelName, wheels_under
-from noxyard.tools.reproduce.replay import PUBLISHED, Replay, Reported, Reproduce, open_reports
+from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_reports
 
 
 @command(Reproduce)
@@ -121,7 +121,7 @@ class _Rerun:
             return
         names_code = re.match(r"(?i)(pypi|git|https?):", ref) and MASK not in ref
         at_hand = self.replay.trust and (ref.startswith("run:") or Path(ref).exists())
-        if re.fullmatch(PUBLISHED, ref) or (names_code and self.replay.trust):
+        if re.fullmatch(ref) or (names_code and self.replay.trust):
             self.options["wheel"] = ref
         elif names_code:
             self.replay.untrusted.append(f"--wheel {ref}")
