@@ -55,6 +55,23 @@ def test_a_step_has_only_one_effect(tmp_path):
         plan_of(pipeline()(job), tmp_path)
 
 
+def test_only_a_function_step_can_be_a_fetch(tmp_path):
+    def job(plan):
+        plan.run("get", "curl", fetches="a list")
+
+    with pytest.raises(NoxyardError, match="only a function step"):
+        plan_of(pipeline()(job), tmp_path)
+
+
+def test_the_words_for_a_fetch_are_not_in_its_key(desk):
+    for what, ran in (("a list", ["get"]), ("the same list", [])):
+
+        def job(plan, what=what):
+            plan.call("get", print, fetches=what)
+
+        assert desk.run(job).ran == ran
+
+
 def test_a_step_that_publishes_is_never_skipped_or_shared(desk):
     def job(plan):
         plan.run("send", *PYTHON, "", publishes=True)

@@ -37,6 +37,7 @@ from noxyard.core.steps import (
     Action,
     Command,
     Effect,
+    Fetch,
     Function,
     Gate,
     Install,
@@ -196,6 +197,11 @@ class StepGraph:
         for each in ("after", "exports", "before"):
             fields[each] = steps_in(name, each, fields.get(each, ()))
         before, replace = fields.pop("before"), fields.pop("replace", False)
+        if fields.pop("fetches", ""):  # `Plan.call` has taken its own out.
+            raise NoxyardError(
+                f"Step {name} has fetches, which only a function step can have.",
+                "Download with plan.call or plan.download, or use needs=Needs(online=True).",
+            )
         if junit := fields.pop("junit", None):
             fields["check"] = _junit_check(name, junit, fields.get("check"))
         if not fields.get("background"):
@@ -250,11 +256,12 @@ class StepGraph:
 
 def _effect(step: Step, publishes: bool | None) -> Effect:
     """Return the one effect that a step's options give it."""
-    if publishes and step.fetches:
+    fetches = step.action.effect == "fetches"
+    if publishes and fetches:
         raise NoxyardError(f"Step {step.name} both fetches and publishes.", "Make it two steps.")
     if publishes:
         return "publishes"
-    if step.fetches:
+    if fetches:
         return "fetches"
     if step.remember:
         return "computes"
@@ -419,6 +426,8 @@ class Plan(StepGraph):
         **options: Unpack[StepOptions],
     ) -> Step:
         """Run `function(context, *args)` on the host."""
+        if what := options.pop("fetches", ""):
+            return self.add(name, Fetch(function, args, what=Unkeyed(what)), options)
         return self.add(name, Function(function, args), options)
 
     def gate(

@@ -90,28 +90,65 @@ def call(function: Callable[..., Any], *args: Any) -> Call:
     return Call(function, args)
 
 
+class Action:
+    """What a step is to do. Each subclass has a `StepAction` in `core/actions/` that does it."""
+
+    kind: ClassVar[StepKind]
+    """What plans and records call it. It is only shown, and decides nothing."""
+    effect: ClassVar[Effect] = "computes"
+    """The step's effect, unless its options give it another."""
+    only_judges: ClassVar[bool] = False
+    """Whether a verdict is all that it gives."""
+
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        """Yield each mistake in a team's arguments, with its remedy."""
+        return iter(())
+
+
 @dataclass(frozen=True)
-class Command:
+class Command(Action):
     kind: ClassVar[StepKind] = "command"
     argv: tuple[Arg, ...]
 
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        if not self.argv or self.argv[0] == "":
+            remedy = "Give the program and its arguments after the step's name."
+            yield "has an empty command", remedy
+        yield from _of_words(self.argv)
+
 
 @dataclass(frozen=True)
-class Function(Call):
+class Function(Call, Action):
     """A function that takes a `Context` first. It fails by raising, or with a failed `Verdict`."""
 
     kind: ClassVar[StepKind] = "function"
 
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        return _of_call(self.function, ("the context", *self.args))
+
 
 @dataclass(frozen=True)
-class Gate(Call):
+class Fetch(Function):
+    """A function that only downloads, so that a bundle can hold its output."""
+
+    effect: ClassVar[Effect] = "fetches"
+    what: Unkeyed = field(kw_only=True)
+    """The words for what it downloads. They may be a URL whose token is renewed."""
+
+
+@dataclass(frozen=True)
+class Gate(Call, Action):
     """A function that returns a `Verdict`. Anything else is a failure."""
 
     kind: ClassVar[StepKind] = "gate"
+    only_judges: ClassVar[bool] = True
+
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        return _of_call(self.function, self.args)
 
 
 @dataclass(frozen=True)
-class MakeImage:
+class MakeImage(Action):
     """Pull `name`, or else build `dockerfile`."""
 
     kind: ClassVar[StepKind] = "image"
@@ -127,7 +164,7 @@ class MakeImage:
 
 
 @dataclass(frozen=True)
-class PushImage:
+class PushImage(Action):
     """Push the image that the step `built` made to `registry`."""
 
     kind: ClassVar[StepKind] = "command"
@@ -136,7 +173,7 @@ class PushImage:
 
 
 @dataclass(frozen=True)
-class Install:
+class Install(Action):
     """Make a virtual environment for `python`, or, with no `python`, a layer over another."""
 
     kind: ClassVar[StepKind] = "command"
@@ -151,17 +188,21 @@ class Install:
     interpreter: Unkeyed | None = None
     """The path of `python` on the host. The key has the program's content in its place."""
 
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        return _of_words((*self.packages, *self.no_deps, *self.overrides))
+
 
 @dataclass(frozen=True)
-class MakeArtifact:
+class MakeArtifact(Action):
     kind: ClassVar[StepKind] = "artifact"
     name: str
     files: tuple[tuple[str, Ref], ...]
     """Each source, after its path in the artifact; an empty path means the top."""
     about: Mapping[str, Any] = field(default_factory=dict)
 
-
-Action = Command | Function | Gate | MakeImage | PushImage | Install | MakeArtifact
+    def mistakes(self) -> Iterator[tuple[str, str]]:
+        for source in (each for _, each in self.files if not isinstance(each, Ref | Path)):
+            yield f"has {source!r:.80} as a file", "Give a Path, or a reference such as step.out."
 
 
 @dataclass(frozen=True)
@@ -200,7 +241,6 @@ class Step:
     """The `FILE:LINE` of a team's pipeline that added it; empty for a built-in step."""
     slot: str = field(default="", compare=False)
     """The name of its folder and its log, which no other step of the plan has."""
-    fetches: str = ""
     effect: Effect = "computes"
 
     @property
@@ -215,7 +255,7 @@ class Step:
     @property
     def reusable(self) -> bool:
         """Whether an earlier output may stand in for it. A verdict or a measurement may not."""
-        return self.remember and self.kind != Gate.kind
+        return self.remember and not self.action.only_judges
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -378,7 +418,7 @@ def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
         if not isinstance(value, Secret) and not _is_argument(value):
             yield f"has {value!r:.80} for the variable {name}", f"Use {_ARGUMENT}."
     yield from _of_patterns(step)
-    yield from _of_action(step.action)
+    yield from step.action.mistakes()
     for call in filter(None, (step.check, step.recheck)):
         yield from _of_call(call.function, call.args)
 
@@ -402,22 +442,7 @@ def _of_patterns(step: Step) -> Iterator[tuple[str, str]]:
             )
 
 
-def _of_action(action: object) -> Iterator[tuple[str, str]]:
-    words: Sequence[object] = ()
-    if isinstance(action, Command):
-        if not (words := action.argv) or words[0] == "":
-            yield (
-                "has an empty command",
-                "Give the program and its arguments after the step's name.",
-            )
-    elif isinstance(action, Install):
-        words = (*action.packages, *action.no_deps, *action.overrides)
-    elif isinstance(action, Call):
-        first = ("the context",) if isinstance(action, Function) else ()
-        yield from _of_call(action.function, (*first, *action.args))
-    elif isinstance(action, MakeArtifact):
-        for source in (each for _, each in action.files if not isinstance(each, Ref | Path)):
-            yield f"has {source!r:.80} as a file", "Give a Path, or a reference such as step.out."
+def _of_words(words: Sequence[object]) -> Iterator[tuple[str, str]]:
     for word in (each for each in words if not _is_argument(each)):
         more = "pass a list as *list" if isinstance(word, list | tuple) else "a secret goes in env"
         yield f"has {word!r:.80} as an argument", f"Use {_ARGUMENT}; {more}."

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from noxyard import catalog
 from noxyard.cli.invocation import Invocation
 from noxyard.cli.sessions import session_names
+from noxyard.core.actions.base import action_of
 from noxyard.core.actions.process import ca_bundle
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.engine.decision import open_shared_cache
@@ -25,10 +26,8 @@ from noxyard.core.gpus import VISIBLE, Gpu
 from noxyard.core.network.lockfile import is_remote, shown
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.references import UV
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
-from noxyard.core.steps import Install, MakeImage
 from noxyard.errors import NoxyardError
 
 # For `doctor`: whether the places that plans fetch from answer, and what fails if they do not.
@@ -56,15 +55,13 @@ class Reach:
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
         if self.index and self.hub:
             return
-        lacking = set()
-        for step, _ in to_fetch(plan, plan.ordered(), {}):
-            if isinstance(step.action, Install) or UV in step.refs:
-                lacking |= set() if self.index else {"The package index does not answer"}
-            elif isinstance(step.action, MakeImage) or is_remote(step.fetches):
-                lacking |= set() if self.index or self.hub else {"There seems to be no network"}
-            elif not self.hub:
-                lacking.add("The model hub does not answer")
-        for cause in sorted(lacking):
+        silent = {
+            "index": not self.index and "The package index does not answer",
+            "hub": not self.hub and "The model hub does not answer",
+            "web": not (self.index or self.hub) and "There seems to be no network",
+        }
+        sources = {action_of(step).source() for step, _ in to_fetch(plan, plan.ordered(), {})}
+        for cause in sorted(filter(None, map(silent.get, sources))):
             yield NoxyardError(f"{cause}, and not all that is needed is cached.", _REMEDY)
 
 

@@ -24,7 +24,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
         return f"fills artifacts/{self.wanted.name}"
 
     def execute(self, execution: Execution) -> None:
-        """After a failure it may stay empty, so that no earlier run's files pass for this one's."""
+        """Copy the files. After a failure there may be none, and an earlier run's must still go."""
         name = self.wanted.name
         for place, source in self._sources(execution.paths):
             execution.cancel.check()
@@ -75,7 +75,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
         before = [each.name for each in active.selection.ancestors([self.step])]
         current = {name: results[name].current for name in before if name in results}
         commit = origin.get("commit")
-        # What --only kept, or a step read while it changed, may be of any state of the checkout.
+        # An output that --only kept, or whose inputs changed meanwhile, may not match the commit.
         dirty = origin.get("dirty") if all(current.values()) or not commit else True
         passed = tuple(filter(current.get, current))
         about = dict(self.wanted.about)
@@ -84,15 +84,16 @@ class ArtifactAction(StepAction[MakeArtifact]):
         )
 
     def _receipt(self, active: ActiveRun) -> Path:
-        """The file that lists what was last put in the artifact, in case its manifest is lost."""
+        """Return the file that lists the last delivery, in case the manifest is lost."""
         return active.work_lease.store.slot(self.step.slot) / "published"
 
     def _delivered(self, active: ActiveRun, target: Path) -> dict[str, str]:
-        """The checksums of the files that an earlier run put there."""
+        """Return the checksums of the files that an earlier run put there."""
         earlier = _manifest_without_run(target)
         return earlier.checksums if earlier else read_own_json(self._receipt(active))
 
     def _replace(self, active: ActiveRun, source: Path, target: Path, made: Manifest) -> None:
+        """Swap in the new files, and keep those that the user added or edited."""
         receipt, names = self._receipt(active), made.checksums
         if target.is_symlink() or (
             target.exists() and not receipt.exists() and not (target / MANIFEST_NAME).exists()
@@ -132,7 +133,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
 
 
 def _files_in(folder: Path, place: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, Path]]:
-    """Links become copies, since a CI system's transfer would lose them."""
+    """Yield each file's place and source. Links are followed, as CI uploads would lose them."""
     for entry in sorted(folder.iterdir()):
         if entry.is_file():
             yield place / entry.name, entry

@@ -1,4 +1,8 @@
-"""What the engine asks of each kind of step, with the usual answers."""
+"""What the engine and the tools ask of a step, with the answers that suit most kinds.
+
+Each kind of step has a subclass of `StepAction`. Nothing outside this package asks which kind a
+step is: it calls `action_of(step)`, and asks what it wants to know.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 from noxyard.core.actions.execution import ActiveRun, Execution
 from noxyard.core.actions.paths import Decision, InputFiles, Result, StepPaths
@@ -14,6 +18,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.steps import (
     Call,
     Command,
+    Fetch,
     Function,
     Gate,
     Install,
@@ -28,49 +33,61 @@ from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:
+    from noxyard.core.actions.fetch import Forecast, Prefetch
     from noxyard.core.runners.protocol import ProcessSpec
 
 
 A = TypeVar("A")
+Source = Literal["index", "hub", "web"]
+"""A package index, the model hub, or any other host."""
 
 
 class StepAction(Generic[A]):
     has_shell = False
+    """Whether `--shell` can open a shell in the step's place."""
+    in_process = False
+    """Whether it runs inside noxyard's own process, and so sees all of its variables."""
+    bundled = False
+    """Whether it fetches something that a bundle can hold."""
     shareable = True
     """Whether the result of this kind of step can serve on another machine."""
     cached = True
-    """False when `look_up` finds the result. Such a step is made when needed, despite `--only`."""
+    """False if `look_up` finds its result. Such a step runs when needed, despite `--only`."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
         self.wanted = cast("A", step.action)
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
-        """What preflight finds missing for this kind of step."""
+        """Yield what preflight should report as missing for this kind of step."""
         return iter(())
 
     def calls(self) -> list[Call]:
-        """The functions whose code joins the key."""
+        """Return the functions whose code joins the key."""
         return [self.step.check] if self.step.check else []
 
     def programs(self) -> list[str]:
-        """The programs that join the key when the step runs on the host."""
+        """Return the programs that join the key when the step runs on the host."""
         return []
 
+    def code(self) -> list[Any]:
+        """Return the arguments that name code which the step imports, installs or starts."""
+        return [self.step.python_path, self.step.cwd, self.step.env.get("PATH")]
+
     def key_parts(self, paths: StepPaths) -> dict[str, Any]:
-        """More values for the key, each under a name that makes a sentence with "... changed"."""
+        """Return more values for the key, by names that make a sentence with "... changed"."""
         return {}
 
     def look_up(self, paths: StepPaths, inputs: InputFiles) -> Decision:
-        """The decision, for a step that is not `cached`."""
+        """Decide whether a step that is not `cached` has to run."""
         raise NotImplementedError
 
     def expect(self, paths: StepPaths, inputs: InputFiles) -> Result:
-        """What a preview takes for the result of a step that has not run."""
+        """Return a placeholder for the result, for a preview in which the step has not run."""
         return Result(paths.out, MISSING)
 
     def describe(self) -> str:
-        """The end of a sentence that starts with "It", for a preview."""
+        """Describe the step for a preview, as the end of a sentence that starts with "It"."""
         functions = (each.function for each in self.calls())
         names = ", ".join(f"{each.__module__}.{each.__name__}" for each in functions)
         names = names.replace("user_nox_module.", "noxfile.")  # nox's name for it.
@@ -80,7 +97,7 @@ class StepAction(Generic[A]):
         return []
 
     def commands(self, paths: StepPaths, inputs: InputFiles) -> list[str]:
-        """The step as lines that can be pasted into a shell."""
+        """Return the step as lines that can be pasted into a shell."""
         from noxyard.core.runners.protocol import pasteable_command
 
         return list(map(pasteable_command, self.processes(paths)))
@@ -90,19 +107,34 @@ class StepAction(Generic[A]):
         raise NotImplementedError
 
     def identity(self, key: Key, out: Path, digest: str) -> str:
-        """What stands for the output, whose digest is `digest`, in later steps' keys."""
+        """Return what stands for the output, whose digest is `digest`, in later steps' keys."""
         return digest
 
     def deliver(self, active: ActiveRun) -> Verdict | None:
         """Finish a step that has its result, whether it ran or was skipped."""
         return None
 
+    def source(self) -> Source:
+        """Say where a `bundled` step fetches from."""
+        return "web"
 
-# One module for each kind of step. No other part of the engine asks which kind a step is.
+    def lacks_offline(self, forecast: Forecast) -> str:
+        """Name what the step would fetch and finds in neither the caches nor the bundle."""
+        return ""
+
+    def runs_in_prefetch(self) -> bool:
+        """Say whether `--prefetch` may run the step, which must then build and test nothing."""
+        return False
+
+    def add_to_bundle(self, prefetch: Prefetch) -> bool:
+        """Plan to put what it fetches in a bundle. Return False if only a real run knows it all."""
+        return True
+
 
 _ACTIONS: dict[type, str] = {
     Command: "command.CommandAction",
     Function: "command.FunctionAction",
+    Fetch: "fetch.FetchAction",
     Gate: "command.GateAction",
     Install: "install.InstallAction",
     MakeImage: "image.ImageAction",
@@ -117,6 +149,6 @@ def action_of(step: Step) -> StepAction[Any]:
 
 @functools.cache
 def _action_class(place: str) -> type[StepAction[Any]]:
-    """Only the kinds that a plan has are imported, so that an unchanged run stays quick."""
+    """Import only the kinds that a plan has, so that an unchanged run stays quick."""
     module, _, name = place.partition(".")
     return cast("type[StepAction[Any]]", getattr(import_module(f"{__package__}.{module}"), name))

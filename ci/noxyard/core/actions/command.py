@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,7 @@ from noxyard.core.actions.base import StepAction
 from noxyard.core.actions.execution import Execution, as_verdict
 from noxyard.core.actions.paths import InputFiles, StepPaths
 from noxyard.core.plan import Plan
-from noxyard.core.references import UV, Arg
+from noxyard.core.references import UV, Arg, script
 from noxyard.core.steps import Call, Command, Function
 from noxyard.core.store.local import RUNNER
 from noxyard.core.verdict import Verdict
@@ -21,10 +23,12 @@ if TYPE_CHECKING:
     from noxyard.core.runners.protocol import ProcessSpec
 
 
-# A step that runs a program.
+_INTERPRETERS = r"(python|pypy|node|perl|ruby|pwsh|powershell|cmake|make|awk|[a-z]{0,2}sh)[\d.]*"
 
 
 class CommandAction(StepAction[Command]):
+    """A step that runs a program."""
+
     has_shell = True
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
@@ -38,8 +42,18 @@ class CommandAction(StepAction[Command]):
         from_environment = self.step.python and program == "python"
         return [program] if isinstance(program, str) and not from_environment else []
 
+    def code(self) -> list[Any]:
+        program, *words = self.wanted.argv
+        code = [program, *(b for a, b in itertools.pairwise(words) if a in ("-r", "-f", "-c"))]
+        name = Path(program).stem.lower() if isinstance(program, str | Path) else ""
+        if re.fullmatch(_INTERPRETERS, name):
+            # An interpreter runs its first argument that is not an option.
+            code += [w for w in words if not (isinstance(w, str) and w.startswith("-"))][:1]
+            code += words if words[:1] == [script("source.sh")] else []
+        return [*super().code(), *code]
+
     def key_parts(self, paths: StepPaths) -> dict[str, Any]:
-        return {**runner_part(paths), **index_part(paths)}
+        return {**runner_part(paths), **_index_part(paths)}
 
     def processes(self, paths: StepPaths) -> list[ProcessSpec]:
         from noxyard.core.actions.process import process_spec
@@ -59,6 +73,35 @@ class CommandAction(StepAction[Command]):
         execution.run_process(*self.processes(execution.paths))
 
 
+class FunctionAction(StepAction[Function]):
+    """A step that calls a function, with a `Context`."""
+
+    in_process = True
+
+    def calls(self) -> list[Call]:
+        return [self.wanted, *super().calls()]
+
+    def key_parts(self, paths: StepPaths) -> dict[str, Any]:
+        return _index_part(paths)
+
+    def execute(self, execution: Execution) -> Verdict | None:
+        result = execution.call(self.wanted, execution)
+        return None if result is None else as_verdict(result)
+
+    def runs_in_prefetch(self) -> bool:
+        return self.step.effect == "computes" and not self.step.locked
+
+
+class GateAction(FunctionAction):
+    """A step that passes or fails by a function's verdict. No verdict is a failure."""
+
+    def execute(self, execution: Execution) -> Verdict:
+        return as_verdict(execution.call(self.wanted))
+
+    def runs_in_prefetch(self) -> bool:
+        return False
+
+
 def missing_programs(plan: Plan, names: Sequence[str]) -> Iterator[NoxyardError]:
     for name in (each for each in names if plan.facts.which(each) is None):
         one_word = "Pass each word as an argument: there is no shell."
@@ -70,8 +113,8 @@ def runner_part(paths: StepPaths) -> dict[str, Any]:
     return {RUNNER: "docker" if paths.step.image else "host"}
 
 
-def index_part(paths: StepPaths) -> dict[str, Any]:
-    """What a step that names uv gets depends on where the packages come from."""
+def _index_part(paths: StepPaths) -> dict[str, Any]:
+    """Key a step that runs uv by the indexes that its packages come from."""
     if UV not in paths.step.refs:
         return {}
     from noxyard.core.environments.indexes import Indexes
@@ -89,30 +132,3 @@ def fetch_uv(execution: Execution) -> None:
         on_host = dataclasses.replace(paths, step=dataclasses.replace(paths.step, image=None))
         argv: list[Arg] = [UV, *fetch_uv_arguments(program, paths.image.machine)]
         execution.capture(process_spec(on_host, argv, activate=False), check=True)
-
-
-# A step that calls a function, with a `Context`.
-
-
-class FunctionAction(StepAction[Function]):
-    def calls(self) -> list[Call]:
-        return [self.wanted, *super().calls()]
-
-    def key_parts(self, paths: StepPaths) -> dict[str, Any]:
-        return index_part(paths)
-
-    def execute(self, execution: Execution) -> Verdict | None:
-        from noxyard.core.actions.fetch import restore_download
-
-        if self.step.fetches and execution.paths.plan.inputs.offline:
-            return restore_download(execution)
-        result = execution.call(self.wanted, execution)
-        return None if result is None else as_verdict(result)
-
-
-# A step that passes or fails by a function's verdict. No verdict is a failure.
-
-
-class GateAction(FunctionAction):
-    def execute(self, execution: Execution) -> Verdict:
-        return as_verdict(execution.call(self.wanted))

@@ -63,7 +63,7 @@ class CallState:
             add_secrets(secrets, name, plan.inputs.config.apply(defaults))
         for step in steps:
             secrets.add_named("", step.env)
-        written = [(step.arguments, step.fetches, step.announce) for step in steps]
+        written = [(step.arguments, step.announce) for step in steps]
         for text in _texts([written, plan.notes, list(map(str, plan.problems))], set()):
             secrets.add_from_urls(text)
 

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from noxyard.core.actions.base import StepAction
 from noxyard.core.actions.execution import ActiveRun, Execution
+from noxyard.core.actions.fetch import Forecast, Prefetch, bundle_of, entry_of, needed_entry
 from noxyard.core.actions.paths import Decision, InputFiles, Result, StepPaths
 from noxyard.core.facts import machine_name
 from noxyard.core.plan import Plan
@@ -56,6 +58,7 @@ class ImageSpec:
 class ImageAction(StepAction[MakeImage]):
     cached = False
     shareable = False
+    bundled = True
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
         # The daemon writes the arguments into the image's history, all but those for a proxy.
@@ -122,9 +125,7 @@ class ImageAction(StepAction[MakeImage]):
         force = active.options.force and not active.selection.leaves_out(self.step)
         if plan.inputs.offline:
             if missing:
-                from noxyard.core.actions.fetch import load_image
-
-                load_image(execution, spec.tag)
+                _load_image(execution, spec.tag)
         elif spec.entries is None:
             if missing:
                 builder.pull(spec.tag, wanted.platform)
@@ -161,6 +162,22 @@ class ImageAction(StepAction[MakeImage]):
         active.work_lease.use(result.folder)
         result.image.describe(result.folder)
         return Verdict(True, result.image.tag)
+
+    def code(self) -> list[Any]:
+        return [*super().code(), self.wanted]
+
+    def lacks_offline(self, forecast: Forecast) -> str:
+        image = forecast.results[self.step.name].image
+        if not image or forecast.decisions[self.step.name].result:
+            return ""
+        found = entry_of(forecast.results.plan.inputs, _entry_name(image.tag))
+        return "" if found else f"the image {image.tag}"
+
+    def runs_in_prefetch(self) -> bool:
+        return True
+
+    def add_to_bundle(self, prefetch: Prefetch) -> bool:
+        return prefetch.run_and_keep(self.step, _keep_image)
 
     def _machine(self) -> str:
         return machine_name("".join(self.wanted.platform.split("/")[1:2]))
@@ -239,3 +256,29 @@ class PushAction(StepAction[PushImage]):
         name = name_in_registry(image.tag, self.wanted.registry)
         ImageBuilder(execution.paths.plan.facts, execution, execution.cancel).push(image.id, name)
         return Verdict(True, name)
+
+
+def _entry_name(tag: str) -> str:
+    """Name an image in a bundle."""
+    return f"image-{digest_of(tag)[:16]}"
+
+
+def _keep_image(execution: Execution, step: str) -> None:
+    bundle, image = bundle_of(execution), execution.active.results[step].image
+    assert image
+    name = _entry_name(image.tag)
+    if bundle.entry(name).get("id") != image.id:
+        archive = execution.tmp / "image.tar"
+        _builder(execution).save(image.tag, archive)
+        file = bundle.put(archive, f"images/{name}.tar", keep=False)
+        bundle.add(name, [file], holds=image.tag, id=image.id)
+
+
+def _load_image(execution: Execution, tag: str) -> None:
+    entry = needed_entry(execution.paths.plan, _entry_name(tag), f"the image {tag}")
+    for file, sha256 in entry["files"].items():
+        _builder(execution).load(bundle_of(execution).verified(file, sha256))
+
+
+def _builder(execution: Execution) -> ImageBuilder:
+    return ImageBuilder(execution.paths.plan.facts, execution, execution.cancel)

@@ -9,20 +9,26 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from noxyard.core.actions.base import StepAction
+from noxyard.core.actions.base import Source, StepAction
 from noxyard.core.actions.command import fetch_uv, runner_part
-from noxyard.core.actions.execution import Execution
+from noxyard.core.actions.execution import Execution, runner_for
+from noxyard.core.actions.fetch import Forecast, Prefetch, entry_of
 from noxyard.core.actions.paths import StepPaths
 from noxyard.core.actions.process import check_listable, check_spelling
 from noxyard.core.actions.resolving import (
     PackageRequest,
     Pins,
     Resolver,
+    Unresolvable,
     as_requirements,
+    by_file,
+    by_name,
     entry_name,
+    gather_wheels,
     resolver_in,
     target_of,
 )
+from noxyard.core.cancel import CancelToken
 from noxyard.core.environments import indexes, venvs
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.environments.venvs import (
@@ -53,6 +59,7 @@ _MACHINE = "the environment of --python"
 
 class InstallAction(StepAction[Install]):
     shareable = False
+    bundled = True
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
         try:
@@ -64,6 +71,9 @@ class InstallAction(StepAction[Install]):
 
     def programs(self) -> list[str]:
         return [self.wanted.interpreter.value] if self.wanted.interpreter else []
+
+    def code(self) -> list[Any]:
+        return [*super().code(), self.wanted]
 
     def key_parts(self, paths: StepPaths) -> dict[str, Any]:
         plan, packages = paths.plan, paths.plan.settings(Packages)
@@ -119,8 +129,64 @@ class InstallAction(StepAction[Install]):
         return Verdict(True, _differences(PackageRequest.of(paths, self.wanted), machine, added))
 
     def identity(self, key: Key, out: Path, digest: str) -> str:
-        """An environment holds its own place, so its packages' contents stand for it."""
+        """Use the packages' contents, as the environment's own files hold its absolute path."""
         return digest_of([key.parts.get(_MACHINE), venvs.contents(out)])
+
+    def source(self) -> Source:
+        return "index"
+
+    def lacks_offline(self, forecast: Forecast) -> str:
+        """If it reads a step that has yet to run, only its other packages are looked for."""
+        step, install, paths = self.step, self.wanted, forecast.paths(self.step)
+        inputs, target = paths.plan.inputs, target_of(paths.plan, step)
+        request = PackageRequest.of(paths, install)
+        if not (install.packages or install.requirements or by_name(install.no_deps)):
+            return ""
+        if forecast.knows(install.requirements):
+            if entry_of(inputs, entry_name(request, target, in_image=bool(step.image))):
+                return ""
+        elif inputs.bundle and not forecast.lacking.intersection(step.uses):
+            return ""
+        known = request.but(
+            packages=tuple(filter(forecast.knows, install.packages)),
+            requirements=tuple(filter(forecast.knows, install.requirements)),
+            no_deps=by_name(install.no_deps),
+        )
+        # With no packages at hand at all, those that are not known yet will be missing too.
+        at_hand = target.packages or paths.path(paths.uv_cache).is_dir() or known.indexes.folders()
+        if (at_hand or forecast.knows(install)) and _resolves_offline(known, target):
+            return ""
+        return f"the Python packages of the step {step.name}"
+
+    def add_to_bundle(self, prefetch: Prefetch) -> bool:
+        install, files = self.wanted, by_file(self.wanted.packages)
+        packages, no_deps = by_name(install.packages), by_name(install.no_deps)
+        named = dataclasses.replace(install, packages=packages, no_deps=no_deps, interpreter=None)
+        if not prefetch.knows(named):
+            return False
+        if packages or install.requirements or no_deps or files:
+            known, target = (
+                tuple(filter(prefetch.knows, files)),
+                target_of(prefetch.plan, self.step),
+            )
+            in_image = self._python_in_image(prefetch, target.python)
+            prefetch.add(self.step.name, gather_wheels, named, known, target, in_image)
+        return prefetch.knows(files)
+
+    def _python_in_image(self, prefetch: Prefetch, assumed: str) -> Arg:
+        """Return the version of the image's Python. If only its path is known, a step asks it."""
+        if self.step.image is None:
+            return ""
+        base = InstallAction(prefetch.plan[self.step.python[0]]) if self.step.python else self
+        image = prefetch.plan[self.step.image]
+        if re.match(r"3\.\d+", base.wanted.python) or not prefetch.knows(image.out):
+            return assumed
+        prefetch.include(image.out)
+        ask = (base.wanted.python, "-c", "import platform; print(platform.python_version())")
+        asked = prefetch.made.run(
+            f"python of {base.step.name}", *ask, image=image, stdout="version"
+        )
+        return (asked.out / "version").text()
 
     @property
     def _venv(self) -> Ref:
@@ -144,7 +210,7 @@ class InstallAction(StepAction[Install]):
     def _decide(
         self, request: PackageRequest, resolver: Resolver, there: Mapping[str, str]
     ) -> tuple[PackageRequest, Pins]:
-        """A bundle and a machine's own Python both leave an exact list to install."""
+        """Narrow the request to exact versions, if a bundle or `--python` has a say in them."""
         plan = request.paths.plan
         bundle = Bundle(plan.inputs.bundle) if plan.inputs.offline and plan.inputs.bundle else None
         name = entry_name(request, target_of(plan, self.step), in_image=bool(self.step.image))
@@ -168,8 +234,32 @@ class InstallAction(StepAction[Install]):
         return request.but(packages=(), requirements=(), exclude_newer="", no_deps=exact), pins
 
 
+def _resolves_offline(request: PackageRequest, target: Machine) -> bool:
+    """Ask the host's uv whether its cache and the local folders hold what the request needs."""
+    import tempfile
+
+    def run(spec: ProcessSpec) -> tuple[int, str]:
+        env, said = {**spec.env, "UV_OFFLINE": "1"}, bytearray()
+        if not Path(env["UV_CACHE_DIR"]).is_dir():  # A dry run must leave no cache behind.
+            env["UV_CACHE_DIR"] = str(Path(spec.cwd, "cache"))
+        runner, cancel = runner_for(spec, paths.plan.facts), CancelToken(timeout_s=300)
+        ended = runner.run(dataclasses.replace(spec, env=env), cancel, said.extend)
+        return ended.code, said.decode(errors="replace")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        on_host = dataclasses.replace(request.paths.step, image=None, python=())
+        paths = dataclasses.replace(request.paths, step=on_host, out=Path(scratch, "out"))
+        paths.tmp.mkdir()
+        resolver = Resolver(run, venvs.target_flags(target), lambda _: None)
+        try:
+            resolver.lacking(dataclasses.replace(request, paths=paths), target.packages)
+        except Unresolvable:
+            return False
+    return True
+
+
 def _forget_rebuilt(execution: Execution, request: PackageRequest) -> None:
-    """uv's cache knows a wheel from a folder by its name, and would miss that it was rebuilt."""
+    """Drop rebuilt local wheels from uv's cache, which knows them only by their names."""
     paths = execution.paths
     cache = paths.path(paths.uv_cache)
     folders = filter(None, map(indexes.local, request.indexes.find_links))
@@ -182,6 +272,7 @@ def _forget_rebuilt(execution: Execution, request: PackageRequest) -> None:
 
 
 def _differences(request: PackageRequest, machine: Machine, added: Pins) -> str:
+    """Describe how the environment over `--python` differs from what the plan pins."""
     differing, replaced = [], []
     asked = (*request.lines, *request.pinned.values(), *request.install.overrides)
     exact = (re.match(r"[^;=]*===?\s*([^\s;,]+)", each) for each in asked)

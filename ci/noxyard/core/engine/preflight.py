@@ -30,7 +30,7 @@ Problems = Iterator[NoxyardError]
 def problems(
     plan: Plan, steps: Sequence[Step], predict: Callable[[], Mapping[str, Decision]] = dict
 ) -> Problems:
-    """Those that are quick to find come first. `predict` tells which steps need no room."""
+    """Yield each problem once, the quick checks' first. `predict` says which steps will run."""
     seen = set()
     for each in itertools.chain(
         plan.problems,
@@ -47,7 +47,7 @@ def problems(
 
 
 def warnings(plan: Plan, steps: Sequence[Step]) -> list[str]:
-    """What will be slow here, and what is built here but could not run here."""
+    """Say what will be slow here, and what is built here but could not run here."""
     runs_it = any(map(_needs_gpu, steps))
     found = [str(each) for each in _misfits(plan) if not (each.fatal and runs_it)]
     if plan.inputs.offline:
@@ -152,6 +152,7 @@ def _of_offline(
 def _of_running_steps(
     plan: Plan, steps: Sequence[Step], predict: Callable[[], Mapping[str, Decision]]
 ) -> Problems:
+    """Check memory and disk. Predicting is slow, so it is done only if they may fall short."""
     if any(_of_room(plan, steps)):
         skipped = {name for name, decision in predict().items() if not decision.run}
         yield from _of_room(plan, [step for step in steps if step.name not in skipped])

@@ -136,7 +136,7 @@ def _run_steps(active: ActiveRun, began: float) -> None:
 
 def _unasked_credentials(active: ActiveRun) -> set[str]:
     """Functions share this process's variables, and what they start inherits them."""
-    functions = (step for step in active.selection.steps if step.kind in ("function", "gate"))
+    functions = (step for step in active.selection.steps if action_of(step).in_process)
     asked = {name for step in functions for name in step.pass_env}
     return set(cache_credentials(active.results.plan.inputs.config)) - asked
 

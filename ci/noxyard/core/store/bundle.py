@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -21,9 +20,9 @@ MARK = "noxyard-bundle.json"
 WHEELS = "wheels"
 
 
-@dataclass(frozen=True)
 class Bundle:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def create(self) -> None:
         if not (self.folder / MARK).exists():
@@ -47,7 +46,7 @@ class Bundle:
             )
 
     def entry(self, name: str) -> dict[str, Any]:
-        """Empty when the bundle has none, or not all of its files."""
+        """Return the entry, or an empty one if it is missing or lacks one of its files."""
         entry = read_own_json(self.folder / "entries" / f"{name}.json")
         files = entry.get("files")
         whole = isinstance(files, dict) and all(self._path(each).is_file() for each in files)
@@ -91,7 +90,7 @@ class Bundle:
             shutil.copy(source, target)
 
     def wheels(self, pins: Mapping[str, str]) -> list[Path]:
-        """The files that uv could take for these versions, each verified."""
+        """Verify and return the files that uv could take for these versions."""
         entries = map(read_own_json, self.folder.glob("entries/*.json"))
         listed = [files for each in entries if isinstance(files := each.get("files"), dict)]
         names = [f"{WHEELS}/{file.name}" for file in self.folder.glob(f"{WHEELS}/*")]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 import re
 import tempfile
 import typing
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, normal, table_names
 from noxyard.core.files import MIB, sha256_file, size_text, write_atomically
 from noxyard.core.network.zips import open_zip
@@ -33,10 +33,10 @@ from noxyard.core.provenance import (
     typed_values,
 )
 from noxyard.core.records import RunRecord
-from noxyard.core.references import Ref, script, stand_ins
+from noxyard.core.references import Ref, stand_ins
 from noxyard.core.secrets import MASK
 from noxyard.core.settings import Location, Settings
-from noxyard.core.steps import Command, Gate, Install, MakeImage, Step
+from noxyard.core.steps import Step
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import wrong_field
@@ -333,8 +333,6 @@ def _escaping(inputs: RecordedInputs) -> str:
 
 # The allow-lists: what a stranger's record may set unasked. All else needs `reproduce.trust`.
 
-_INTERPRETERS = r"(python|pypy|node|perl|ruby|pwsh|powershell|cmake|make|awk|[a-z]{0,2}sh)[\d.]*"
-
 
 def kinds_in(kind: Any) -> set[Any]:
     """The types of the values in a setting, through lists, mappings and `| None`."""
@@ -363,7 +361,7 @@ def are_words(key: str, kind: Any, value: Any) -> bool:
 
 def differ_only_in_gates(one: Plan, other: Plan) -> bool:
     def without_gates(plan: Plan) -> list[Step]:
-        steps = (step for step in plan.steps.values() if not isinstance(step.action, Gate))
+        steps = (step for step in plan.steps.values() if not step.action.only_judges)
         return [dataclasses.replace(step, check=None) for step in steps]
 
     return without_gates(one) == without_gates(other)
@@ -376,21 +374,6 @@ def takes_input_files(key: str, kind: Any) -> bool:
 
 def runs_any(plan: Plan, paths: Collection[Path]) -> bool:
     """Whether the plan installs, imports, builds an image from or starts one of these files."""
-    refs = (ref for step in plan.steps.values() for ref in stand_ins(_code_of(step)))
+    refs = (ref for step in plan.steps.values() for ref in stand_ins(action_of(step).code()))
     roots = (ref.root.path for ref in refs if isinstance(ref, Ref) and ref.root.path)
     return any(root.is_relative_to(path) for root in roots for path in paths)
-
-
-def _code_of(step: Step) -> list[Any]:
-    code = [step.python_path, step.cwd, step.env.get("PATH")]
-    if isinstance(step.action, Install | MakeImage):
-        return [*code, step.action]
-    if not isinstance(step.action, Command):
-        return code
-    program, *words = step.action.argv
-    code += [program, *(b for a, b in itertools.pairwise(words) if a in ("-r", "-f", "-c"))]
-    if isinstance(program, str | Path) and re.fullmatch(_INTERPRETERS, Path(program).stem.lower()):
-        # What an interpreter runs is its first argument that is no option.
-        code += [next((w for w in words if not (isinstance(w, str) and w.startswith("-"))), None)]
-        code += words if words[:1] == [script("source.sh")] else []
-    return code
