@@ -1,5 +1,7 @@
 """The outputs that a work folder keeps, by key."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -52,6 +54,20 @@ def test_a_tree_is_brought_up_to_date_only_for_a_step_that_needs_it(desk, delete
     assert (other.ran, other.log("tests")) == (["configure", "compile", "tests"], "a\n")
     assert other["compile"].reason == "tests needs its work in the kept folder"
     assert build(desk, "a", tests="others").ran == ["tests"]
+
+
+def test_a_dry_run_foresees_that_a_tree_is_behind_and_each_step_ends_once(desk, capfd):
+    build(desk, "a", tests="all")
+    build(desk, "b", tests="all")
+    capfd.readouterr()
+    build(desk, "a", "--dry-run", "--json", tests="some")
+    foreseen = json.loads(capfd.readouterr().out)["steps"]
+    steps = build(desk, "a", tests="some").record.steps
+    assert [(each["will_run"], each["reason"]) for each in foreseen] == [
+        (each.status == "ran", each.reason) for each in steps
+    ]
+    ends = re.findall(r"(?m)^\[\d/3\] (\w+ \w+)", capfd.readouterr().out)
+    assert ends == ["configure ran", "compile ran", "tests ran"]
 
 
 def test_what_ran_on_a_stale_tree_is_not_taken_for_the_right_result(desk):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -127,6 +128,22 @@ def test_a_refused_push_fails_the_session(served, monkeypatch):
     outcome = served.push()
     assert (outcome.status, outcome["artifact:tool"].status) == ("failed", "ran")
     assert "refused a push" in outcome.record.error
+
+
+def test_another_pass_repeats_no_step_that_has_run(team, capfd):
+    def announced(plan):
+        plan.run("announce", *PYTHON, "", publishes=True)
+        job(plan)
+
+    team.push(body=announced)
+    for archive in team.files.glob("cas/*"):
+        archive.unlink()
+    capfd.readouterr()
+    outcome = team.run(body=announced)
+    said = capfd.readouterr().out
+    assert (outcome.status, outcome["link"].reason) == ("passed", "its output could not be fetched")
+    assert re.findall(r"(?m)^\[\d/5\] (\S+) ran", said) == list(outcome.statuses)
+    assert (said.count("==> announce"), said.count("/5] ")) == (1, 5)
 
 
 def test_reading_is_the_default_and_an_earlier_result_is_pushed_when_asked(team):

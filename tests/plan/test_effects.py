@@ -82,6 +82,14 @@ def test_a_step_that_publishes_is_never_skipped_or_shared(desk):
         assert (outcome.ran, outcome.record.cache["pushes"]) == (["send"], 0)
 
 
+def test_only_takes_no_earlier_output_of_a_step_that_publishes(desk):
+    def job(plan):
+        plan.run("pack", *PYTHON, "", plan.run("sign", *PYTHON, "", publishes=True).out)
+
+    desk.run(job)
+    assert desk.run(job, "--only", "!sign").statuses == {"sign": "failed", "pack": "blocked"}
+
+
 def test_offline_refuses_a_function_that_publishes(desk):
     def job(plan):
         plan.call("send", print, publishes=True)

@@ -270,7 +270,7 @@ class Listener:
         """How far the step has come. It may be called very often."""
 
     def step_finished(self, step: StepRecord) -> None:
-        """The step has its result. A skipped one may yet run for a later one, and finish again."""
+        """The step has ended. This is said once for each step."""
 
     def warning(self, text: str) -> None:
         """Something went wrong that does not fail the run."""

@@ -9,10 +9,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import msgspec
+
 from noxyard.core.cancel import CancelToken
 from noxyard.core.files import read_text, walk
 from noxyard.core.network.git import NEVER_INPUTS, checkout_files, checkout_history
 from noxyard.core.plan import Plan
+from noxyard.core.records import SkipReason
 from noxyard.core.references import (
     Content,
     ExitCode,
@@ -34,9 +37,6 @@ from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:
     from noxyard.core.runners.images import LocalImage
-
-
-# Turns a step's references into paths on this machine.
 
 
 @dataclass(frozen=True)
@@ -132,13 +132,11 @@ class StepPaths:
         raise NoxyardError(f"No file in {folder} fits {pattern}.", f"It holds {there}.")
 
 
-# Digests of the files that steps read.
-
 T = TypeVar("T")
 
 
 class InputFiles:
-    """Each input is looked at once, until `forget` says that time has passed."""
+    """Digests of the files that steps read. Each is looked at once, until `forget`."""
 
     def __init__(self, plan: Plan, cancel: CancelToken, *, read_only: bool = False) -> None:
         self._plan = plan
@@ -215,14 +213,13 @@ class InputFiles:
         return cast("T", seen[what])
 
 
-# What each step gives the later ones, and where that is kept.
-
 BY_HAND = "by-hand"
 """The output folder in a dry run's commands."""
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(msgspec.Struct, frozen=True):
+    """What a step gives the later ones."""
+
     folder: Path
     identity: str
     entry: CacheEntry | None = None
@@ -236,13 +233,15 @@ class Result:
         return self.entry is None or self.entry.fetched
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(msgspec.Struct, frozen=True):
+    """Whether a step runs, and why."""
+
     run: bool
     reason: str
     key: Key | None = None
     result: Result | None = None
-    """The earlier result that stands in for running the step."""
+    """The earlier result. It stays even if the step runs, to update a kept folder."""
+    skip: SkipReason = "unchanged"
     fetch: bool = False
     """Whether a preview expects its output to be fetched from the shared cache."""
     despite_key: bool = False
@@ -287,7 +286,7 @@ class Results(dict[str, Result]):
         return list(found.values())
 
     def lineage(self, step: Step) -> str:
-        """What stands for a step's work in its kept folders, in later steps' keys."""
+        """Return a digest of the step's work in its kept folders. Later steps' keys include it."""
         result = self.get(step.name)
         if result and result.current and result.entry:
             return result.entry.lineage

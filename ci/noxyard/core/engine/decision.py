@@ -8,9 +8,10 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import RunOptions, Selection
@@ -20,7 +21,7 @@ from noxyard.core.engine.keys import key_of
 from noxyard.core.files import MIB, size_text, write_atomically
 from noxyard.core.network.access import file_url_path
 from noxyard.core.plan import Plan
-from noxyard.core.records import RESULTS_FOLDER
+from noxyard.core.records import RESULTS_FOLDER, SkipReason
 from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
 from noxyard.core.steps import Step
@@ -34,9 +35,11 @@ if TYPE_CHECKING:
     from noxyard.core.store.shared import SharedCache
 
 
-# Finds a step's earlier result: in the local store, or else in the shared cache.
-
-"""A generated CI job names here the folder that its system carries from run to run."""
+_FIRST_TIME = "it has not run before"
+_FOUND: dict[SkipReason, str] = {
+    "unchanged": "nothing changed",
+    "shared": "it is in the shared cache",
+}
 
 
 def open_shared_cache(
@@ -63,8 +66,9 @@ def open_shared_cache(
     return SharedCache(cfg, options.call.secrets, CancelToken(options.cancelled), warn)
 
 
-@dataclass
-class Outputs:
+class Outputs(msgspec.Struct):
+    """Finds a step's earlier result: in the local store, or else in the shared cache."""
+
     results: Results
     inputs: InputFiles
     shared: SharedCache | None
@@ -165,24 +169,30 @@ def _rechecked(step: Step, output: Path) -> dict[str, str]:
     }
 
 
-SHARED = "it is in the shared cache"
-_FIRST_TIME = "it has not run before"
-
-
 def last_outputs(plan: Plan) -> LastOutputs:
     name = "-".join(filter(None, (plan.session, plan.variant, plan.profile)))
     return LastOutputs(Store(plan.inputs.workdir), name)
 
 
-@dataclass
 class Decider:
-    options: RunOptions
-    selection: Selection
-    outputs: Outputs
-    history: LastOutputs
+    """Decides for runs and for dry runs alike. It goes through the plan in passes.
 
-    def __post_init__(self) -> None:
-        self.results, self.inputs = self.outputs.results, self.outputs.inputs
+    A pass may find that a step which was to be skipped has to run after all: its shared output is
+    lost, or a build tree lacks its work. That goes into `must_run`, and another pass follows.
+    """
+
+    def __init__(
+        self, options: RunOptions, selection: Selection, outputs: Outputs, history: LastOutputs
+    ) -> None:
+        self.options, self.selection, self.outputs, self.history = (
+            options,
+            selection,
+            outputs,
+            history,
+        )
+        self.results, self.inputs = outputs.results, outputs.inputs
+        self.must_run: dict[str, str] = {}
+        """Why each of these steps runs, whatever the cache holds."""
 
     @classmethod
     def for_preview(cls, plan: Plan, options: RunOptions) -> Decider:
@@ -194,7 +204,7 @@ class Decider:
     def for_prediction(self) -> Decider:
         """A decider like this one for `predict`, which leaves this one's results alone."""
         outputs = Outputs(Results(self.results.plan), self.inputs, self.outputs.shared)
-        return dataclasses.replace(self, outputs=outputs)
+        return Decider(self.options, self.selection, outputs, self.history)
 
     def decide(self, step: Step) -> Decision:
         """Every step that it uses must have its result, and those that it inspects their files."""
@@ -213,31 +223,47 @@ class Decider:
         if not action.cached:
             return found
         decision = self._look_up(step, key)
-        return self._as_left_out(step, decision) if left_out else decision
+        if left_out:
+            return self._as_left_out(step, decision)
+        if reason := self.must_run.get(step.name):
+            return Decision(True, reason, key, decision.result, despite_key=decision.despite_key)
+        return decision
 
-    def behind_in_state(self, step: Step) -> list[Step]:
-        """The skipped steps whose work the step's kept folders lack, in order."""
-        return [
-            each
-            for each in self.results.before_in_state(step)
-            if (result := self.results.get(each.name))
-            and result.current
-            and not self.selection.leaves_out(each)
-            and not self._is_in_state(each, self.results.lineage(each))
-        ]
+    def is_behind(self, step: Step) -> bool:
+        """Whether the step has a result, but its kept folders lack the work that made it."""
+        result = self.results.get(step.name)
+        if not (result and result.current and result.entry) or self.selection.leaves_out(step):
+            return False
+        return not self._is_in_state(step, result.entry.lineage)
+
+    def demand_work_before(self, step: Step) -> bool:
+        """Make the steps run whose work this one's kept folders lack. Return whether any is new."""
+        behind = filter(self.is_behind, self.results.before_in_state(step))
+        new = [each.name for each in behind if each.name not in self.must_run]
+        self.must_run |= dict.fromkeys(new, f"{step.name} needs its work in the kept folder")
+        return bool(new)
 
     def predict(self) -> dict[str, Decision]:
-        """What a run would do, without doing any of it. `results` is then good for a preview."""
+        """Return what a run would do, without doing it. `results` is then good for a preview."""
+        self.results.clear()
         decisions: dict[str, Decision] = {}
-        running: set[str] = set()
+        unknown: set[str] = set()
         for step in self.selection.steps:
             earlier = (*step.uses, *(each.name for each in self.results.before_in_state(step)))
-            decision = self._predict(step, [name for name in earlier if name in running])
+            decision = self._predict(step, [name for name in earlier if name in unknown])
             decisions[step.name], paths = decision, self.results.paths(step)
             self.results[step.name] = decision.result or action_of(step).expect(paths, self.inputs)
-            if decision.run:
-                running.add(step.name)
-                self._predict_needs(step, decisions)
+            if not decision.run:
+                continue
+            if self.demand_work_before(step):
+                return self.predict()
+            if self.results[step.name].entry is None:
+                unknown.add(step.name)
+            for name in (*step.uses, step.name):
+                entry, before = self.results[name].entry, decisions[name]
+                if entry and not entry.fetched and not before.fetch:
+                    reason = f"{before.reason}, and {size_text(entry.size)} would be fetched"
+                    decisions[name] = msgspec.structs.replace(before, reason=reason, fetch=True)
         return decisions
 
     def _predict(self, step: Step, first: list[str]) -> Decision:
@@ -256,36 +282,22 @@ class Decider:
                 return Decision(False, f"a run would stop here. {error}".rstrip("."))
             return Decision(True, error.message.rstrip("."))
 
-    def _predict_needs(self, step: Step, decisions: dict[str, Decision]) -> None:
-        for earlier in self.behind_in_state(step):
-            if not (before := decisions[earlier.name]).run:
-                reason = f"{step.name} needs its work in the kept folder"
-                decisions[earlier.name] = dataclasses.replace(before, run=True, reason=reason)
-        for name in step.uses:
-            entry, before = self.results[name].entry, decisions[name]
-            if entry and not entry.fetched and not before.fetch:
-                reason = f"{before.reason}, and {size_text(entry.size)} would be fetched"
-                decisions[name] = dataclasses.replace(before, reason=reason, fetch=True)
-
     def _look_up(self, step: Step, key: Key) -> Decision:
         if not step.remember:
             return Decision(True, "it is never skipped", key, despite_key=True)
         refused: Decision | None = None
-        for find, reason in (
-            (self.outputs.local, "nothing changed"),
-            (self.outputs.remote, SHARED),
-        ):
+        for skip, find in zip(_FOUND, (self.outputs.local, self.outputs.remote), strict=True):
             # A pass from elsewhere must not hide that it has just failed here.
-            failed_here = reason == SHARED and self.history.failed_key(step.name) == key.digest
+            failed_here = skip == "shared" and self.history.failed_key(step.name) == key.digest
             if failed_here or not (entry := find(step, key.digest)):
                 continue
-            decision = self._with_entry(step, key, entry, reason)
+            decision = self._with_entry(step, key, entry, skip)
             if not decision.run:
                 return decision
             refused = refused or decision
         return refused or Decision(True, self._why_unknown(step, key), key)
 
-    def _with_entry(self, step: Step, key: Key, entry: CacheEntry, reason: str) -> Decision:
+    def _with_entry(self, step: Step, key: Key, entry: CacheEntry, skip: SkipReason) -> Decision:
         if code.has_changed(self.results.plan.inputs.root, entry.code):
             return Decision(True, "its code changed", key)
         if damage := self.outputs.damage(step, entry):
@@ -297,7 +309,7 @@ class Decider:
             entry, at_hand = fetched, True
         if at_hand and (why := self._recheck(step, entry)):
             return Decision(True, why, key, despite_key=True)
-        return Decision(False, reason, key, self.results.of_entry(step, entry))
+        return Decision(False, _FOUND[skip], key, self.results.of_entry(step, entry), skip)
 
     def _recheck(self, step: Step, entry: CacheEntry) -> str:
         if step.recheck is None:
@@ -318,13 +330,14 @@ class Decider:
             return decision
         last = entry or self.history.last(step.name)
         reason = "its kept folder has changed since" if entry else reason
-        if last is None or self.outputs.damage(step, last):
+        # An earlier signature or upload says nothing of what is there now.
+        if last is None or step.effect == "publishes" or self.outputs.damage(step, last):
             raise NoxyardError(
                 f"The step {step.name} has no last output to use: {reason}.",
                 "Run the session without --only first, or name that step too.",
             )
         result = self.results.of_entry(step, last, current=False)
-        return Decision(False, f"stale, left out by --only: {reason}", None, result)
+        return Decision(False, f"stale, left out by --only: {reason}", None, result, "stale")
 
     def _is_in_state(self, step: Step, lineage: str) -> bool:
         return all(StateLog(state).lineage(step.name) == lineage for state in step.states)

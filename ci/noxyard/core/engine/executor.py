@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import graphlib
 import heapq
 import os
@@ -13,8 +12,9 @@ import shutil
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import (
@@ -29,7 +29,7 @@ from noxyard.core.actions.execution import (
 )
 from noxyard.core.actions.paths import Decision, Result
 from noxyard.core.cancel import CancelToken
-from noxyard.core.engine.decision import SHARED, Decider, Outputs, open_shared_cache
+from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache
 from noxyard.core.engine.keys import key_of
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
 from noxyard.core.records import StepRecord
@@ -41,12 +41,19 @@ from noxyard.core.store.ownership import measure
 from noxyard.core.verdict import Picture, Verdict
 from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 
-# Runs a plan's steps in order: one at a time, with downloads and installs beside it.
+if TYPE_CHECKING:
+    from noxyard.core.store.shared import SharedCache
 
 BACKGROUND_STEPS = 4
 
 
-class Scheduler:
+class _AnotherPass(Exception):
+    """A step cannot start, because one that was to be skipped has to run first."""
+
+
+class _Pass:
+    """One way through the plan: a step at a time, with downloads and installs beside it."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor, self._active = executor, executor.active
         self._steps = self._active.selection.steps
@@ -62,26 +69,27 @@ class Scheduler:
         self._running: dict[str, Step] = {}
         self._to_blame: dict[str, str] = {}
         """For each step that gave nothing, the step that failed."""
-        self._ended: queue.SimpleQueue[StepRecord] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[tuple[Step, StepRecord | None]] = queue.SimpleQueue()
+        self._abandoned = False
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Return False if another pass is needed. No step is running by then."""
         self._graph.prepare()
-        while self._graph.is_active():
+        while self._running if self._abandoned else self._graph.is_active():
             for name in self._graph.get_ready():
                 place = self._places[name]
                 heapq.heappush(self._ready[self._steps[place].background], place)
-            if not self._take_next():
-                try:  # Windows delivers Ctrl-C only between waits.
-                    self._finish(self._ended.get(timeout=0.2))
-                except queue.Empty:
-                    continue
+            if self._abandoned or not self._take_next():
+                with contextlib.suppress(queue.Empty):  # Windows delivers Ctrl-C between waits.
+                    self._finish(*self._outcomes.get(timeout=0.2))
+        return not self._abandoned
 
     def _take_next(self) -> bool:
         """Start the first ready step that has room, or finish one that is not to start."""
         for heap in sorted(filter(None, self._ready.values()), key=lambda each: each[0]):
             step = self._steps[heap[0]]
             if record := self._without_running(step):
-                self._finish(record)
+                self._finish(step, record)
             elif self._has_room(step):
                 self._running[step.name] = step
                 threading.Thread(target=self._work, args=(step,), daemon=True).start()
@@ -94,16 +102,19 @@ class Scheduler:
         return False
 
     def _without_running(self, step: Step) -> StepRecord | None:
-        for name in step.follows:  # A skipped step may since have run, and failed.
-            if (record := self._executor.records.get(name)) and record.status == "failed":
-                self._to_blame[name] = name
         failed = [name for name in step.follows if name in self._to_blame]
+        needed = step.name in self._active.selection.needed
+        goes_on = step.always and {step.image, *step.python}.isdisjoint(failed)
+        if failed and needed and not goes_on:
+            self._to_blame[step.name] = self._to_blame[failed[0]]
+        if ended := self._executor.ended.get(step.name):
+            return ended
         if self._active.options.cancelled.is_set():
             return StepRecord(step.name, "cancelled", "the run was cancelled", kind=step.kind)
-        if step.name not in self._active.selection.needed:
-            return StepRecord(step.name, "skipped", "left out by --only", kind=step.kind)
-        if failed and not (step.always and {step.image, *step.python}.isdisjoint(failed)):
-            cause = self._to_blame[step.name] = self._to_blame[failed[0]]
+        if not needed:
+            reason = "left out by --only"
+            return StepRecord(step.name, "skipped", reason, kind=step.kind, skip="left out")
+        if cause := self._to_blame.get(step.name):
             return StepRecord(step.name, "blocked", f"{cause} failed", kind=step.kind)
         results, lease = self._active.results, self._active.work_lease
         for name in (each for each in failed if each not in results):
@@ -121,26 +132,31 @@ class Scheduler:
     def _work(self, step: Step) -> None:
         record = StepRecord(step.name, "failed", "it could not start", kind=step.kind)
         try:
-            record = self._executor.settle(step)
+            self._executor.skip_or_run(step, record)
+        except _AnotherPass:
+            self._outcomes.put((step, None))
+            return
         except BaseException:  # The other steps must still be waited for, and the record written.
             teams = f"{step.declared}: step {step.name} could not run"
             cause = teams if step.declared else "noxyard itself failed"
+            record.status = "failed"
             record.error = self._executor.secrets.mask(f"{cause}:\n{traceback.format_exc()}")
-        self._ended.put(record)
+        self._outcomes.put((step, record))
 
-    def _finish(self, record: StepRecord) -> None:
-        self._running.pop(record.name, None)
+    def _finish(self, step: Step, record: StepRecord | None) -> None:
+        self._running.pop(step.name, None)
+        if record is None:
+            self._abandoned = True
+            return
         if record.status == "failed":
-            self._to_blame[record.name] = record.name
-        self._graph.done(record.name)
-        self._active.record.steps.append(record)
-        self._active.options.listener.step_finished(record)
-
-
-# Takes one step from its decision to its record, and gets it what it needs in order to run.
+            self._to_blame[step.name] = step.name
+        self._graph.done(step.name)
+        self._executor.end(step, record)
 
 
 class Executor:
+    """Runs a plan's steps. Each ends once, and only then is it recorded and shown."""
+
     def __init__(self, active: ActiveRun, history: LastOutputs, began: float) -> None:
         self.active, self.history, self._began = active, history, began
         self.options, self.results, self.inputs = active.options, active.results, active.inputs
@@ -149,26 +165,54 @@ class Executor:
         self.outputs = Outputs(self.results, self.inputs, self.shared, active.lease)
         self.decider = Decider(self.options, active.selection, self.outputs, history)
         self.attempts = Attempts(active, self.outputs, history)
-        self.records: dict[str, StepRecord] = {}
-        """The record of each step that has been settled."""
-        self._providing = threading.RLock()
+        self.ended: dict[str, StepRecord] = {}
+        self._in_doubt: dict[str, StepRecord] = {}
+        """The skipped steps that a later pass may yet have to run, in the order of their skips."""
+        self._fetching = threading.Lock()
 
-    def settle(self, step: Step) -> StepRecord:
-        """Skip the step or run it. Whatever happens is in the record."""
-        record = StepRecord(step.name, "failed", "it could not start", kind=step.kind)
-        self._recorded(step, record, lambda: self._skip_or_run(step, record))
-        self.records[step.name] = record
-        return record
-
-    def finish(self) -> None:
+    def run(self) -> None:
+        while not _Pass(self).run():
+            for name in self._in_doubt:
+                del self.results[name]
+            self._in_doubt.clear()
+        for record in self._in_doubt.values():
+            self._record(record)
         self.history.save()
-        record, shared = self.active.record, self.shared
-        if shared is None:
+        if self.shared:
+            self._close_shared_cache(self.shared)
+
+    def end(self, step: Step, record: StepRecord) -> None:
+        """End the step, unless it was skipped and a later step may yet need it to run."""
+        if step.name in self.ended:
             return
-        sharing = [
-            self.records[n] for n in self.records if self.outputs.may_share(self.results.plan[n])
-        ]
-        shared.counts["hits"] = sum(each.reason == SHARED for each in sharing)
+        if record.status == "skipped" and self._may_yet_run(step):
+            self._in_doubt[step.name] = record
+            return
+        # What this step needed is here now, so the steps that it follows can end before it.
+        for name in list(self._in_doubt) if record.status != "skipped" else ():
+            if not self._may_yet_run(self.results.plan[name]):
+                self._record(self._in_doubt.pop(name))
+        self._record(record)
+
+    def _may_yet_run(self, step: Step) -> bool:
+        if (result := self.results.get(step.name)) is None:
+            return False
+        earlier = (*step.follows, *(each.name for each in self.results.before_in_state(step)))
+        after_doubt = any(name in self._in_doubt for name in earlier)
+        return after_doubt or not result.is_here or self.decider.is_behind(step)
+
+    def _record(self, record: StepRecord) -> None:
+        self.ended[record.name] = record
+        self.active.record.steps.append(record)
+        self.options.listener.step_finished(record)
+
+    def _close_shared_cache(self, shared: SharedCache) -> None:
+        record, plan = self.active.record, self.results.plan
+        tried = (
+            each for each in self.ended.values() if each.status not in ("blocked", "cancelled")
+        )
+        sharing = [each for each in tried if self.outputs.may_share(plan[each.name])]
+        shared.counts["hits"] = sum(each.skip == "shared" for each in sharing)
         shared.counts["misses"] = sum(each.status != "skipped" for each in sharing)
         record.cache, record.error = shared.close(), record.error or shared.refusal
         if shared.from_fork:
@@ -184,12 +228,13 @@ class Executor:
             self.inputs.forget()
             yield
 
-    def _recorded(self, step: Step, record: StepRecord, work: Callable[[], None]) -> None:
+    def skip_or_run(self, step: Step, record: StepRecord) -> None:
+        """Take the step to its outcome. Whatever happens is put in `record`."""
         started = time.monotonic()
         record.start_s = round(started - self._began, 3)
         by_its_status = False
         try:
-            work()
+            self._decide_and_act(step, record)
             if record.status != "failed":
                 record.verdict = action_of(step).deliver(self.active) or record.verdict
         except Cancelled:
@@ -204,24 +249,28 @@ class Executor:
             record.hints, record.first_error = diagnose_log(step, Path(record.log))
             if by_its_status:
                 record.cause = cause_of_failure(Path(record.log), record.first_error)
+        record.skip = record.skip if record.status == "skipped" else None
         record.error, record.reason = self.secrets.mask([record.error, record.reason])
         record.hints, record.verdict = self.secrets.mask([record.hints, record.verdict])
         record.seconds = round(time.monotonic() - started, 3)
 
-    def _skip_or_run(self, step: Step, record: StepRecord) -> None:
-        self._provide(step, step.inspects)
+    def _decide_and_act(self, step: Step, record: StepRecord) -> None:
+        self._fetch_outputs(step.inspects)
         decision = self.decider.decide(step)
         with contextlib.ExitStack() as held:
             if decision.run:
                 record.reason = decision.reason
-                self._provide(step, step.uses, running=True)
+                self._fetch_outputs(step.uses)
+                self._check_kept_folders(step)
+                if decision.result and not decision.result.is_here:
+                    self._fetch(step, decision.result)  # It could not run again if that were lost.
                 self._lock(step, decision.key, held)
                 decision = self.decider.decide(step)  # Another run may have done it meanwhile.
             if decision.run:
-                self.attempts.run(step, dataclasses.replace(decision, result=None), record)
+                self.attempts.run(step, decision, record)
             else:
                 assert decision.result
-                record.reason = decision.reason
+                record.reason, record.skip = decision.reason, decision.skip
                 self._skip(step, decision.result, record)
 
     def _lock(self, step: Step, key: Key | None, held: contextlib.ExitStack) -> None:
@@ -243,7 +292,7 @@ class Executor:
         if not entry.fetched:  # The next run then need not ask the shared cache.
             self.results.store(step).put(step.slot, entry)
             if entry.verdict and entry.verdict.pictures:
-                self._fetch(step)
+                self._fetch(step, result)
         with contextlib.suppress(OSError):  # Pruning goes by when an output was last used.
             os.utime(result.folder)
         if result.current:
@@ -255,22 +304,21 @@ class Executor:
         record.made_by = {**entry.made_by, "shared": bool(entry.archive)}
         record.verdict = self.attempts.shown(entry.verdict, self.results[step.name].folder, step)
 
-    def _provide(self, step: Step, used: tuple[str, ...], *, running: bool = False) -> None:
-        """Bring here the outputs that the step reads, and its kept folders up to date."""
-        plan = self.results.plan
-        if all(self.results[name].is_here for name in used) and not (running and step.states):
-            return
-        with self._providing:
-            # Making one of them again may settle another anew, which is then not here either.
-            while away := [name for name in used if not self.results[name].is_here]:
-                if not self._fetch(plan[away[0]]):
-                    self._make_again(plan[away[0]], step)
-            for earlier in self.results.before_in_state(step) if running else ():
-                if earlier in self.decider.behind_in_state(step):
-                    self._replay(earlier, step)
+    def _fetch_outputs(self, names: tuple[str, ...]) -> None:
+        """Bring here those of these steps' outputs that are only in the shared cache."""
+        for name in (each for each in names if not self.results[each].is_here):
+            step = self.results.plan[name]
+            with self._fetching:
+                if self.results[name].is_here or self._fetch(step, self.results[name]):
+                    continue
+            if self.active.selection.leaves_out(step) or name in self.ended:
+                raise NoxyardError(
+                    f"The output of {name} cannot be fetched.", "Run again, without --only."
+                )
+            self.decider.must_run[name] = "its output could not be fetched"
+            raise _AnotherPass
 
-    def _fetch(self, step: Step) -> bool:
-        result = self.results[step.name]
+    def _fetch(self, step: Step, result: Result) -> bool:
         assert result.entry
         if entry := self.outputs.fetch(step, result.entry):
             self.results[step.name] = self.results.of_entry(step, entry, current=result.current)
@@ -278,48 +326,22 @@ class Executor:
                 self.history.add_pass(step.name, entry)
         return entry is not None
 
-    def _make_again(self, step: Step, reader: Step) -> None:
-        """Run a skipped step after all. What was skipped on its old output is then settled anew."""
-        if self.active.selection.leaves_out(step):
+    def _check_kept_folders(self, step: Step) -> None:
+        """See that the step's kept folders hold the work of all the steps before it there."""
+        if self.decider.demand_work_before(step):
+            raise _AnotherPass
+        for earlier in filter(self.decider.is_behind, self.results.before_in_state(step)):
+            if earlier.name in self._in_doubt:  # A step beside this one has asked for it.
+                raise _AnotherPass
             raise NoxyardError(
-                f"The output of {step.name} cannot be fetched.", "Run without --only."
+                f"The work of {earlier.name} in the kept folder was undone during this run.",
+                "Run the session again.",
             )
-        before = {name: each.identity for name, each in list(self.results.items())}
-        self._again(
-            step, reader, lambda record: self._run(step, record, "its output could not be fetched")
-        )
-        for later in self.active.selection.steps:
-            changed = any(self.results[n].identity != before[n] for n in later.uses if n in before)
-            record = self.records.get(later.name)
-            if changed and record and record.status == "skipped":
-                self._again(later, reader, functools.partial(self._skip_or_run, later))
-
-    def _replay(self, step: Step, reader: Step) -> None:
-        """Run a skipped step for what it does in a kept folder. Its result stays as it is."""
-        reason, kept = f"{reader.name} needs its work in the kept folder", self.results[step.name]
-        self._again(step, reader, lambda record: self._run(step, record, reason, kept))
-
-    def _run(self, step: Step, record: StepRecord, reason: str, kept: Result | None = None) -> None:
-        self._provide(step, step.uses, running=True)
-        with contextlib.ExitStack() as held:
-            self._lock(step, key_of(step, self.results, self.inputs), held)
-            key = key_of(step, self.results, self.inputs)
-            same = kept and kept.entry and kept.entry.key == key.digest
-            self.attempts.run(step, Decision(True, reason, key, kept if same else None), record)
-
-    def _again(self, step: Step, reader: Step, work: Callable[[StepRecord], None]) -> None:
-        record = self.records[step.name]
-        self._recorded(step, record, lambda: work(record))
-        self.options.listener.step_finished(record)
-        CancelToken(self.options.cancelled).check()
-        if record.status == "failed":
-            raise NoxyardError(f"{step.name} had to run for {reader.name} after all, and failed.")
-
-
-# Runs one step once, in a new folder, and keeps what comes of it.
 
 
 class Attempts:
+    """Runs a step once, in a new folder, and keeps what comes of it."""
+
     def __init__(self, active: ActiveRun, outputs: Outputs, history: LastOutputs) -> None:
         self.active, self.outputs, self.history = active, outputs, history
         self.options, self.results, self.inputs = active.options, active.results, active.inputs
@@ -446,6 +468,7 @@ class Attempts:
         if not unchanged:
             execution.warn(f"The inputs of {step.name} changed while it ran, so it will run again.")
         elif (kept := decision.result) and kept.entry:
+            self.results[step.name] = kept
             for state in step.states:
                 StateLog(state).add(step.name, kept.entry.lineage)
             return
@@ -503,9 +526,6 @@ class Attempts:
             if not step.shared:
                 self.active.lease(step).keep(out)
             self.history.add_failure(step.name, out.name, key.digest)
-
-
-# The pictures of a verdict: kept beside the step's output, and copied into each run.
 
 
 def with_copied_pictures(verdict: Verdict, source: Path, target: Path, prefix: str = "") -> Verdict:

@@ -19,7 +19,7 @@ from noxyard.core.actions.paths import InputFiles, Results
 from noxyard.core.cancel import CancelToken, Task, on_signals
 from noxyard.core.engine import preflight
 from noxyard.core.engine.decision import Decider, last_outputs
-from noxyard.core.engine.executor import Executor, Scheduler
+from noxyard.core.engine.executor import Executor
 from noxyard.core.files import GIB, Lock, file_name, lock_beside, machine_wide_lock, write_json
 from noxyard.core.network import git
 from noxyard.core.network.git import checkout_origin
@@ -121,8 +121,7 @@ def _run_steps(active: ActiveRun, began: float) -> None:
             for wanted in _folder_locks(active):
                 held.enter_context(executor.holding(*wanted))
             held.enter_context(withheld_variables(_unasked_credentials(active)))
-            Scheduler(executor).run()
-        executor.finish()
+            executor.run()
     finally:
         record.origin = active.origin()
         finished = {step.name: step for step in record.steps}
