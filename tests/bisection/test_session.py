@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError, Verdict, catalog, ort, pipeline
-from noxyard.cli import launcher
-from noxyard.cli.invocation import Invocation
+from noxyard.cli import sessions
 from noxyard.core.network.download import Downloads
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.pipelines.compare import compare
@@ -19,6 +18,7 @@ from noxyard.tools.bisect.session import bisect
 from tests.bisection.repositories import Repository, snapshot
 from tests.ort import standins
 from tests.ort.build.support import set_answer, standin
+from tests.support.desk import call_in
 
 pytestmark = pytest.mark.needs("git")
 
@@ -66,10 +66,10 @@ def search(desk, monkeypatch):
     monkeypatch.setitem(catalog.OWN, "recent", recent)
 
     def search(session, good, bad, *options):
-        launcher._shared_call.cache_clear()
+        sessions._parsed.cache_clear()
         ends = ("--set", f"bisect.good={good}", "--set", f"bisect.bad={bad}")
         args = (session, "--cache-dir", desk.cache, *ends, *options)
-        launcher.launch("bisect", bisect, None, tuple(map(str, args)), desk.folder, desk.folder)
+        sessions.launch("bisect", bisect, None, tuple(map(str, args)), desk.noxfile, desk.folder)
         return json.loads((desk.artifact("bisect") / "bisect.json").read_bytes())
 
     return search
@@ -194,7 +194,7 @@ def test_two_revisions_in_one_plan_are_built_from_worktrees_of_their_own(desk, p
     (desk.folder / "m.onnx").touch()
     args = ("--source", project.folder, "--cache-dir", desk.cache, "--wheel", "git:HEAD")
     args += ("--set", "compare.base=git:HEAD~1", "--set", "run_model.file=m.onnx")
-    call = Invocation(tuple(map(str, args)), desk.folder, desk.folder)
+    call = call_in(desk.folder, *args)
     plan = call.plan(compare, None)
     call.checkouts.release()
     trees = [Path(each.path) for each in plan.checkouts]

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from noxyard import OUT
-from noxyard.cli import launcher
+from noxyard.cli import sessions
 from noxyard.tools.clean import clean
 from tests.support import steps
 from tests.support.desk import PYTHON
@@ -34,7 +34,7 @@ def job(plan):
 def clean_all(desk, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")  # Others' images stay.
     args = ("--cache-dir", str(desk.cache), "--set", "clean.remove=all")
-    return lambda: launcher.launch("clean", clean, None, args, desk.folder, desk.folder)
+    return lambda: sessions.launch("clean", clean, None, args, desk.noxfile, desk.folder)
 
 
 def made(desk):

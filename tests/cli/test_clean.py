@@ -4,7 +4,7 @@ import time
 import pytest
 
 from noxyard import NoxyardError
-from noxyard.cli import launcher
+from noxyard.cli import sessions
 from noxyard.tools.clean import clean
 from tests.support import steps
 
@@ -25,7 +25,7 @@ def cleaning(desk, monkeypatch, tmp_path, capfd):
         capfd.readouterr()
         args = [word for each in settings for word in ("--set", f"clean.{each}")]
         args = ("--cache-dir", str(desk.cache), *args, *options)
-        launcher.launch("clean", clean, None, args, desk.folder, desk.folder)
+        sessions.launch("clean", clean, None, args, desk.noxfile, desk.folder)
         return capfd.readouterr().out
 
     return run

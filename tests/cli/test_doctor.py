@@ -1,7 +1,7 @@
 """The `doctor` session."""
 
-from noxyard.cli.invocation import Invocation
 from noxyard.tools.doctor import _shared_cache
+from tests.support.desk import call_in
 
 NOXFILE = """
     import sys
@@ -81,7 +81,7 @@ def test_the_built_in_sessions_on_a_bare_machine(yard, tmp_path):
 def test_the_shared_cache_is_tried(desk):
     def said(remote):
         args = ("--set", f"cache.remote={remote}", "--set", "cache.push=true")
-        return " ".join(map(str, _shared_cache(Invocation(args, desk.folder, desk.folder))))
+        return " ".join(map(str, _shared_cache(call_in(desk.folder, *args))))
 
     (desk.folder / "team").mkdir()
     assert "it can be read and written" in said(desk.folder / "team")

@@ -6,11 +6,11 @@ from typing import Literal
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError, Settings, Verdict, catalog, pipeline
-from noxyard.cli import help, launcher
-from noxyard.cli.invocation import Invocation
-from noxyard.cli.sessions import Siblings
+from noxyard.cli import help, sessions
 from noxyard.core.facts import Facts
 from noxyard.core.gpus import Gpu
+from noxyard.core.request import Siblings
+from tests.support.desk import call_in
 
 
 class Shown(Settings, table="shown", shorthand="file"):
@@ -41,11 +41,11 @@ def reader(plan):
 def in_one_call(desk, monkeypatch, pipelines, *args, parallel=False):
     """The warnings of each session."""
     monkeypatch.setattr(catalog, "OWN", {each.name: each for each in pipelines})
-    launcher._shared_call.cache_clear()
+    sessions._parsed.cache_clear()
     names, args = tuple(catalog.OWN), ("--cache-dir", str(desk.cache), *args)
     for at, each in enumerate(pipelines):
         others = Siblings(parallel="1") if parallel else Siblings(names[:at], names[at + 1 :])
-        assert launcher.launch(each.name, each, None, args, desk.folder, desk.folder, others)
+        assert sessions.launch(each.name, each, None, args, desk.noxfile, desk.folder, others)
     return [desk.record(name)["warnings"] for name in names]
 
 
@@ -88,8 +88,8 @@ def test_provider_outranks_the_file_but_not_set(desk):
 
 @pytest.mark.parametrize("name", ["smoke", "whisper", "stable_diffusion", "migraphx_bench"])
 def test_provider_puts_each_built_in_session_on_the_gpu(desk, name):
-    call = Invocation(("--provider", "cuda", "--profile", "lite"), desk.folder, desk.folder)
-    plan, _ = call.choose(catalog.load(name), None)
+    call = call_in(desk.folder, "--provider", "cuda", "--profile", "lite")
+    plan, _ = call.choose(catalog.load(name))
     assert any(step.needs.gpu for step in plan.steps.values())
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from noxyard import Image, Location, NoxyardError, Settings
 from noxyard.cli import options
 from noxyard.core.config import Config
+from noxyard.core.request import Request, setting_variables
 
 
 class Sample(Settings, table="sample"):
@@ -145,9 +146,11 @@ def test_options_come_from_variables_unless_typed(tmp_path):
         "NOXYARD_CACHE_DIR": "c",
         "NOXYARD_A_B": "",
     }
-    found = options.parse(["--profile", "auto", "--only", "a,b"], environ, tmp_path)
-    assert found == options.Options(cache_dir=tmp_path / "c", only=("a", "b"))
-    assert options.setting_variables(environ) == {}
+    noxfile = tmp_path / "noxfile.py"
+    found = options.parse(["--profile", "auto", "--only", "a,b"], environ, noxfile, tmp_path)
+    plain = Request(noxfile=noxfile, invoked_from=tmp_path)
+    assert found == plain.replace(cache_dir=tmp_path / "c", only=("a", "b"))
+    assert setting_variables(environ) == {}
 
 
 @pytest.mark.parametrize(
@@ -162,5 +165,5 @@ def test_options_come_from_variables_unless_typed(tmp_path):
 )
 def test_a_wrong_option_is_an_error_and_no_exit(tmp_path, args, message):
     with pytest.raises(NoxyardError) as raised:
-        options.parse(args, {}, tmp_path)
+        options.parse(args, {}, tmp_path / "noxfile.py", tmp_path)
     assert message in str(raised.value)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from noxyard.cli import launcher
+from noxyard.cli import sessions
 from noxyard.core import records
 from noxyard.tools.clean import clean
 from tests.support import steps
@@ -27,8 +27,8 @@ def edited(desk):
 def clean_all(desk, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")  # Others' images stay.
     args = ("--cache-dir", str(desk.cache), "--set", "clean.remove=all")
-    return lambda *more: launcher.launch(
-        "clean", clean, None, (*args, *more), desk.folder, desk.folder
+    return lambda *more: sessions.launch(
+        "clean", clean, None, (*args, *more), desk.noxfile, desk.folder
     )
 
 

@@ -11,7 +11,6 @@ import uuid
 import pytest
 
 from noxyard import CheckoutKind, Image, NoxyardError, pipeline
-from noxyard.cli.invocation import Invocation
 from noxyard.core import files
 from noxyard.core.environments import venvs
 from noxyard.core.facts import Machine
@@ -19,6 +18,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.store.hashing import digest_of
 from noxyard.tools.doctor import Reach
 from tests.support import packages
+from tests.support.desk import call_in
 from tests.transfer.servers import serving
 
 SAY = "import app, base, torch, tested; print(app.SAYS, base.SAYS, torch.SAYS, tested.SAYS)"
@@ -274,9 +274,7 @@ def test_an_image_is_loaded_from_the_bundle(desk, without_noxyard):
 
 def test_doctor_is_not_ready_with_no_index_and_nothing_cached(desk, world, monkeypatch):
     def lacking():
-        plan = Invocation(("--cache-dir", str(desk.cache)), desk.folder, desk.folder).plan(
-            made, None
-        )
+        plan = call_in(desk.folder, "--cache-dir", str(desk.cache)).plan(made, None)
         return [each.message for each in Reach.probe(plan).problems(plan)]
 
     made = pipeline()(world.job)

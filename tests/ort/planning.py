@@ -13,7 +13,7 @@ def inputs_in(folder, settings, facts, source, wheel=None):
         invoked_from=folder,
         workdir=folder / ".noxyard",
         cache_dir=folder / "cache",
-        wheel=wheel and str(wheel),
+        typed_wheel=wheel and str(wheel),
         find_checkout=lambda _kind: source,
     )
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from noxyard import builtin
-from noxyard.cli.invocation import Invocation
 from noxyard.core.facts import Facts
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
@@ -17,6 +16,7 @@ from noxyard.ort.release.matrix import Name
 from noxyard.ort.release.settings import Package
 from noxyard.ort.release.targets import machines
 from tests.release.wheels import make_wheel
+from tests.support.desk import call_in
 from tests.support.yard import write_files
 
 PUBLISHED = defaultdict(list)
@@ -72,7 +72,7 @@ def project(tmp_path):
             files = {"VERSION_NUMBER": version, "tools/ci_build/build.py": parser}
             write_files(tmp_path / "ort", files)
             options += ["--source", str(tmp_path / "ort")]
-        call = Invocation(options, tmp_path, tmp_path)
+        call = call_in(tmp_path, *options)
         vars(call.facts).update(facts, docker=None)
         return call.plan(builtin("package"), None)
 

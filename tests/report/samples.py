@@ -1,11 +1,23 @@
 """Run records for the reports to show."""
 
+from pathlib import Path
+
 from PIL import Image
 
 from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.request import Request
 from noxyard.core.verdict import Case, Measure, Picture, Table, Verdict
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
+REQUEST = Request(
+    session="whisper",
+    noxfile=Path("/work/noxfile.py"),
+    invoked_from=Path("/work"),
+    profile="full",
+    wheel="incoming/wheel",
+    cache_dir=Path("/agent/cache"),
+    set=("whisper.model=/mnt/my models",),
+)
 COMPILER_ERROR = "/work/source/core/graph.cc:41:7: error: 'node' was not declared in this scope"
 
 
@@ -85,10 +97,8 @@ def failed_run(folder):
         seconds=91,
         notes=["Tested onnxruntime 1.21.0, with its own tools."],
         warnings=["The compiler cache is full."],
-        reproduce=[
-            *("nox", "-s", "whisper", "--", "--profile", "full", "--wheel", "incoming/wheel"),
-            *("--cache-dir", "/agent/cache", "--set", "whisper.model=/mnt/my models"),
-        ],
+        reproduce=REQUEST.argv(),
+        request=REQUEST,
         laptop_leaves_out="CUDA and the large model",
         origin={"commit": COMMIT, "dirty": False, "path": str(checkout)},
         facts={"platform": "linux x86_64", "gpus": [{"name": "A100", "memory": 80 << 30}]},
@@ -114,6 +124,7 @@ def run_saying(text, folder, log=None):
     return RunRecord(
         *(text, text, "full", "failed", [step], text, text, text, text, 1, text, [text], [text]),
         reproduce=["nox", "-s", text],
+        request=REQUEST.for_session(text),
         laptop_leaves_out=text,
         origin={"commit": text},
         facts={text: text},

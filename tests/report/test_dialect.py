@@ -126,7 +126,7 @@ def test_a_failed_github_job(tmp_path, capsys, job):
         "  fetch      gh run download 77 --repo org/ort --name wheel --dir incoming/wheel",
         "  reproduce  nox -s whisper -- --profile full --wheel incoming/wheel"
         " --set 'whisper.model=/mnt/my models'",
-        "  laptop     nox -s whisper -- --wheel incoming/wheel --profile lite",
+        "  laptop     nox -s whisper -- --profile lite --wheel incoming/wheel",
         "  leaves out CUDA and the large model. It also drops the job's --set options.",
     ]
     summary = page.read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from noxyard import Needs, NoxyardError, Secret, Settings, Verdict, catalog, pipeline
-from noxyard.cli import launcher
+from noxyard.cli import sessions
 from noxyard.core.config import leaves, load_table
 from noxyard.core.files import remove_tree, sha256_file
 from noxyard.core.runners.host import HostRunner
@@ -95,10 +95,10 @@ def red_job(tmp_path, monkeypatch):
 
 def again(desk, *args):
     """The error that it ends with; empty when it passes."""
-    launcher._shared_call.cache_clear()
+    sessions._parsed.cache_clear()
     args = ("--cache-dir", str(desk.cache), *map(str, args))
     try:
-        launcher.launch("reproduce", reproduce, None, args, desk.folder, desk.folder)
+        sessions.launch("reproduce", reproduce, None, args, desk.noxfile, desk.folder)
     except NoxyardError as error:
         return str(error)
     return ""
@@ -242,12 +242,11 @@ def test_the_shell_opens_where_it_fails(desk, red_job, monkeypatch):
     assert opened == ["1/0"]
 
 
-def test_a_record_with_no_inputs_goes_by_its_command(desk, red_job, monkeypatch):
-    zipped = red_job("--set", "essay.code=1/0", edit=lambda data: data.pop("inputs"))
-    assert "essay.code=1/0" in again(desk, zipped)
-    assert again(desk, zipped, "--set", "reproduce.trust=true") == "essay failed."
+def test_a_record_of_the_first_release_is_refused_with_its_command(desk, monkeypatch):
     monkeypatch.setitem(catalog.OWN, "job", pipeline()(lambda plan: plan.run("a", *PYTHON, "")))
-    assert again(desk, next(Path(__file__).parents[1].glob("project/stored/*/run.json"))) == ""
+    error = again(desk, Path(__file__).parents[1] / "project/stored/1/run.json")
+    assert "cannot be replayed: its record has no settings or input files" in error
+    assert error.endswith("nox -s job -- --cache-dir /cache")
 
 
 @pytest.mark.parametrize(

@@ -7,24 +7,32 @@ from pathlib import Path
 import psutil
 
 from noxyard import pipeline
-from noxyard.cli import launcher
+from noxyard.cli import sessions
 from noxyard.core.records import RunRecord
+from noxyard.core.run import Call
 from tests.support.yard import Yard
 
 PYTHON = (sys.executable, "-S", "-c")
 
 
+def call_in(folder, *args):
+    """The call that these options make, when they are typed beside a noxfile in `folder`."""
+    sessions._parsed.cache_clear()
+    return Call(*sessions._parsed(tuple(map(str, args)), folder / "noxfile.py", folder))
+
+
 class Desk(Yard):
     def __init__(self, folder: Path):
         super().__init__(folder / "project", folder / "cache")
+        self.noxfile = self.folder / "noxfile.py"
 
     def launch(self, *bodies, options=(), variants=(None,)):
-        launcher._shared_call.cache_clear()
+        sessions._parsed.cache_clear()
         args = ("--cache-dir", str(self.cache), *map(str, options))
         for body in bodies:
             made = body if hasattr(body, "forms") else pipeline()(body)
             for variant in variants:
-                launcher.launch(made.name, made, variant, args, self.folder, self.folder)
+                sessions.launch(made.name, made, variant, args, self.noxfile, self.folder)
         return made.name
 
     def run(self, body, *options):

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from noxyard import catalog, pipeline
-from noxyard.cli.invocation import Invocation
 from noxyard.core.settings import Runs
 from noxyard.errors import NoxyardError
 from noxyard.tools.ci import check_gives
 from noxyard.workflows.declaration import Job, Workflow
+from tests.support.desk import call_in
 from tests.workflows.project import PINNED, ROOT, changes, examples, generate, load, run
 
 BIG = '[ci]\npipelines = ["big-models"]\n'
@@ -44,7 +44,7 @@ def test_the_manual_s_workflow_is_written_and_checked(yard):
 
 def notes_on_gives(folder, sessions, name, **fields):
     job = Job("one", sessions, pool="ubuntu-24.04", profile="lite", gives=[name], **fields)
-    call = Invocation(["--cache-dir", str(folder / "cache")], folder, folder)
+    call = call_in(folder, "--cache-dir", str(folder / "cache"))
     return list(check_gives(call, Workflow("mine", [job])))
 
 

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from noxyard import catalog
-from noxyard.cli.invocation import COMMAND_TABLES, CommandSession
-from noxyard.cli.launcher import main_setting
 from noxyard.cli.options import OPTIONS
 from noxyard.core.config import (
     add_secrets,
@@ -26,6 +24,7 @@ from noxyard.core.config import (
 )
 from noxyard.core.files import PACKAGE, shipped_folder
 from noxyard.core.pipelines import Pipeline
+from noxyard.core.run import TOOL_TABLES, Tool, main_setting
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import Settings
 
@@ -39,7 +38,7 @@ class SettingRow(NamedTuple):
     help: str
 
 
-def session_help(name: str, target: Pipeline | CommandSession) -> str:
+def session_help(name: str, target: Pipeline | Tool) -> str:
     main = main_setting(target)
     argument = f"[{main.rpartition('.')[2].upper()}] " if main else ""
     lines = [f"nox -s {name} -- {argument}[options]", "", inspect.cleandoc(_doc(target))]
@@ -57,7 +56,7 @@ def session_help(name: str, target: Pipeline | CommandSession) -> str:
         tables = [{None: table()} for table in target.also_reads]
         tables = [forms, *tables] if forms else tables
     else:
-        tables = [{None: table()} for table in COMMAND_TABLES.get(target, ())]
+        tables = [{None: table()} for table in TOOL_TABLES.get(target, ())]
     if tables:
         lines += ["", "Settings (--set KEY=VALUE, a NOXYARD_* variable, or noxyard.toml):"]
     secrets = Secrets({})
@@ -133,7 +132,7 @@ def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> It
         )
 
 
-def _doc(target: Pipeline | CommandSession) -> str:
+def _doc(target: Pipeline | Tool) -> str:
     return target.doc if isinstance(target, Pipeline) else target.__doc__ or ""
 
 

@@ -1,16 +1,14 @@
-"""The options after `--`, which all sessions share."""
+"""Parses the options after `--`, which all sessions share, into a `Request`."""
 
 from __future__ import annotations
 
 import argparse
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
-from noxyard.core.config import PREFIX
-from noxyard.core.plan import RunnerName
+from noxyard.core.request import FROM_VARIABLES, Request, option_variable
 from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError, did_you_mean
 
@@ -42,53 +40,6 @@ OPTIONS: dict[str, tuple[str, str]] = {
     "--shell": ("[STEP]", "open a shell in that step, or where one failed"),
     "--help": ("", "show the session's options and settings"),
 }
-FROM_VARIABLES = (
-    "source",
-    "profile",
-    "runner",
-    "wheel",
-    "provider",
-    "python",
-    "workdir",
-    "cache_dir",
-    "config",
-)
-
-
-@dataclass(frozen=True)
-class Options:
-    source: Path | None = None
-    profile: str | None = None
-    """None means auto, here and in `runner`."""
-    runner: RunnerName | None = None
-    wheel: str | None = None
-    workdir: Path | None = None
-    cache_dir: Path | None = None
-    config: Path | None = None
-    set: tuple[str, ...] = ()
-    dry_run: bool = False
-    json: bool = False
-    force: bool = False
-    only: tuple[str, ...] = ()
-    shell: str | None = None
-    """Empty for the step that failed."""
-    help: bool = False
-    provider: str | None = None
-    argument: str | None = None
-    """The plain argument, which is for a session's main setting."""
-    python: str | None = None
-    on: str | None = None
-    prefetch: Path | None = None
-    described: Path | None = None
-    """The file that `--for` names."""
-    offline: Path | Literal[True] | None = None
-    """True for `--offline` with no bundle."""
-    replay: str = ""
-    """Set by `bisect` and `reproduce` to their own name, and never typed."""
-
-    @property
-    def bundle(self) -> Path | None:
-        return self.offline if isinstance(self.offline, Path) else self.prefetch
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,13 +48,8 @@ class _Parser(argparse.ArgumentParser):
         raise NoxyardError(f"{message[0].upper()}{message[1:]}.", "-- --help lists the options.")
 
 
-def setting_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """The NOXYARD_* variables that are settings. CI systems spell "not set" as empty."""
-    options = {PREFIX + name.upper() for name in FROM_VARIABLES}
-    return {n: v for n, v in environ.items() if n.startswith(PREFIX) and v and n not in options}
-
-
-def parse(args: Sequence[str], environ: Mapping[str, str], cwd: Path) -> Options:
+def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: Path) -> Request:
+    """Return the request that `args` and the variables make. It names no session yet."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     for flag, (value, _) in OPTIONS.items():
         if flag in ("--set", "--only"):
@@ -130,7 +76,7 @@ def parse(args: Sequence[str], environ: Mapping[str, str], cwd: Path) -> Options
     values: dict[str, Any] = vars(parsed)
     for name in FROM_VARIABLES:
         _refuse_empty(values, name)
-        values[name] = values[name] or environ.get(PREFIX + name.upper()) or None
+        values[name] = values[name] or environ.get(option_variable(name)) or None
     for name in ("source", "workdir", "cache_dir", "config"):
         values[name] = values[name] and absolute(values[name], cwd)
     for name in ("profile", "runner"):
@@ -139,14 +85,22 @@ def parse(args: Sequence[str], environ: Mapping[str, str], cwd: Path) -> Options
         if chosen not in choices:
             raise NoxyardError(f"There is no {name} {values[name]}.", f"Use {', '.join(choices)}.")
         values[name] = None if chosen == "auto" else chosen
-    _check_machine_options(values, cwd)
+    _read_machine_options(values, cwd)
     only = tuple(word.strip() for each in values["only"] for word in each.split(","))
-    return Options(**{**values, "set": tuple(values["set"]), "only": only})
+    values |= {"set": tuple(_assignment(each, environ) for each in values["set"]), "only": only}
+    return Request(noxfile=noxfile, invoked_from=cwd, **values)
 
 
-def of_command(argv: Sequence[str], cwd: Path) -> Options:
-    """The options of a whole nox command, as a run's record has it."""
-    return parse(argv[argv.index("--") + 1 :] if "--" in argv else (), {}, cwd)
+def _assignment(text: str, environ: Mapping[str, str]) -> str:
+    """`--set @NAME` takes KEY=VALUE from a variable, which keeps it out of the process list."""
+    if not re.fullmatch(r"@\w+", text):
+        return text
+    if not environ.get(text[1:]):
+        raise NoxyardError(
+            f"--set {text} names a variable that is not set.",
+            "Set it to KEY=VALUE. With --on, the machine's launcher must pass variables on.",
+        )
+    return environ[text[1:]]
 
 
 def _refuse_empty(values: Mapping[str, Any], name: str) -> None:
@@ -155,20 +109,27 @@ def _refuse_empty(values: Mapping[str, Any], name: str) -> None:
         raise NoxyardError(f"--{flag} is empty.", "Give it a value.")
 
 
-def _check_machine_options(values: dict[str, Any], cwd: Path) -> None:
+def _read_machine_options(values: dict[str, Any], cwd: Path) -> None:
     for name in ("prefetch", "described", "offline"):
         _refuse_empty(values, name)
         if isinstance(values[name], str):
             values[name] = absolute(values[name], cwd)
     _refuse_empty(values, "on")
     if values["on"] and (values["prefetch"] or values["described"]):
-        raise NoxyardError("--on goes with neither --prefetch nor --for.", "Add --offline instead.")
+        raise NoxyardError(
+            "--on cannot be combined with --prefetch or --for.", "Add --offline instead."
+        )
     if values["prefetch"] and (values["offline"] or values["shell"] is not None):
-        raise NoxyardError("--prefetch goes with neither --offline nor --shell.", "Run it first.")
+        raise NoxyardError(
+            "--prefetch cannot be combined with --offline or --shell.", "Run it first."
+        )
     if values["described"] and not (values["prefetch"] or values["dry_run"]):
         raise NoxyardError("--for needs --prefetch or --dry-run.", "A run is for this machine.")
     if values["python"] and values["runner"] == "docker":
         raise NoxyardError("A container cannot use --python.", "Leave out --runner docker.")
+    folder = values["prefetch"] or values["offline"]
+    values["bundle"] = folder if isinstance(folder, Path) else None
+    values["prefetch"], values["offline"] = bool(values["prefetch"]), bool(values["offline"])
 
 
 def _unknown(words: Sequence[str]) -> NoxyardError:

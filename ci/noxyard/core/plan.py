@@ -98,8 +98,7 @@ class Inputs:
     invoked_from: Path
     workdir: Path
     cache_dir: Path
-    wheel: str | None
-    """`--wheel`, as it was typed in `invoked_from`."""
+    typed_wheel: str | None
     find_checkout: Callable[[CheckoutKind], FoundCheckout | None]
     python: Machine | None = None
     """`--python`: the interpreter whose packages the host's environments use."""
@@ -112,6 +111,14 @@ class Inputs:
     """Gives a checkout's revision, in the worktree of that name, and its commit."""
     prefetch_command: Callable[[str, str | None], str] = lambda _session, _profile: "--prefetch"
     """The command that fills a bundle for this call's session and profile."""
+    options_read: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """The options that the pipeline has asked for. The user is warned of any other."""
+
+    @property
+    def wheel(self) -> str | None:
+        """`--wheel`, as it was typed in `invoked_from`."""
+        self.options_read.add("wheel")
+        return self.typed_wheel
 
 
 # How a plan's steps are named, added and put in order.

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from noxyard.core.files import MIB, read_text, sha256_file, walk, write_json
+from noxyard.core.request import Request, session_title
 from noxyard.core.verdict import Unit, Verdict
 from noxyard.errors import NoxyardError
 
@@ -102,6 +103,11 @@ class RunRecord:
     """Each artifact's name, and the folder that holds this run's copy."""
     cache: dict[str, Any] = field(default_factory=dict)
     """With a shared cache: its `remote`, and this run's `hits`, `misses` and `pushes`."""
+    request: Request | None = None
+    """The request that repeats this run. An older record has only its command, `reproduce`."""
+
+    def repeat_with(self, request: Request) -> None:
+        self.request, self.reproduce = request, request.argv()
 
     @property
     def began(self) -> bool:
@@ -121,7 +127,8 @@ class RunRecord:
             {**vars(step), "verdict": step.verdict and step.verdict.to_json()}
             for step in self.steps
         ]
-        return {"format": FORMAT, **vars(self), "partial": self.partial, "steps": steps}
+        encoded = {"steps": steps, "request": self.request and self.request.to_json()}
+        return {"format": FORMAT, **vars(self), "partial": self.partial, **encoded}
 
     @classmethod
     def read(cls, path: Path) -> RunRecord:
@@ -132,16 +139,12 @@ class RunRecord:
             steps = [StepRecord(**_known(StepRecord, step)) for step in data["steps"]]
             for step, stored in zip(steps, data["steps"], strict=True):
                 step.verdict = Verdict.from_json(stored["verdict"]) if step.verdict else None
-            return cls(**{**_known(cls, data), "steps": steps})
+            request = Request.from_json(data.get("request"))
+            return cls(**{**_known(cls, data), "steps": steps, "request": request})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise NoxyardError(
                 f"{path} is not a readable run record ({error}).", "Run the session again."
             ) from None
-
-
-def session_title(session: str, variant: str | None) -> str:
-    """The name that nox knows it by, such as `llama2(fp32)`."""
-    return f"{session}({variant})" if variant else session
 
 
 def _known(kind: type[Any], data: dict[str, Any]) -> dict[str, Any]:

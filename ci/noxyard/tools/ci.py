@@ -10,11 +10,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from noxyard.cli import options
-from noxyard.cli.invocation import Invocation, command, find_session
-from noxyard.cli.sessions import noxfile_name, session_names
 from noxyard.core.config import Config, leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
+from noxyard.core.report.summary import command_line
+from noxyard.core.request import setting_variables, split_title
+from noxyard.core.run import (
+    Call,
+    Shared,
+    find_session,
+    tool,
+)
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.release import targets
@@ -56,11 +61,11 @@ class Ci(Settings, table="ci"):
     """A site's pools, steps and variables on Azure, in the same form."""
 
 
-@command(Ci)
-def ci(call: Invocation) -> None:
+@tool(Ci)
+def ci(call: Call) -> None:
     """Write the GitHub Actions and Azure Pipelines wrappers."""
     changes = _stale_here(call)
-    if call.options.dry_run:
+    if call.request.dry_run:
         _show_diffs(call, changes)
     else:
         apply_changes(changes)
@@ -72,27 +77,28 @@ def ci(call: Invocation) -> None:
         print("The CI wrappers are up to date.")
 
 
-@command(Ci)
-def ci_check(call: Invocation) -> None:
+@tool(Ci)
+def ci_check(call: Call) -> None:
     """Fail if the CI wrappers are stale."""
     if changes := _stale_here(call):
         _show_diffs(call, changes)
         _refuse_copies(call, changes)
         names = ", ".join(_label(call, change.path) for change in changes)
-        raise NoxyardError(f"Stale: {names}.", "Run `nox -s ci`, and commit what it changes.")
+        command = command_line(call.request.for_session("ci").argv())
+        raise NoxyardError(f"Stale: {names}.", f"Run `{command}`, and commit what it changes.")
     print("The CI wrappers are up to date.")
 
 
-def _stale_here(call: Invocation) -> list[Change]:
-    sessions = session_names()
-    changes = stale(call.config, call.root / noxfile_name(), sessions)
+def _stale_here(call: Call) -> list[Change]:
+    sessions = call.shared.sessions
+    changes = stale(call.config, call.request.noxfile, sessions)
     for workflow in _chosen(call.config, sessions):
         for note in check_gives(call, workflow):
             print(note)
     return changes
 
 
-def _refuse_copies(call: Invocation, changes: list[Change]) -> None:
+def _refuse_copies(call: Call, changes: list[Change]) -> None:
     if copies := [_label(call, change.path) for change in changes if change.is_copy]:
         raise NoxyardError(
             f"Left over, outside the folders that noxyard writes to: {', '.join(copies)}.",
@@ -101,14 +107,14 @@ def _refuse_copies(call: Invocation, changes: list[Change]) -> None:
         )
 
 
-def _show_diffs(call: Invocation, changes: list[Change]) -> None:
+def _show_diffs(call: Call, changes: list[Change]) -> None:
     for change in changes:
         if not change.is_copy:
             print(change.diff(_label(call, change.path)), flush=True)
 
 
-def _label(call: Invocation, path: Path) -> str:
-    base = call.invoked_from.resolve()
+def _label(call: Call, path: Path) -> str:
+    base = call.request.invoked_from.resolve()
     return str(path.relative_to(base) if path.is_relative_to(base) else path)
 
 
@@ -207,7 +213,7 @@ def _with_default(parameter: Parameter, config: Config) -> Parameter:
     return dataclasses.replace(parameter, default=after, choices=choices)
 
 
-def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
+def check_gives(call: Call, workflow: Workflow) -> Iterator[str]:
     """Raise if a job gives an artifact that its plans lack. Yield a note where that is unknown."""
     for job in (leg for each in workflow.jobs for leg in expanded_legs(each) if each.gives):
         try:
@@ -218,7 +224,7 @@ def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
             jobs.check_gives(workflow, job, made)
 
 
-def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
+def _assignments(call: Call, workflow: Workflow, job: Job) -> list[str]:
     """The job's settings that are known before it runs, with the parameters at their defaults."""
     parameters = (_with_default(each, call.config) for each in workflow.parameters if each.setting)
     values = {each.setting: each.default for each in parameters if each.default not in ("", None)}
@@ -229,18 +235,18 @@ def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
             variables |= table.get("variables", {})
     texts = {name: as_text(value) for name, value in variables.items()}
     known = {name: text for name, text in texts.items() if not _FILLED_LATER.search(text)}
-    layers = Config.load(None, options.setting_variables(known), (), call.invoked_from).layers
+    layers = Config.load(None, setting_variables(known), (), call.request.invoked_from).layers
     return [layer.assignment for layer in layers]
 
 
-def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str]:
-    arguments = ["--dry-run", *(f"--set={each}" for each in given), *job.arguments]
-    if call.options.config:
-        arguments.append(f"--config={call.options.config}")
-    dry_run = Invocation(arguments, call.root, call.invoked_from)
+def _planned_artifacts(call: Call, job: Job, given: list[str]) -> list[str]:
+    assert call.shared.parse
+    asked = call.shared.parse([*(f"--set={each}" for each in given), *job.arguments])
+    request = asked.replace(dry_run=True, config=call.request.config or asked.config)
+    dry_run = Call(request, Shared(call.secrets))
     plans = []
     for session in jobs.job_sessions(job):
-        name, _, variant = session.removesuffix(")").partition("(")
+        name, variant = split_title(session)
         pipeline = find_session(name)
         if not isinstance(pipeline, Pipeline):
             raise NoxyardError(f"{name} is not a pipeline, so it has no plan.")

@@ -12,9 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
-from noxyard.cli.invocation import Invocation, command
 from noxyard.core.files import GIB, lock_beside, size_text, walk
 from noxyard.core.records import EDITED_FOLDER, MANIFEST_NAME, Manifest, rescue_edits
+from noxyard.core.run import (
+    Call,
+    tool,
+)
 from noxyard.core.runners import images
 from noxyard.core.settings import Settings
 from noxyard.core.store import ownership
@@ -63,10 +66,10 @@ class Item:
     """Removes it, or returns False when it is in use."""
 
 
-@command(Clean)
-def clean(call: Invocation) -> None:
+@tool(Clean)
+def clean(call: Call) -> None:
     """Show what noxyard keeps, and remove it on request."""
-    cfg, dry_run = call.settings(Clean), call.options.dry_run
+    cfg, dry_run = call.settings(Clean), call.request.dry_run
     work, cache = Store(call.inputs.workdir), Store(call.inputs.cache_dir)
     if not dry_run:
         for store in (work, cache):
@@ -98,7 +101,7 @@ def clean(call: Invocation) -> None:
     print(f"{'That would free' if dry_run else 'Freed'} {size_text(freed)}.")
 
 
-def _show_kinds(items: list[Item], work: Store, cache: Store, call: Invocation) -> None:
+def _show_kinds(items: list[Item], work: Store, cache: Store, call: Call) -> None:
     print(f"Work folder: {work.base}\nCache: {cache.base}\n")
     for kind, about in _ABOUT.items():
         sizes = [each.size for each in items if each.kind == kind]
@@ -137,7 +140,9 @@ def _named(items: list[Item], name: str) -> Item:
     elif below:
         remedy = f"Name one of: {', '.join(each.place for each in below[:_LARGEST])}."
     else:
-        remedy = did_you_mean(name, [each.name for each in items]) or "nox -s clean lists some."
+        remedy = (
+            did_you_mean(name, [each.name for each in items]) or "With no name, clean lists some."
+        )
     raise NoxyardError(f"{name} names no single thing that noxyard keeps.", remedy)
 
 
@@ -239,7 +244,7 @@ def _has_environments(cache: Store) -> bool:
     return ownership.any_live(cache) or any(cache.base.glob("steps/*/*/pyvenv.cfg"))
 
 
-def _images(call: Invocation, cache: Store) -> Iterator[Item]:
+def _images(call: Call, cache: Store) -> Iterator[Item]:
     with contextlib.suppress(NoxyardError):
         for image in images.own_images(call.facts):
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from noxyard import catalog
-from noxyard.cli.invocation import Invocation
-from noxyard.cli.sessions import session_names
+from noxyard.core import run
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.process import ca_bundle
 from noxyard.core.cancel import CancelToken, Task
@@ -28,6 +27,9 @@ from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
+from noxyard.core.run import (
+    Call,
+)
 from noxyard.errors import NoxyardError
 
 # For `doctor`: whether the places that plans fetch from answer, and what fails if they do not.
@@ -99,24 +101,22 @@ class Diagnosis(NamedTuple):
     problems: list[NoxyardError]
 
 
-def doctor(call: Invocation) -> None:
+def doctor(call: Call) -> None:
     """Describe this machine, and check each session's plans as preflight would."""
     reach = None if call.inputs.offline else Reach.probe(_empty_plan(call))
-    could_fetch, call.may_fetch = call.may_fetch, False
-    try:
-        findings = [each for pipeline in _pipelines() for each in _check(call, pipeline, reach)]
-    finally:
-        call.may_fetch = could_fetch
+    # A dry run clones nothing.
+    dry_run = Call(call.request.replace(dry_run=True), call.shared)
+    findings = [each for pipeline in _pipelines(call) for each in _check(dry_run, pipeline, reach)]
     console.show([*_verdict(findings, call), Line()])
     console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
     console.show([Line(), *_sessions(findings, call)])
 
 
-def _empty_plan(call: Invocation) -> Plan:
+def _empty_plan(call: Call) -> Plan:
     return Plan("doctor", None, "host", None, call.inputs)
 
 
-def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
+def _verdict(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
     """What can run now, and the one command to try next."""
     ready = [each for each in findings if not each.problems]
     if not ready:
@@ -132,11 +132,11 @@ def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
     # A team's own pipeline first: the noxfile is there for it.
     order = [*catalog.OWN, *_FIRST_TO_TRY, *profiles]
     best = min(ready, key=lambda each: order.index(each.session))
-    argv = call.reproduce(best.session, best.profile)
+    argv = call.repeat(best.profile).replace(session=best.session).argv()
     yield Line([("Try next:  ", "bold"), (command_line(argv), "")])
 
 
-def _machine(call: Invocation) -> Iterator[Line]:
+def _machine(call: Call) -> Iterator[Line]:
     facts, inputs = call.facts, call.inputs
     yield Line([("This machine", "bold")])
     size = f"{facts.cpus} cores, {size_text(facts.memory)} of memory"
@@ -160,7 +160,7 @@ def _gpu(gpu: Gpu, visible: bool) -> str:
     return f"{gpu.name}, capability {capability}, {memory}, driver {gpu.driver}{hidden}"
 
 
-def _shared_cache(call: Invocation) -> Iterator[Line]:
+def _shared_cache(call: Call) -> Iterator[Line]:
     said: list[str] = []
     try:
         if shared := open_shared_cache(_empty_plan(call), call.run_options, said.append):
@@ -196,15 +196,17 @@ def _folder(path: Path) -> str:
     return f"{path} ({size_text(disk.free)} free)"
 
 
-def _pipelines() -> Iterator[Pipeline]:
+def _pipelines(call: Call) -> Iterator[Pipeline]:
     """Those of this noxfile, a team's own among them."""
     built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
-    return (catalog.load(name) for name in session_names() if name in {*built_in, *catalog.OWN})
+    return (
+        catalog.load(name) for name in call.shared.sessions if name in {*built_in, *catalog.OWN}
+    )
 
 
-def _check(call: Invocation, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
+def _check(call: Call, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
     """One finding a profile, or one for each variant where those differ."""
-    asked = call.options.profile
+    asked = call.request.profile
     for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
         found = {
             each: _problems(call, pipeline, profile, each, reach)
@@ -218,7 +220,7 @@ def _check(call: Invocation, pipeline: Pipeline, reach: Reach | None) -> Iterato
 
 
 def _problems(
-    call: Invocation,
+    call: Call,
     pipeline: Pipeline,
     profile: str | None,
     variant: str | None,
@@ -226,12 +228,12 @@ def _problems(
 ) -> list[NoxyardError]:
     try:
         plan = call.plan(pipeline, profile, variant)
-        return [*call.problems(plan), *(reach.problems(plan) if reach else ())]
+        return [*run.problems(plan), *(reach.problems(plan) if reach else ())]
     except NoxyardError as error:
         return [error]
 
 
-def _sessions(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
+def _sessions(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
     """What many sessions lack is told once, and referred to by its number."""
     remedies: dict[str, str] = {}
     for finding in findings:

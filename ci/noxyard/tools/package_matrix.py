@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import sys
 
-from noxyard.cli.invocation import Invocation, command
 from noxyard.core.plan import Plan
 from noxyard.core.report.summary import columns
+from noxyard.core.run import (
+    Call,
+    tool,
+)
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
 from noxyard.workflows.jobs import fan_out
@@ -15,8 +18,8 @@ from noxyard.workflows.jobs import fan_out
 FORMAT = 1
 
 
-@command(Package)
-def package_matrix(call: Invocation) -> None:
+@tool(Package)
+def package_matrix(call: Call) -> None:
     """Print the release matrix."""
     cfg, facts = call.settings(Package), call.inputs.facts
     version, why = matrix.release_version(Plan("package_matrix", None, "host", None, call.inputs))
@@ -35,7 +38,7 @@ def package_matrix(call: Invocation) -> None:
         }
         for leg in chosen.legs
     ]
-    if call.options.json:
+    if call.request.json:
         print(json.dumps({"format": FORMAT, "version": version, "legs": legs}))
         return
 
@@ -56,5 +59,5 @@ def package_matrix(call: Invocation) -> None:
         lines.append(f"A nightly: the versions end in .dev{matrix.dev_number(number)}.")
     sys.stdout.write("\n".join(lines) + "\n")
     sys.stdout.flush()
-    if not call.options.dry_run:
+    if not call.request.dry_run:
         fan_out(legs)

@@ -7,11 +7,16 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from noxyard.cli.invocation import Invocation, command
 from noxyard.core.files import MIB
 from noxyard.core.records import RunRecord
 from noxyard.core.report import console, summary, wording
 from noxyard.core.report.summary import Line
+from noxyard.core.request import Request
+from noxyard.core.run import (
+    Call,
+    tool,
+    workdir_of,
+)
 from noxyard.core.settings import Runs
 from noxyard.errors import NoxyardError, did_you_mean
 
@@ -20,15 +25,15 @@ _LISTED = 30
 Found = dict[Path, RunRecord]
 
 
-@command(Runs)
-def runs(call: Invocation) -> None:
+@tool(Runs)
+def runs(call: Call) -> None:
     """List recent runs, or show one's summary, logs or report."""
     cfg = call.settings(Runs)
     found, unreadable = _read(call.inputs.workdir / "runs")
     if not (cfg.show or cfg.step or cfg.open):
-        console.show(_listing(found, unreadable, call.inputs.workdir))
+        console.show(_listing(found, unreadable, call.request))
         return
-    folder = _choose(found, unreadable, cfg.show)
+    folder = _choose(found, unreadable, cfg.show, call.request)
     if _unfinished(found[folder], folder):
         raise NoxyardError(
             f"Run {folder.name} is still going, or it was killed.",
@@ -58,9 +63,9 @@ def _unfinished(run: RunRecord, folder: Path) -> bool:
     return run.status == "cancelled" and not (folder / "report.html").exists()
 
 
-def _listing(found: Found, unreadable: dict[str, NoxyardError], workdir: Path) -> Iterator[Line]:
+def _listing(found: Found, unreadable: dict[str, NoxyardError], request: Request) -> Iterator[Line]:
     if not found and not unreadable:
-        yield Line(text=[(f"There are no runs in {workdir} yet.", "")])
+        yield Line(text=[(f"There are no runs in {workdir_of(request)} yet.", "")])
     recent = list(found.items())[-_LISTED:]
     rows = [("run", "status", "profile", "started", "took")]
     for folder, run in recent:
@@ -82,9 +87,13 @@ def _listing(found: Found, unreadable: dict[str, NoxyardError], workdir: Path) -
         yield Line(text=[(error.message, "yellow")])
     if found:
         yield Line()
-        yield summary.labelled("summary", "nox -s runs -- RUN_OR_SESSION")
+        yield summary.labelled("summary", _command(request, "RUN_OR_SESSION"))
         yield summary.labelled("log", "add --set runs.step=STEP")
         yield summary.labelled("report", "add --set runs.open=true")
+
+
+def _command(request: Request, argument: str | None = None) -> str:
+    return summary.command_line(request.for_session("runs", argument).argv())
 
 
 def _local_time(started: str) -> str:
@@ -94,7 +103,9 @@ def _local_time(started: str) -> str:
         return started
 
 
-def _choose(found: Found, unreadable: dict[str, NoxyardError], wanted: str) -> Path:
+def _choose(
+    found: Found, unreadable: dict[str, NoxyardError], wanted: str, request: Request
+) -> Path:
     """The run of that id, the newest of that session, or the one whose id starts so."""
     if wanted in unreadable:
         raise unreadable[wanted]
@@ -113,7 +124,7 @@ def _choose(found: Found, unreadable: dict[str, NoxyardError], wanted: str) -> P
         )
     known = [name for folder, run in found.items() for name in (folder.name, run.session)]
     nearest = did_you_mean(wanted, known)
-    raise NoxyardError(f"There is no run {wanted}.", nearest or "nox -s runs lists them.")
+    raise NoxyardError(f"There is no run {wanted}.", nearest or f"{_command(request)} lists them.")
 
 
 def _print_logs(run: RunRecord, folder: Path, pattern: str) -> None:

@@ -19,8 +19,8 @@ from noxyard.core.engine.decision import Decider, last_outputs
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import remove_tree, shipped_folder
 from noxyard.core.plan import Plan
-from noxyard.core.records import session_title
 from noxyard.core.report.summary import columns
+from noxyard.core.request import session_title
 from noxyard.core.runners.protocol import (
     ProcessSpec,
     make_folders,

@@ -232,6 +232,7 @@ def _mask(record: RunRecord, secrets: Secrets) -> None:
     """Mask the record's free text, whoever wrote it and however late a secret became known."""
     for name in ("error", "profile_reason", "notes", "warnings", "reproduce"):
         setattr(record, name, secrets.mask(getattr(record, name)))
+    record.request = record.request and record.request.masked(secrets)
     for step in record.steps:
         for name in ("reason", "error", "cause", "first_error", "hints", "command", "verdict"):
             setattr(step, name, secrets.mask(getattr(step, name)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RunRecord, StepRecord
 from noxyard.core.report import wording
 from noxyard.core.report.dialect import CiSystem, detect
+from noxyard.core.request import Request
 from noxyard.core.verdict import Verdict
 
 Span = tuple[str, str]
@@ -193,16 +194,16 @@ class Instruction(NamedTuple):
 def reproduce_instructions(run: RunRecord) -> list[Instruction]:
     if not run.reproduce:
         return []
-    if (system := detect()) is None:
+    if (system := detect()) is None or run.request is None:
         return [Instruction("reproduce", command_line(run.reproduce))]
-    return list(_from_ci(run, system))
+    return list(_from_ci(run, _at_a_desk(run.request), system))
 
 
 def shell_command(run: RunRecord, step: StepRecord) -> str:
     """The call that opens a shell where `step` ran; empty for a step that is not a command."""
-    if step.kind != "command" or not run.reproduce:
+    if step.kind != "command" or run.request is None:
         return ""
-    return command_line(_adding(_at_a_desk(run), "--shell", step.name))
+    return command_line(_at_a_desk(run.request).replace(shell=step.name).argv())
 
 
 def command_line(argv: Sequence[str]) -> str:
@@ -214,26 +215,23 @@ def command_line(argv: Sequence[str]) -> str:
     return " ".join(f'"{w}"' if re.fullmatch(r'[^"]*[()&|<>^;,][^"]*', w) else w for w in quoted)
 
 
-def _from_ci(run: RunRecord, system: CiSystem) -> Iterator[Instruction]:
+def _from_ci(run: RunRecord, request: Request, system: CiSystem) -> Iterator[Instruction]:
     if commit := wording.commit(run) or os.environ.get(system.commit_variable):
         yield Instruction("commit", commit, is_command=False)
     yield from (Instruction("fetch", command_line(argv)) for argv in _downloads(system))
-    exact = _at_a_desk(run)
-    yield Instruction("reproduce", command_line(exact))
+    yield Instruction("reproduce", command_line(request.argv()))
     if run.profile == "full" and run.laptop_leaves_out:
         # Settings outrank the profile, and a job's name its own models, devices and folders.
-        small = _without(exact, "--profile", "--runner")
-        smallest = _without(small, "--set")
-        yield Instruction("laptop", command_line(_adding(smallest, "--profile", "lite")))
-        also = " It also drops the job's --set options." if small != smallest else ""
+        small = request.replace(profile="lite", runner=None, set=())
+        yield Instruction("laptop", command_line(small.argv()))
+        also = " It also drops the job's --set options." if request.set else ""
         yield Instruction("leaves out", f"{run.laptop_leaves_out.rstrip('.')}.{also}", False)
     if run.inputs.get("settings") is not None:
         if name := os.environ.get(REPORTS_ARTIFACT):
             yield Instruction("reports", command_line(system.download_command(name, name, "")))
         # Unlike the command above, this one has the job's settings file and input files too.
-        yield Instruction(
-            "in full", command_line(["nox", "-s", "reproduce", "--", name or "REPORTS.zip"])
-        )
+        in_full = request.for_session("reproduce", name or "REPORTS.zip")
+        yield Instruction("in full", command_line(in_full.argv()))
 
 
 def describe_ci_job() -> dict[str, Any]:
@@ -249,21 +247,6 @@ def _downloads(system: CiSystem) -> list[list[str]]:
     return [system.download_command(name, folder, run_id) for name, _, folder in pairs if folder]
 
 
-def _at_a_desk(run: RunRecord) -> list[str]:
+def _at_a_desk(request: Request) -> Request:
     """A CI machine's own folders mean nothing elsewhere."""
-    return _without(run.reproduce, "--workdir", "--cache-dir") if detect() else run.reproduce
-
-
-def _without(argv: Sequence[str], *options: str) -> list[str]:
-    kept = []
-    words = iter(argv)
-    for word in words:
-        if word in options:
-            next(words, None)
-        elif word.partition("=")[0] not in options:
-            kept.append(word)
-    return kept[:-1] if kept[-1:] == ["--"] else kept
-
-
-def _adding(argv: Sequence[str], *words: str) -> list[str]:
-    return [*argv, *words] if "--" in argv else [*argv, "--", *words]
+    return request.replace(workdir=None, cache_dir=None) if detect() else request

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-import time
 from pathlib import Path
 from typing import Any
 
 from noxyard import catalog
-from noxyard.cli.invocation import Invocation, command, find_session
-from noxyard.cli.launcher import run_session
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.environments.indexes import Indexes
@@ -23,16 +20,23 @@ from noxyard.core.records import RunRecord
 from noxyard.core.references import input_paths
 from noxyard.core.report import console
 from noxyard.core.report.summary import Line
+from noxyard.core.request import Request, split_title
+from noxyard.core.run import (
+    Call,
+    Shared,
+    find_session,
+    passed,
+    run,
+    tool,
+)
 from noxyard.core.settings import Packages, Settings
 from noxyard.core.store.hashing import digest_of, stat_all
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
-from noxyard.errors import NotReplayable, NoxyardError, did_you_mean
+from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.tools.bisect.search import CommitRange, Neighbours, Range, ReleaseRange, Search
-
-# The `bisect` table.
 
 
 class Bisect(Settings, table="bisect", shorthand="session"):
@@ -66,59 +70,57 @@ class Bisect(Settings, table="bisect", shorthand="session"):
         return kinds[0], names[0], names[1]
 
 
-@command(Bisect)
-def bisect(call: Invocation) -> None:
+@tool(Bisect)
+def bisect(call: Call) -> None:
     """Find the two neighbouring releases, or commits, between which a session's result changes."""
     cfg = call.settings(Bisect)
     kind, good, bad = cfg.ends()
     title = cfg.session.strip() or ("run_model" if call.settings(RunModel).file else "")
     pipeline, variant = _deciding_session(title)
-    if call.options.shell is not None or call.options.json:
+    if call.request.shell is not None or call.request.json:
         raise NoxyardError("bisect takes no --shell or --json.", f"Give that to {title} itself.")
     if call.inputs.bundle and not call.inputs.offline:
         raise NoxyardError("bisect cannot know beforehand what it needs.", "Leave --prefetch out.")
-    if kind == "pypi" and call.options.wheel:
+    if kind == "pypi" and call.request.wheel:
         raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")
 
-    replay = call.derive(replay="bisect")
-    sample = _sample_plan(_against(replay, pipeline, cfg.good), kind, pipeline, variant)
+    replay = call.request.replace(session=pipeline.name, variant=variant, replay="bisect")
+    wheel = cfg.good if kind == "pypi" else replay.wheel
+    sample = call.sample_plan(_against(call, replay, cfg.good).replace(wheel=wheel), pipeline)
     checkout = _checkout(call, title, sample) if kind == "git" else None
     between: Range = CommitRange(good, bad, checkout) if checkout else _releases(call, good, bad)
     if between.good == between.bad:
         raise NoxyardError(f"Both ends are {between.good}.", "Name two different ones.")
     if sample and sample.unpublished:
         _say(f"It never publishes, so each run leaves out {', '.join(sample.unpublished)}.")
-    if call.options.dry_run:
+    if call.request.dry_run:
         _say(f"{title} would run at {between.bad} and {between.good}, and then between them.")
         return
 
-    deciding = _against(replay, pipeline, between.good)
+    deciding = _against(call, replay, between.good)
     if checkout:
-        deciding = _with_commits(deciding, pipeline, checkout)
+        deciding = _with_commits(call, deciding, checkout)
 
-    def run(ref: str) -> RunRecord:
+    def run_at(ref: str) -> RunRecord:
         if checkout:
-            one = deciding.derive(
-                source=call.checkouts.worktree(call, checkout, ref.removeprefix("git:"), "bisect")
-            )
+            source = call.checkouts.worktree(checkout, ref.removeprefix("git:"), "bisect")
+            request = deciding.replace(source=source)
         else:
-            one = deciding.derive(wheel=ref)
-        record = run_session(one, pipeline, variant)
+            request = deciding.replace(wheel=ref)
+        record = run(request, Shared(call.secrets))
         if record.status == "cancelled":
             raise KeyboardInterrupt
         return record
 
     make_workdir(call.inputs.workdir)
-    folder = call.inputs.workdir / "state" / f"bisect-{_identity(deciding, title, between, sample)}"
-    search = Search(between, run, _say, folder / "progress.json")
-    began = time.monotonic()
-    conclusion = answer(search, title, _find(search))
-    spent = time.monotonic() - began
-    record = run_session(call.derive(only=()), conclusion, None, seconds_before=spent)
-    if record.status == "cancelled":
-        raise KeyboardInterrupt
+    question = _identity(call, deciding, between, sample)
+    folder = call.inputs.workdir / "state" / f"bisect-{question}"
+    search = Search(between, run_at, _say, folder / "progress.json")
+    # It is made first, so that its record has the time of the whole search.
+    conclusion = Call(call.request.replace(only=()), Shared(call.secrets))
+    answered = passed(conclusion.run(_answer(search, title, _find(search))))
     remove_tree(folder)
-    if record.status != "passed":
+    if not answered:
         raise NoxyardError("bisect found no two neighbours.")
 
 
@@ -141,66 +143,53 @@ def _say(text: str) -> None:
 def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
     if not title:
         raise NoxyardError("bisect.session is not set.", "Name one: nox -s bisect -- smoke.")
-    name, _, variant = title.removesuffix(")").partition("(")
+    name, variant = split_title(title)
     if (found := find_session(name)) is None:
         nearest = did_you_mean(name, [*catalog.OWN, *catalog.SESSIONS])
         raise NoxyardError(f"There is no session {name}.", nearest)
     if not isinstance(found, Pipeline):
         raise NoxyardError(f"{name} cannot decide a bisection.", "Name a session that tests.")
-    if variant not in (found.variants or ("",)):
+    if variant not in (found.variants or (None,)):
         choices = [f"{name}({each})" for each in found.variants] or [name]
         raise NoxyardError(f"bisect.session is {title}.", f"Use {' or '.join(choices)}.")
-    return found, variant or None
+    return found, variant
 
 
-def _compares(pipeline: Pipeline) -> bool:
-    """Whether it is `compare`, or a team's extension of that."""
-    return isinstance(pipeline.forms.get(None), Compare)
+def _compares(request: Request) -> bool:
+    """Whether its session is `compare`, or a team's extension of that."""
+    return isinstance(catalog.load(request.session).forms.get(None), Compare)
 
 
-def _against(call: Invocation, pipeline: Pipeline, good: str) -> Invocation:
-    """A slowdown is one against the good end, unless the user has named another base."""
-    if not _compares(pipeline) or call.settings(Compare).base:
-        return call
-    return call.derive(set=(*call.options.set, f"compare.base={good}"))
+def _against(call: Call, request: Request, good: str) -> Request:
+    """Make the good end the base of a comparison, unless the user has named another base."""
+    if not _compares(request) or call.settings(Compare).base:
+        return request
+    return request.replace(set=(*request.set, f"compare.base={good}"))
 
 
-def _sample_plan(
-    call: Invocation, kind: str, pipeline: Pipeline, variant: str | None
-) -> Plan | None:
-    """A plan of the session, to learn what it reads. The first run explains one that fails."""
-    wheel = call.settings(Bisect).good if kind == "pypi" else call.options.wheel
-    try:
-        return call.derive(dry_run=True, wheel=wheel).choose(pipeline, variant)[0]
-    except NotReplayable:
-        raise
-    except NoxyardError:
-        return None
-
-
-def _checkout(call: Invocation, title: str, sample: Plan | None) -> Path:
+def _checkout(call: Call, title: str, sample: Plan | None) -> Path:
     read = [each.path for each in (sample.checkouts if sample else ()) if each.path]
-    if checkout := call.options.source or next(iter(read), None):
+    if checkout := call.request.source or next(iter(read), None):
         return checkout
     raise NoxyardError(f"{title} has no checkout to take revisions from.", "Pass --source DIR.")
 
 
-def _with_commits(call: Invocation, pipeline: Pipeline, checkout: Path) -> Invocation:
-    """The call with commits in its `git:` REFs: the worktree has none of the user's branches."""
+def _with_commits(call: Call, request: Request, checkout: Path) -> Request:
+    """Put commits in the request's `git:` REFs: the worktree has none of the user's branches."""
 
     def pinned(ref: str | None) -> str | None:
         named = re.fullmatch("(?i)git:(.+)", ref or "")
         return f"git:{commit_of(checkout, named[1].strip())}" if named else None
 
-    base = pinned(call.settings(Compare).base) if _compares(pipeline) else None
-    return call.derive(
-        wheel=pinned(call.options.wheel) or call.options.wheel,
-        set=(*call.options.set, f"compare.base={base}") if base else call.options.set,
+    base = pinned(call.settings(Compare).base) if _compares(request) else None
+    return request.replace(
+        wheel=pinned(request.wheel) or request.wheel,
+        set=(*request.set, f"compare.base={base}") if base else request.set,
     )
 
 
-def _releases(call: Invocation, good: str, bad: str) -> ReleaseRange:
-    found = Indexes.of(call.settings(Packages), call.invoked_from)
+def _releases(call: Call, good: str, bad: str) -> ReleaseRange:
+    found = Indexes.of(call.settings(Packages), call.request.invoked_from)
     indexes, links = found.urls, found.find_links
     if call.inputs.offline and any(map(is_remote, (*indexes, *links))):
         raise NoxyardError(
@@ -210,16 +199,16 @@ def _releases(call: Invocation, good: str, bad: str) -> ReleaseRange:
     return ReleaseRange(good, bad, "onnxruntime", indexes, links, call.settings(Downloads))
 
 
-def _identity(call: Invocation, title: str, between: Range, sample: Plan | None) -> str:
+def _identity(call: Call, request: Request, between: Range, sample: Plan | None) -> str:
     """A digest of the question. Tries that were made with other settings or files do not count."""
     refs = [ref for step in sample.steps.values() for ref in step.refs] if sample else []
     paths = input_paths(refs)
     files = {}
-    for path in sorted({*paths, call.root / "noxfile.py"}):
+    for path in sorted({*paths, request.noxfile}):
         names = walk(path, {".git", ".nox", ".noxyard", "__pycache__"}) if path.is_dir() else [""]
         files[str(path)] = {name: each[1:3] for name, each in stat_all(path, names).items()}
     settings = [(each.table, each.value) for each in call.config.layers]
-    return digest_of([title, between.good, between.bad, repr((call.options, settings)), files])[:10]
+    return digest_of([between.good, between.bad, repr((request, settings)), files])[:10]
 
 
 # The plan that gives a finished bisection its own record, report and bisect.json.
@@ -229,7 +218,7 @@ _MOST_NAMED = 10
 _LONGEST_REASON = 110
 
 
-def answer(search: Search, session: str, found: Neighbours | str) -> Pipeline:
+def _answer(search: Search, session: str, found: Neighbours | str) -> Pipeline:
     """The pipeline that reports what was `found`: the neighbours, or else why there are none."""
     tried = search.tried.values()
     result: dict[str, Any] = {"format": FORMAT, "session": session, "good": None, "bad": None}

@@ -15,17 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from noxyard.cli import invocation
-from noxyard.cli.invocation import (
-    CommandSession,
-    Invocation,
-    own_table,
-    provider_setting,
-    with_provider,
-)
-from noxyard.cli.sessions import noxfile_name
 from noxyard.core.cancel import on_signals, signals_interrupt
-from noxyard.core.config import Config, leaves, load_table, normal, variable_name
+from noxyard.core.config import Config, load_table, normal
 from noxyard.core.engine.offline import fetching_plan, own_wheel
 from noxyard.core.engine.run import make_workdir, run_plan, save_record
 from noxyard.core.facts import DescribedFacts, Machine, probe_script
@@ -34,11 +25,21 @@ from noxyard.core.network import lockfile
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.provenance import assignment, plain, typed_values
-from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits, session_title
+from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits
 from noxyard.core.references import GitHistory, Ref, stand_ins
 from noxyard.core.report import console, wording
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
+from noxyard.core.request import Request, option_variable
+from noxyard.core.run import (
+    Call,
+    Shared,
+    Tool,
+    own_table,
+    passed,
+    provider_setting,
+    with_provider,
+)
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import Location, Runs, Settings, absolute
 from noxyard.core.store import ownership
@@ -58,42 +59,36 @@ from noxyard.tools.remote.connection import (
     words_of,
 )
 
-_COMMANDS = ("doctor", "runs", "clean")
+_TOOLS = ("doctor", "runs", "clean")
 
 
-def run_on(
-    call: Invocation,
-    name: str,
-    target: Pipeline | CommandSession,
-    variant: str | None,
-    parallel: str,
-) -> bool:
-    """Whether the session passed there."""
-    if not isinstance(target, Pipeline) and name not in _COMMANDS:
+def run_on(call: Call, target: Pipeline | Tool) -> bool:
+    """Return whether the session passed there."""
+    name = call.request.session
+    if not isinstance(target, Pipeline) and name not in _TOOLS:
         raise NoxyardError(f"{name} cannot run with --on.", "Log in there, and run it.")
-    remote = _RemoteCall(call, name, target if isinstance(target, Pipeline) else None, variant)
-    project = f"{call.root.name}-{digest_of([socket.gethostname(), str(call.root)])[:10]}"
+    remote = _RemoteCall(call, target if isinstance(target, Pipeline) else None)
+    project = (
+        f"{call.request.root.name}-{digest_of([socket.gethostname(), str(call.request.root)])[:10]}"
+    )
     with signals_interrupt(), connection.connect(remote.machine, project) as line:
         remote.describe(line)
         bundle = remote.fill_bundle()
         with open_link(line, remote.machine) as talk:
             remote.send(line, talk, bundle)
-            return remote.run(line, talk, parallel)
+            return remote.run(line, talk)
 
 
 class _RemoteCall:
-    def __init__(
-        self, call: Invocation, name: str, pipeline: Pipeline | None, variant: str | None
-    ) -> None:
-        assert call.options.on
-        self.call, self.pipeline, self.variant = call, pipeline, variant
-        self.title = session_title(name, variant)
-        self.machine = call.settings(Machines).named(call.options.on)
-        self.profile, self.wheel = call.options.profile, self._local_wheel()
+    def __init__(self, call: Call, pipeline: Pipeline | None) -> None:
+        assert call.request.on
+        self.call, self.pipeline = call, pipeline
+        self.machine = call.settings(Machines).named(call.request.on)
+        self.profile, self.wheel = call.request.profile, self._local_wheel()
         self.output = console.plain_output()
-        config, self.typed = call.config, [normal(e.partition("=")[0]) for e in call.options.set]
-        if pipeline and call.options.provider and (found := provider_setting(pipeline)):
-            config = with_provider(config, pipeline, call.options.provider)
+        config, self.typed = call.config, [normal(e.partition("=")[0]) for e in call.request.set]
+        if pipeline and call.request.provider and (found := provider_setting(pipeline)):
+            config = with_provider(config, pipeline, call.request.provider)
             self.typed.append(".".join(found))
         profiles = [each for each in pipeline.forms.values() if each] if pipeline else []
         self.given = given_values(config, profiles)
@@ -101,22 +96,22 @@ class _RemoteCall:
         self.to_send, self.folder = files.FilesToSend(), ""
 
     def _say(self, text: str) -> None:
-        print(wording.printable(f"{self.call.options.on}: {text}"), file=sys.stderr, flush=True)
+        print(wording.printable(f"{self.call.request.on}: {text}"), file=sys.stderr, flush=True)
 
     def _local_wheel(self) -> Path | None:
         """What `--wheel` names on this machine. Anything else is looked for there."""
-        if not (ref := self.call.options.wheel):
+        if not (ref := self.call.request.wheel):
             return None
         record = self.call.inputs.workdir / "runs" / ref.removeprefix("run:") / "run.json"
         if ref.startswith("run:") and record.is_file():
             kept = map(Path, RunRecord.read(record).artifacts.values())
             return next((folder for folder in kept if any(folder.rglob("*.whl"))), None)
-        path = absolute(ref, self.call.invoked_from)
+        path = absolute(ref, self.call.request.invoked_from)
         return path if os.path.exists(path) else None  # noqa: PTH110 (never raises)
 
-    def describe(self, line: connection.Connection) -> None:
+    def describe(self, line: Connection) -> None:
         """Ask what that machine is, and plan for it, to learn what the call reads."""
-        asked = self.call.options
+        asked = self.call.request
         # Only a bundle depends on the GPU, which a cluster's login node does not have.
         launcher = words_of(self.machine.launcher) if asked.offline else []
         script = shlex.join([*launcher, asked.python or self.machine.python, "-"])
@@ -131,28 +126,28 @@ class _RemoteCall:
             if self.pipeline and (None in (profile, self.profile) or profile == self.profile):
                 # A setting may name a file that is only there. The run reports a real mistake.
                 with contextlib.suppress(NoxyardError, OSError):
-                    as_there = self._as_there(dry_run=True, offline=None)
-                    self.plans.append(as_there.plan(self.pipeline, profile, self.variant))
+                    as_there = self._as_there(dry_run=True, offline=False, bundle=None)
+                    self.plans.append(as_there.plan(self.pipeline, profile, asked.variant))
 
-    def _as_there(self, **changes: object) -> Invocation:
+    def _as_there(self, **changes: object) -> Call:
+        """Return a call that plans here as that machine would."""
         own, _ = settings_as_options({}, self.machine, self.typed, str, self.call.secrets)
-        derived = self.call.derive(on=None, set=(*own, *self.call.options.set), **changes)
-        derived.facts = DescribedFacts(self.described)
-        return derived
+        request = self.call.request.replace(on=None, set=(*own, *self.call.request.set), **changes)
+        return Call(request, Shared(self.call.secrets, DescribedFacts(self.described)))
 
     def fill_bundle(self) -> Path:
         """noxyard always travels in a bundle, so that machine needs no pip and no index for it."""
         call, python = self.call, self.described
         make_workdir(call.inputs.workdir)
         ours = call.inputs.workdir / "state" / f"on-{digest_of(self.machine.host)[:10]}"
-        if (bundle := call.options.bundle) is None:
+        if (bundle := call.request.bundle) is None:
             ownership.mark_as_ours(bundle := ours)
-        here = self._as_there(prefetch=bundle, described=Path("there"), offline=None, dry_run=False)
-        if call.options.offline and self.pipeline and not call.options.dry_run:
-            if invocation.prefetch(here, self.pipeline, self.variant) != "passed":
+        here = self._as_there(prefetch=True, offline=False, bundle=bundle, dry_run=False)
+        if call.request.offline and self.pipeline and not call.request.dry_run:
+            record = here.prefetch(self.pipeline)
+            if not (record and passed(record)):
                 raise NoxyardError(f"The bundle for {self.machine.host} could not be made.")
-            self.profile = here.state.records[-1].profile
-            here.checkouts.release()
+            self.profile = record.profile
             return bundle
         with tempfile.TemporaryDirectory() as scratch:
             wheel = own_wheel(Path(scratch))
@@ -165,14 +160,12 @@ class _RemoteCall:
         record = run_plan(
             fetching_plan(Plan("noxyard", None, "host", None, here.inputs), call.facts)
         )
-        if record.status == "cancelled":
-            raise KeyboardInterrupt
-        if record.status != "passed":
+        if not passed(record):
             cause = record.error or " ".join(step.problem for step in wording.failures(record))
             raise NoxyardError(f"noxyard could not be packed: {cause}", f"See run {record.id}.")
         return bundle
 
-    def send(self, line: connection.Connection, talk: Link, bundle: Path) -> None:
+    def send(self, line: Connection, talk: Link, bundle: Path) -> None:
         call = self.call
         ready = talk.until("ready", self.output.relay)
         self.folder = ready["folder"]
@@ -182,14 +175,14 @@ class _RemoteCall:
         named = set(paths_in(values))
         for plan in self.plans:
             call.state.add_secrets_of(plan)
-        noxfile = call.root / noxfile_name()
+        noxfile = call.request.noxfile
         self.to_send = to_send = files.gather(
             call.inputs, self.plans, named, self.wheel, call.secrets, noxfile, ready["sent"]
         )
         if to_send.held_back:
             self._say(
                 "held back, since they are untracked and look secret: "
-                f"{', '.join(map(call.shown, to_send.held_back))}. "
+                f"{', '.join(map(call.request.shown, to_send.held_back))}. "
                 "To send one, name it in a step; or `git add` it, if it holds no secret."
             )
         now, gone = to_send.in_trees | to_send.in_inputs, sorted(to_send.to_remove)
@@ -216,11 +209,11 @@ class _RemoteCall:
 
     def _place(self, path: Path) -> str:
         """A path that was not sent and is outside the project means that path there."""
-        ours = path.is_relative_to(self.call.root) or self.to_send.holds(path.resolve())
+        ours = path.is_relative_to(self.call.request.root) or self.to_send.holds(path.resolve())
         return self._there(path) if ours or self.to_send.holds(path) else str(path)
 
-    def _settings(self) -> tuple[list[str], dict[str, str]]:
-        """The arguments of `--set`, and the variables that carry the settings with a secret."""
+    def _settings(self) -> list[str]:
+        """Return the arguments of `--set` for that machine."""
         call = self.call
         sets, kept = settings_as_options(
             self.given, self.machine, self.typed, self._place, call.secrets
@@ -228,14 +221,11 @@ class _RemoteCall:
         for key in kept:
             self._say(f"{key} holds a secret, so it stays here. Set it in that machine's settings.")
         entries = tuple(f"{key}." for key in kept)
-        sets += [each for each in call.options.set if normal(each).startswith(entries)]
-        sets, variables = split_off_secrets(sets, call.secrets)
-        if variables and call.options.shell is not None:
-            self._say(f"--shell takes no secret along, so it lacks {', '.join(variables)}.")
-        return sets, variables
+        return sets + [each for each in call.request.set if normal(each).startswith(entries)]
 
-    def _argv(self, sets: list[str]) -> list[str]:
-        call, asked = self.call, self.call.options
+    def _request_there(self) -> Request:
+        """Return this call's request, with that machine's paths and settings."""
+        asked, folder = self.call.request, Path(self.folder)
         if any(
             isinstance(r.root, GitHistory)
             for p in self.plans
@@ -243,43 +233,43 @@ class _RemoteCall:
             for r in s.refs
         ):
             self._say("a step reads git's history, and only the last commit is sent.")
-        values = {
-            "--workdir": f"{self.folder}/work",
-            "--config": f"{self.folder}/empty.toml",
-            "--cache-dir": self.machine.cache_dir,
-            "--source": asked.source and self._place(asked.source.resolve()),
-            "--wheel": self._there(self.wheel) if self.wheel else asked.wheel,
-            "--profile": self.profile,
-            "--runner": asked.runner,
-            "--provider": asked.provider,
-            "--python": asked.python,
-            "--offline": asked.offline and f"{self.folder}/bundle",
-            "--only": ",".join(asked.only),
-        }
-        flags = {"--force": asked.force, "--dry-run": asked.dry_run, "--json": asked.json}
-        noxfile = self._there(call.root / noxfile_name())
-        return [
-            *words_of(self.machine.launcher),
-            *(asked.python or self.machine.python, f"{self.folder}/bundle/start.py"),
-            *("--script-mode", "none", "-f", noxfile, "-s", self.title, "--"),
-            *(f"{flag}={value}" for flag, value in values.items() if value),
-            *(flag for flag, on in flags.items() if on),
-            *(f"--set={each}" for each in sets),
-            *([] if asked.shell is None else [f"--shell={asked.shell}"]),
-        ]
+        return asked.replace(
+            noxfile=Path(self._there(asked.noxfile)),
+            invoked_from=Path(self._there(asked.invoked_from)),
+            argument=None,
+            source=asked.source and Path(self._place(asked.source.resolve())),
+            profile=self.profile,
+            wheel=self._there(self.wheel) if self.wheel else asked.wheel,
+            workdir=folder / "work",
+            cache_dir=Path(self.machine.cache_dir) if self.machine.cache_dir else None,
+            config=folder / "empty.toml",
+            set=tuple(self._settings()),
+            on=None,
+            bundle=folder / "bundle" if asked.offline else None,
+        )
+
+    def _argv(self, request: Request) -> list[str]:
+        """The bundle's start.py takes the place of nox."""
+        start = (request.python or self.machine.python, f"{self.folder}/bundle/start.py")
+        launcher = words_of(self.machine.launcher)
+        return [*launcher, *start, "--script-mode", "none", *request.argv()[1:]]
 
     def _variables(self) -> dict[str, str]:
         """The variables to send. A built-in step's `pass_env` names local tools, so it stays."""
         steps = [step for plan in self.plans for step in plan.steps.values()]
         names = {secret.variable for step in steps for secret in step.secrets}
-        passed = {name for step in steps if step.declared for name in step.pass_env}
-        names |= {name for name in passed if not os.environ.get(name, "").startswith("/")}
+        passed_on = {name for step in steps if step.declared for name in step.pass_env}
+        names |= {name for name in passed_on if not os.environ.get(name, "").startswith("/")}
         return {name: os.environ[name] for name in names if name in os.environ}
 
-    def run(self, line: connection.Connection, talk: Link, parallel: str) -> bool:
-        sets, secret_settings = self._settings()
-        call, argv, cwd = self.call, self._argv(sets), self._there(self.call.invoked_from)
-        if call.options.shell is not None:
+    def run(self, line: Connection, talk: Link) -> bool:
+        call = self.call
+        request, secret_variables = split_off_secrets(self._request_there(), call.secrets)
+        cwd = str(request.invoked_from)
+        if request.shell is not None:
+            if secret_variables:
+                request = self._without(request, secret_variables)
+            argv = self._argv(request)
             script = f"mkdir -p {shlex.quote(cwd)} && cd {shlex.quote(cwd)} && {shlex.join(argv)}"
             return subprocess.call(line.argv(script, "-t")) == 0
         stops: list[object] = []
@@ -291,27 +281,37 @@ class _RemoteCall:
             talk.say(stop=True)
 
         with on_signals(stop):
-            talk.say(argv=argv, cwd=cwd, env=self._variables() | secret_settings)
+            talk.say(argv=self._argv(request), cwd=cwd, env=self._variables() | secret_variables)
             ended = talk.until("ended", self.output.relay)
         back = [bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
         for record in back:
-            self._keep(record, parallel)
+            self._keep(record)
             console.show(self._closing(record))
         if back:
             self._adopt_checksums(line)
         if stops:
             raise KeyboardInterrupt
-        if self.pipeline and not back and not call.options.dry_run:
+        if self.pipeline and not back and not call.request.dry_run:
             raise NoxyardError(
-                f"{self.title} left no record on {line.host}.", "See its output above."
+                f"{request.title} left no record on {line.host}.", "See its output above."
             )
         return ended["status"] == 0 and all(record.status == "passed" for record in back)
 
-    def _keep(self, record: RunRecord, parallel: str) -> None:
+    def _without(self, request: Request, secret_variables: dict[str, str]) -> Request:
+        """Leave out the options that hold a secret: a terminal has no way to take them along."""
+        names = [
+            "--wheel" if name == option_variable("wheel") else text.partition("=")[0]
+            for name, text in secret_variables.items()
+        ]
+        self._say(f"--shell takes no secret along, so it lacks {', '.join(names)}.")
+        return request.replace(set=tuple(e for e in request.set if e[1:] not in secret_variables))
+
+    def _keep(self, record: RunRecord) -> None:
         call, workdir = self.call, self.call.inputs.workdir
-        record.notes.insert(0, f"It ran on {call.options.on}.")
-        record.reproduce = call.reproduce(record.title, record.profile)
-        record.inputs["folder"], record.parallel_call = str(call.invoked_from), parallel
+        record.notes.insert(0, f"It ran on {call.request.on}.")
+        record.repeat_with(call.repeat(record.profile))
+        parallel = call.siblings.parallel if call.siblings else ""
+        record.inputs["folder"], record.parallel_call = str(call.request.invoked_from), parallel
         if isinstance(path := record.origin.get("path"), str):
             record.origin["path"] = path.removeprefix(f"{self.folder}/files")
         call.state.records.append(record)
@@ -319,19 +319,19 @@ class _RemoteCall:
         write_reports(record, workdir / "runs" / record.id)
         prune_runs(Store(workdir), record.id, call.settings(Runs).keep)
 
-    def _adopt_checksums(self, line: connection.Connection) -> None:
+    def _adopt_checksums(self, line: Connection) -> None:
         """A first download there has added its checksum to the copy of the lock file."""
-        file = shlex.quote(self._there(self.call.root / lockfile.NAME))
+        file = shlex.quote(self._there(self.call.request.root / lockfile.NAME))
         if content := line.output(f"if [ -f {file} ]; then cat {file}; fi"):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, lockfile.NAME).write_bytes(content)
-                lockfile.adopt(self.call.root / lockfile.NAME, Path(scratch, lockfile.NAME))
+                lockfile.adopt(self.call.request.root / lockfile.NAME, Path(scratch, lockfile.NAME))
 
     def _closing(self, record: RunRecord) -> Iterator[Line]:
-        shown, workdir = self.call.shown, self.call.inputs.workdir
+        shown, workdir = self.call.request.shown, self.call.inputs.workdir
         yield Line()
         yield Line(
-            [(f"{wording.outcome(record)} on {self.call.options.on}. On this machine:", "bold")]
+            [(f"{wording.outcome(record)} on {self.call.request.on}. On this machine:", "bold")]
         )
         yield from (labelled("warning", warning, "yellow") for warning in record.warnings)
         for name in record.artifacts:
@@ -389,18 +389,24 @@ def settings_as_options(
     return [*(text for key, text in texts.items() if key not in kept), *own], kept
 
 
-def split_off_secrets(sets: list[str], secrets: Secrets) -> tuple[list[str], dict[str, str]]:
-    """The options that may stand in a command line, and variables for those with a secret.
+def split_off_secrets(request: Request, secrets: Secrets) -> tuple[Request, dict[str, str]]:
+    """Move each option that holds a secret out of the request, and into a variable.
 
-    Everybody on that machine can read a command line. Of two options for a key, the last counts.
+    Everybody on that machine can read a command line. `--set @NAME` keeps a setting's place.
     """
-    last = {normal(text.partition("=")[0]): text for text in sets}
-    variables = {}
-    for key, text in list(last.items()):
-        table = key.partition(".")[0]
-        if secrets.mask(text) != text and key in dict(leaves(load_table(table), table)):
-            variables[variable_name(key)] = last.pop(key).partition("=")[2]
-    return [text for text in sets if normal(text.partition("=")[0]) in last], variables
+    sets, variables = [], {}
+    for number, text in enumerate(request.set, 1):
+        own = Secrets({}, [text])
+        own.add_assignments([text])  # The mask does not find a short secret in an inline table.
+        if own.values or secrets.mask(text) != text:
+            variables[name := f"SECRET_SETTING_{number}"] = text
+            sets.append(f"@{name}")
+        else:
+            sets.append(text)
+    wheel = request.wheel
+    if wheel and secrets.mask(wheel) != wheel:
+        variables[option_variable("wheel")], wheel = wheel, None
+    return request.replace(set=tuple(sets), wheel=wheel), variables
 
 
 # Brings a run back from the other machine, so that it is one of this work folder's runs.

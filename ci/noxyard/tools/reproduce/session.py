@@ -8,14 +8,8 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from noxyard.cli import options as option_parser
-from noxyard.cli.invocation import Invocation, command, find_session
-from noxyard.cli.launcher import run_session
-from noxyard.core.config import Config
-from noxyard.core.engine import preview
-from noxyard.core.engine.preview import open_shell
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.facts import Facts
 from noxyard.core.files import sha256_file
@@ -23,19 +17,30 @@ from noxyard.core.network.git import checkout_origin
 from noxyard.core.network.zips import open_zip
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.provenance import ROOT, portable, typed_values
+from noxyard.core.provenance import ROOT
 from noxyard.core.records import RunRecord
 from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
+from noxyard.core.request import Request
+from noxyard.core.run import (
+    Call,
+    Shared,
+    find_session,
+    passed,
+    problems,
+    run,
+    tool,
+)
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
-from noxyard.errors import NotReplayable, NoxyardError
+from noxyard.errors import NoxyardError
+from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName, wheels_under
 from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_reports
 
 
-@command(Reproduce)
-def reproduce(call: Invocation) -> None:
+@tool(Reproduce)
+def reproduce(call: Call) -> None:
     """Run a recorded run again, such as a red CI job, with its settings, files and wheel."""
     cfg = call.settings(Reproduce)
     make_workdir(call.inputs.workdir)
@@ -52,68 +57,66 @@ def reproduce(call: Invocation) -> None:
 
 
 class _Rerun:
-    def __init__(self, call: Invocation, reported: Reported, trust: bool) -> None:
+    def __init__(self, call: Call, reported: Reported, trust: bool) -> None:
         self.call, self.reported, self.record = call, reported, reported.record
         self.pipeline = _pipeline(self.record)
+        if not reported.inputs.python:
+            raise NoxyardError(
+                f"Run {self.record.id} cannot be replayed: its record has no settings or input "
+                "files. It stopped before it had a plan, or the first release of noxyard wrote it.",
+                f"Read its command, and run that yourself: {command_line(self.record.reproduce)}",
+            )
         profile = (
-            None if None in self.pipeline.forms else call.options.profile or self.record.profile
+            None if None in self.pipeline.forms else call.request.profile or self.record.profile
         )
         if profile not in self.pipeline.forms:  # It stopped before it had chosen one.
             profile = "lite"
         self.as_recorded = self.record.profile in (None, profile)
         runner = self.record.runner if self.as_recorded and self.record.steps else None
-        runner = call.options.runner or (runner if runner in ("docker", "host") else None)
-        self.options: dict[str, Any] = {"profile": profile, "runner": runner, "replay": "reproduce"}
+        runner = call.request.runner or (runner if runner in ("docker", "host") else None)
+        self.request = call.request.replace(
+            session=self.record.session,
+            variant=self.record.variant,
+            profile=profile,
+            runner=runner,
+            replay="reproduce",
+            shell=None,
+        )
         self.variables: dict[str, str] = {}
-        own = (call.root, call.inputs.workdir, call.config, self.pipeline.forms[profile])
+        own = (call.request.root, call.inputs.workdir, call.config, self.pipeline.forms[profile])
         self.replay = Replay(reported, *own, self._plan_with, trust)
 
     def prepare(self) -> None:
-        """Settle the options, and say what is applied and what differs. Raises if it cannot run."""
+        """Make the request, and say what is applied and what differs. Raise if it cannot run."""
         replay, inputs = self.replay, self.reported.inputs
-        ref, recorded, given = inputs.wheel, inputs.settings, inputs.given
-        if not inputs.python:
-            ref, recorded = self._from_its_command()
-            given = list(recorded)
-        self._choose_wheel(ref)
+        recorded, given = inputs.settings, inputs.given
+        self._choose_wheel(inputs.wheel)
         if self.as_recorded:
-            typed = [each.partition("=")[0] for each in self.call.options.set]
+            typed = [each.partition("=")[0] for each in self.call.request.set]
             providers = [key for key in recorded if re.search(r"\.providers?$", key)]
-            replay.sort(recorded, given, typed + (providers if self.call.options.provider else []))
+            replay.sort(recorded, given, typed + (providers if self.call.request.provider else []))
         else:
-            leaves_out = self.pipeline.lite_leaves_out if self.options["profile"] == "lite" else ""
+            leaves_out = self.pipeline.lite_leaves_out if self.request.profile == "lite" else ""
             more = f" It leaves out {leaves_out}." if leaves_out else ""
             replay.differences.append(f"The profile is another, so no setting is applied.{more}")
         plan = self._plan_with(replay.applied)
         if plan:
             self._compare(plan)
         checkout = next((each.path for each in (plan.checkouts if plan else ()) if each.path), None)
-        checkout = self.options.get("source") or checkout or self.call.root
+        checkout = checkout or self.request.source or self.call.request.root
         replay.differences += machine_differences(self.reported, self.call.facts, checkout)
         for flag in ("--python", "--only", "--on"):
             if flag in self.record.reproduce:
                 replay.differences.append(f"That run had {flag}, which is never applied.")
-        if not self.call.options.json:
+        if not self.call.request.json:
             console.show(self._introduction())
         self._refuse_what_is_lacking(plan)
 
-    def _from_its_command(self) -> tuple[str | None, dict[str, Any]]:
-        """A record with no `inputs` has only its nox call to go by."""
-        then = option_parser.of_command(self.record.reproduce, self.call.invoked_from)
-        config = Config.load(None, {}, then.set, self.call.invoked_from)
-        recorded: dict[str, Any] = {}
-        for table in dict.fromkeys(layer.table for layer in config.layers):
-            usual = typed_values(defaults := self.replay.defaults(table))
-            for key, value in typed_values(config.apply(defaults)).items():
-                recorded |= {key: portable(value, self.call.root)} if value != usual[key] else {}
-        self.replay.differences.append("The record lacks its settings file and its input files.")
-        return then.wheel, recorded
-
     def _choose_wheel(self, ref: str | None) -> None:
-        tested, own = recorded_wheel(self.record), self.call.options.wheel
+        tested, own = recorded_wheel(self.record), self.call.request.wheel
         if own:
             if tested and not tested.from_index:
-                check_recorded_wheel(absolute(own, self.call.invoked_from), tested)
+                check_recorded_wheel(absolute(own, self.call.request.invoked_from), tested)
             return
         if tested and tested.from_index:
             ref = tested.pinned
@@ -121,14 +124,14 @@ class _Rerun:
             return
         names_code = re.match(r"(?i)(pypi|git|https?):", ref) and MASK not in ref
         at_hand = self.replay.trust and (ref.startswith("run:") or Path(ref).exists())
-        if re.fullmatch(ref) or (names_code and self.replay.trust):
-            self.options["wheel"] = ref
+        if re.fullmatch(PUBLISHED, ref) or (names_code and self.replay.trust):
+            self.request = self.request.replace(wheel=ref)
         elif names_code:
             self.replay.untrusted.append(f"--wheel {ref}")
         elif at_hand:
-            self.options["wheel"] = ref
+            self.request = self.request.replace(wheel=ref)
             if tested:
-                check_recorded_wheel(absolute(ref, self.call.invoked_from), tested)
+                check_recorded_wheel(absolute(ref, self.call.request.invoked_from), tested)
         else:
             self.replay.missing.append(how_to_get_wheel(tested, ref, self.reported.inputs.fetch))
 
@@ -139,14 +142,14 @@ class _Rerun:
             each.path for each in plan.checkouts
         ):
             if replay.trust and isinstance(there, str) and Path(there).is_dir():
-                self.options["source"] = Path(there)
+                self.request = self.request.replace(source=Path(there))
             elif not plan.checkouts:  # A plan that needs one says so itself, or clones it.
                 commit = wording.commit(self.record) or there
                 replay.missing.append(f"The run used a checkout at {commit}. Pass --source DIR.")
-        passed = {name for step in plan.steps.values() for name in step.pass_env}
-        for name in sorted(passed):
+        passed_on = {name for step in plan.steps.values() for name in step.pass_env}
+        for name in sorted(passed_on):
             value = inputs.variables.get(name)
-            if value == os.environ.get(name) or not inputs.python:
+            if value == os.environ.get(name):
                 continue
             plain = re.fullmatch(r"(?i)[\d.,]*|true|false|on|off", value or "")
             if value is not None and value != MASK and (plain or replay.trust):
@@ -158,7 +161,11 @@ class _Rerun:
         for place in inputs.files:
             if place not in named and not replay.is_here(place):
                 name = place.removeprefix(f"{ROOT}/")
-                how = "had other content" if (self.call.root / name).exists() else "is not here"
+                how = (
+                    "had other content"
+                    if (self.call.request.root / name).exists()
+                    else "is not here"
+                )
                 replay.differences.append(f"{name} {how}.")
 
     def _introduction(self) -> Iterator[Line]:
@@ -166,7 +173,11 @@ class _Rerun:
         yield Line(
             [("reproduce: ", "bold magenta")], [(f"run {record.id}, which {record.status}", "")]
         )
-        wheel = [f"--wheel {self.options['wheel']}"] if "wheel" in self.options else []
+        wheel = (
+            [f"--wheel {self.request.wheel}"]
+            if self.request.wheel != self.call.request.wheel
+            else []
+        )
         variables = [f"{name}={value}" for name, value in self.variables.items()]
         for each in (*wheel, *replay.applied, *variables):
             if each not in replay.untrusted:
@@ -193,45 +204,33 @@ class _Rerun:
                 "Run the session itself.",
             )
         if plan and plan.profile == "full" and self.record.began:
-            found = [] if self.call.options.dry_run else self.call.problems(plan)
+            found = [] if self.call.request.dry_run else list(problems(plan))
             if found and "lite" in self.pipeline.forms:
                 raise NoxyardError(
                     f"The full profile cannot run here. {found[0].message}",
                     "Add --profile lite for the same steps on a small model.",
                 )
 
-    def _derived(self, assignments: Sequence[str], **more: Any) -> Invocation:
-        all_set = (*assignments, *self.call.options.set)
-        own = tuple(each for each in all_set if not each.startswith("reproduce."))
-        derived = self.call.derive(**{**self.options, **more}, set=own, shell=None)
-        derived.facts = self.call.facts
-        return derived
+    def _request_with(self, assignments: Sequence[str]) -> Request:
+        both = (*assignments, *self.request.set)
+        return self.request.replace(set=tuple(e for e in both if not e.startswith("reproduce.")))
 
     def _plan_with(self, assignments: Sequence[str]) -> Plan | None:
-        try:
-            derived = self._derived(assignments, dry_run=True)
-            return derived.choose(self.pipeline, self.record.variant)[0]
-        except NotReplayable:
-            raise
-        except NoxyardError:  # The run itself then fails with it, as the recorded one may have.
-            return None
+        return self.call.sample_plan(self._request_with(assignments), self.pipeline)
 
     def run(self) -> None:
-        again, asked = self._derived(self.replay.applied), self.call.options
-        pipeline, variant = self.pipeline, self.record.variant
-        if asked.dry_run:
-            plan, reason = again.choose(pipeline, variant)
-            preview.dry_run(plan, again.run_options, reason, as_json=asked.json)
+        request, shell = self._request_with(self.replay.applied), self.call.request.shell
+        shared = Shared(self.call.secrets, self.call.facts)
+        if request.dry_run:
+            Call(request, shared).preview(self.pipeline)
             return
-        record = run_session(again, pipeline, variant)
-        if record.status == "cancelled":
-            raise KeyboardInterrupt
+        record = run(request, shared)
+        succeeded = passed(record)
         outcome = wording.printable(outcome_difference(self.record, record))
         console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
-        if asked.shell or (asked.shell == "" and wording.failures(record)):
-            open_shell(again.choose(pipeline, variant)[0], again.run_options, asked.shell)
-            again.checkouts.release()
-        if record.status != "passed":
+        if shell or (shell == "" and wording.failures(record)):
+            Call(request.replace(shell=shell), shared).preview(self.pipeline)
+        if not succeeded:
             raise NoxyardError(f"{record.title} failed.")
 
 
