@@ -493,8 +493,6 @@ def input_paths(refs: Iterable[Ref]) -> set[Path]:
     return {path for ref in refs if (path := ref.root.input_path)}
 
 
-# What a step's argument is made of, so that a search and a key see the same in it.
-
 PLAIN = (type(None), bool, int, float, str)
 
 
@@ -506,7 +504,10 @@ def is_named(value: Any) -> bool:
 
 
 def members(value: Any) -> list[Any]:
-    """All that a function could find in `value`. Raises if Python cannot take it apart."""
+    """Return all that a function could find in `value`. Raise if Python cannot take it apart.
+
+    Searches and keys both use this, so they see the same in an argument.
+    """
     kind = type(value)
     if isinstance(value, FunctionType):
         # A decorator may give a closure the name of a function at its module's top level.

@@ -12,9 +12,10 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from noxyard import catalog
 from noxyard.core.actions.paths import InputFiles, Results, StepPaths
@@ -30,17 +31,14 @@ from noxyard.core.report.wording import shorten
 from noxyard.core.secrets import Secrets, StreamMask, asked_variable
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
-from noxyard.core.store.local import LastOutputs
 from noxyard.core.store.ownership import Lease
 from noxyard.core.text import strip_ansi, wrong_field
 from noxyard.core.verdict import Unit, Verdict
-from noxyard.errors import Cancelled, NoxyardError, ProgramFailed, did_you_mean
+from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 
 if TYPE_CHECKING:
+    from noxyard.core.engine.decision import Selection
     from noxyard.core.runners.protocol import Exit, ProcessSpec, Runner, Sink
-
-
-# What a run is given besides its plan.
 
 
 @dataclass
@@ -74,6 +72,8 @@ class CallState:
 
 @dataclass(frozen=True)
 class RunOptions:
+    """What a run is given besides its plan."""
+
     force: bool = False
     only: tuple[str, ...] = ()
     listener: Listener = field(default_factory=Listener)
@@ -93,55 +93,6 @@ def _texts(value: Any, above: set[int]) -> Iterator[str]:
         with contextlib.suppress(Exception):  # The key refuses such a value, and says why.
             for each in members(value):
                 yield from _texts(each, above | {id(value)})
-
-
-# Which of a plan's steps `--only` lets run.
-
-
-def matching(plan: Plan, pattern: str) -> list[str]:
-    """The steps that fit by name, or by the name inside a group: `build` for `cpu:build`."""
-    for patterns in ([pattern], [f"*:{pattern}", f"{pattern}:*"]):
-        if found := [name for name in plan.steps if any(fnmatchcase(name, p) for p in patterns)]:
-            return found
-    remedy = did_you_mean(pattern, plan.steps) or f"Its steps: {', '.join(plan.steps)}."
-    raise NoxyardError(f"No step of {plan.session} matches {pattern!r}.", remedy)
-
-
-class Selection:
-    def __init__(self, plan: Plan, only: Sequence[str]) -> None:
-        self.steps = plan.ordered()
-        self.named = {name for each in only if each[:1] != "!" for name in matching(plan, each)}
-        self.held = {name for each in only if each[:1] == "!" for name in matching(plan, each[1:])}
-        self.needed = set(self.named or plan.steps) - self.held
-        """The chosen steps, and all whose outputs lead to them."""
-        for step in reversed(self.steps):
-            if step.name in self.needed:
-                self.needed.update(step.uses)
-
-    def leaves_out(self, step: Step) -> bool:
-        return step.name in self.held or (bool(self.named) and step.name not in self.named)
-
-    def ancestors(self, steps: Sequence[Step]) -> list[Step]:
-        """The steps that these follow, directly or not."""
-        found = {name for step in steps for name in step.follows}
-        for step in reversed(self.steps):
-            if step.name in found:
-                found.update(step.follows)
-        return [step for step in self.steps if step.name in found]
-
-    def hidden_failures(self, history: LastOutputs) -> list[NoxyardError]:
-        """`--only` is no way round a failed gate. An old output may be asked for by name."""
-        going = [step for step in self.steps if not self.leaves_out(step) and not step.always]
-        return [
-            NoxyardError(
-                f"--only leaves out {step.name}, which failed last time.",
-                "Name that step too, or run without --only.",
-            )
-            for step in self.ancestors(going)
-            if self.leaves_out(step)
-            and history.failed(step.name)
-            and not (step.name in self.held and step.reusable and history.last(step.name))
-        ]
 
 
 # A step's log: writing it as it comes, and reading a failure's cause from it.
@@ -297,8 +248,7 @@ def prepare(paths: StepPaths, inputs: InputFiles) -> None:
         root.prepare(paths, inputs)
 
 
-@dataclass(frozen=True)
-class ActiveRun:
+class ActiveRun(msgspec.Struct, frozen=True):
     """What an action may know of the run that it is part of."""
 
     record: RunRecord
@@ -328,15 +278,14 @@ class ActiveRun:
             self.options.listener.warning(text)
 
 
-@dataclass
-class Execution:
+class Execution(msgspec.Struct):
     """An action runs in one of these. It is also the `Context` of a function step."""
 
     active: ActiveRun
     paths: StepPaths
     cancel: CancelToken
     output: StepLog
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = msgspec.field(default_factory=list)
     exit_code: int = 0
     private: str = ""
 

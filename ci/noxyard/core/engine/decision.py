@@ -7,14 +7,15 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from noxyard.core.actions.base import action_of
-from noxyard.core.actions.execution import RunOptions, Selection
+from noxyard.core.actions.execution import RunOptions
 from noxyard.core.actions.paths import Decision, InputFiles, Result, Results
 from noxyard.core.cancel import CancelToken
 from noxyard.core.engine.keys import key_of
@@ -29,7 +30,7 @@ from noxyard.core.store import code
 from noxyard.core.store.hashing import MISSING
 from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, Store, pictures_of
 from noxyard.core.store.ownership import Lease
-from noxyard.errors import NoxyardError
+from noxyard.errors import NoxyardError, did_you_mean
 
 if TYPE_CHECKING:
     from noxyard.core.store.shared import SharedCache
@@ -64,6 +65,54 @@ def open_shared_cache(
     from noxyard.core.store.shared import SharedCache
 
     return SharedCache(cfg, options.call.secrets, CancelToken(options.cancelled), warn)
+
+
+def matching(plan: Plan, pattern: str) -> list[str]:
+    """The steps that fit by name, or by the name inside a group: `build` for `cpu:build`."""
+    for patterns in ([pattern], [f"*:{pattern}", f"{pattern}:*"]):
+        if found := [name for name in plan.steps if any(fnmatchcase(name, p) for p in patterns)]:
+            return found
+    remedy = did_you_mean(pattern, plan.steps) or f"Its steps: {', '.join(plan.steps)}."
+    raise NoxyardError(f"No step of {plan.session} matches {pattern!r}.", remedy)
+
+
+class Selection:
+    """The steps of a plan that `--only` lets run."""
+
+    def __init__(self, plan: Plan, only: Sequence[str]) -> None:
+        self.steps = plan.ordered()
+        self.named = {name for each in only if each[:1] != "!" for name in matching(plan, each)}
+        self.held = {name for each in only if each[:1] == "!" for name in matching(plan, each[1:])}
+        self.needed = set(self.named or plan.steps) - self.held
+        """The chosen steps, and all whose outputs lead to them."""
+        for step in reversed(self.steps):
+            if step.name in self.needed:
+                self.needed.update(step.uses)
+
+    def leaves_out(self, step: Step) -> bool:
+        return step.name in self.held or (bool(self.named) and step.name not in self.named)
+
+    def ancestors(self, steps: Sequence[Step]) -> list[Step]:
+        """The steps that these follow, directly or not."""
+        found = {name for step in steps for name in step.follows}
+        for step in reversed(self.steps):
+            if step.name in found:
+                found.update(step.follows)
+        return [step for step in self.steps if step.name in found]
+
+    def hidden_failures(self, history: LastOutputs) -> list[NoxyardError]:
+        """`--only` is no way round a failed gate. An old output may be asked for by name."""
+        going = [step for step in self.steps if not self.leaves_out(step) and not step.always]
+        return [
+            NoxyardError(
+                f"--only leaves out {step.name}, which failed last time.",
+                "Name that step too, or run without --only.",
+            )
+            for step in self.ancestors(going)
+            if self.leaves_out(step)
+            and history.failed(step.name)
+            and not (step.name in self.held and step.reusable and history.last(step.name))
+        ]
 
 
 class Outputs(msgspec.Struct):

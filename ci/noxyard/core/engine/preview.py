@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from noxyard.core.actions.base import action_of
-from noxyard.core.actions.execution import RunOptions, matching, prepare, runner_for
+from noxyard.core.actions.execution import RunOptions, prepare, runner_for
 from noxyard.core.actions.paths import BY_HAND, Decision, StepPaths
 from noxyard.core.cancel import on_signals
 from noxyard.core.engine import preflight
-from noxyard.core.engine.decision import Decider, last_outputs
+from noxyard.core.engine.decision import Decider, last_outputs, matching
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import remove_tree, shipped_folder
 from noxyard.core.plan import Plan
@@ -32,8 +32,6 @@ from noxyard.core.secrets import MASK, Secrets
 from noxyard.core.steps import Step
 from noxyard.core.store.local import Store
 from noxyard.errors import NoxyardError
-
-# `--dry-run`: a plan's commands and what would be skipped, without running the plan.
 
 FORMAT = 1
 

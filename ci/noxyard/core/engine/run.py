@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from noxyard.core.actions.base import action_of
-from noxyard.core.actions.execution import ActiveRun, RunOptions, Selection, error_text
+from noxyard.core.actions.execution import ActiveRun, RunOptions, error_text
 from noxyard.core.actions.paths import InputFiles, Results
 from noxyard.core.cancel import CancelToken, Task, on_signals
 from noxyard.core.engine import preflight
-from noxyard.core.engine.decision import Decider, last_outputs
+from noxyard.core.engine.decision import Decider, Selection, last_outputs
 from noxyard.core.engine.executor import Executor
 from noxyard.core.files import GIB, Lock, file_name, lock_beside, machine_wide_lock, write_json
 from noxyard.core.network import git
