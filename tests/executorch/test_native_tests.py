@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.executorch import gates
+from noxyard.executorch import webgpu
 from tests.executorch import standin as executorch
 
 MARKS = Path(__file__).parents[2] / "scripts/webgpu/mark_tests.sh"
 
 pytestmark = pytest.mark.needs("posix", "bash", "git", "webgpu_standin")
 
-UPSTREAM = gates.UPSTREAM_SKIPS
+UPSTREAM = webgpu.UPSTREAM_SKIPS
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def judged(tmp_path):
                 stdout=log,
                 stderr=log,
             )
-        return gates.judge_native_tests(tmp_path / "log", (*allow, *UPSTREAM), script.returncode)
+        return webgpu.judge_native_tests(tmp_path / "log", (*allow, *UPSTREAM), script.returncode)
 
     return judge
 
@@ -55,7 +55,7 @@ def test_upstreams_own_skips_are_allowed_and_listed_with_their_reasons(judged, t
     assert (verdict.passed, verdict.summary.endswith("8 allowed skips.")) == (True, True)
     reasons = {row[0]: row[3] for row in verdict.table.rows}
     assert reasons["webgpu_native_test: Always.Half"] == "shader-f16 unavailable"
-    assert not gates.judge_native_tests(tmp_path / "log", ()).passed
+    assert not webgpu.judge_native_tests(tmp_path / "log", ()).passed
     assert judged("early", "case-skipped-webgpu_native_test").passed
 
 
@@ -64,7 +64,7 @@ def test_another_skip_needs_a_pattern_over_its_name_or_reason(judged, tmp_path, 
     verdict = judged("late", "case-skipped-webgpu_index_test", allow=["scratch_buffer", "Op.*"])
     assert verdict.summary.startswith("Skipped: webgpu_index_test: Ops.Add. To accept")
     assert "webgpu_index_test" not in named(verdict, "passed")
-    assert gates.judge_native_tests(tmp_path / "log", (pattern, *UPSTREAM)).passed
+    assert webgpu.judge_native_tests(tmp_path / "log", (pattern, *UPSTREAM)).passed
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_no_pattern_accepts_a_missing_device(judged, tmp_path, fault, name):
     verdict = judged("late", f"{fault}-webgpu_{name}_test", allow=["*"])
     assert not verdict.passed
     assert f"no WebGPU device for webgpu_{name}_test" in verdict.summary
-    assert gates.judge_native_tests(tmp_path / "log", (name, *UPSTREAM)).passed
+    assert webgpu.judge_native_tests(tmp_path / "log", (name, *UPSTREAM)).passed
 
 
 @pytest.mark.parametrize("marks", [MARKS, os.devnull])
@@ -103,8 +103,8 @@ def test_a_skip_fails_unless_it_is_named(judged, tmp_path, revision, fault, skip
     assert not verdict.passed
     assert named(verdict, "skipped") == skipped
     assert "webgpu.allow_skips" in verdict.summary
-    assert gates.judge_native_tests(tmp_path / "log", allowance).passed
-    assert gates.judge_native_tests(tmp_path / "log", skipped).passed
+    assert webgpu.judge_native_tests(tmp_path / "log", allowance).passed
+    assert webgpu.judge_native_tests(tmp_path / "log", skipped).passed
 
 
 @pytest.mark.parametrize("revision", ["early", "late"])
@@ -148,4 +148,4 @@ PIECES = [
 
 @given(st.lists(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=2).map("".join)))
 def test_no_output_passes_without_the_closing_line(lines):
-    assert "failed" in {case.status for case in gates.cases_in(lines)}
+    assert "failed" in {case.status for case in webgpu.cases_in(lines)}

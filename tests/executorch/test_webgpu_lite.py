@@ -5,17 +5,17 @@ import pytest
 
 from noxyard.core.facts import Facts
 from noxyard.errors import NoxyardError
-from noxyard.executorch import gates
+from noxyard.executorch import webgpu
 from noxyard.pipelines.webgpu_native import webgpu_native
 from tests.ort.planning import inputs_in, plan_of
 
-ON_WEBGPU = [["MatMul", gates.DAWN_PROVIDER]]
+ON_WEBGPU = [["MatMul", webgpu.DAWN_PROVIDER]]
 
 
 def judged(tmp_path, *models):
     reports = [{"name": "m", "seconds": 1, "error": error, "nodes": n} for error, n in models]
     (tmp_path / "models.json").write_text(json.dumps({"models": reports}))
-    return gates.judge_dawn(tmp_path / "models.json")
+    return webgpu.judge_dawn(tmp_path / "models.json")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_real_dawn_on_swiftshader_and_without_a_driver(warm_yard):
     assert [case["name"] for case in cases] == ["rms_norm", "chained_dispatches", "cache_update"]
 
     # ONNX Runtime then takes the CPU, gets the right numbers and exits 0.
-    absent = dict.fromkeys(gates.DRIVER_VARIABLES, str(Path(warm_yard.folder, "absent.json")))
+    absent = dict.fromkeys(webgpu.DRIVER_VARIABLES, str(Path(warm_yard.folder, "absent.json")))
     said = warm_yard.fails("webgpu_native", env=absent).output
     assert "fell back to the CPU" in said
     assert "webgpu.vulkan_driver" in said

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import platform
 import shutil
 import socket
 import subprocess
 import sys
 import uuid
+import zipfile
 
 import pytest
 
@@ -16,6 +18,7 @@ from noxyard.core.environments import venvs
 from noxyard.core.facts import Machine
 from noxyard.core.records import RunRecord
 from noxyard.core.store.hashing import digest_of
+from noxyard.ort.wheel.under_test import under_test
 from noxyard.tools.doctor import Reach
 from tests.support import packages
 from tests.support.desk import call_in
@@ -301,3 +304,26 @@ def test_a_container_installs_from_the_bundle(desk, world, without_noxyard):
 
     bundle = prefetch(desk, job)
     assert desk.run(job, "--offline", bundle).log("say") == "1.0\n"
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="The names hold the platform."
+)
+def test_a_published_wheel_keeps_its_names_in_format_1_bundles(
+    desk, monkeypatch, tmp_path, without_noxyard
+):
+    """Stored bundles hold these names, so they must never change."""
+
+    def job(plan):
+        under_test(plan, False, lambda _: ["3.11"], ref="pypi:1.21")
+
+    with packages.index(tmp_path / "wheels") as index:
+        packages.only_these_sources(monkeypatch, PIP_INDEX_URL=index.url)
+        with zipfile.ZipFile(packages.wheel(index.folder, "onnxruntime", "1.21.0"), "a") as wheel:
+            wheel.writestr("onnxruntime/__init__.py", "")
+        bundle = prefetch(desk, job, "--runner", "host")
+    names = {file.name: file.parent.name for file in bundle.glob("downloads/*/*")}
+    assert names == {
+        "requirement.txt": "download-a61b93919765bb05",
+        "onnxruntime-1.21.0-py3-none-any.whl": "download-a87820a109c4a1a5",
+    }

@@ -25,12 +25,13 @@ NOXFILE = """
     from pathlib import Path
     import noxyard
     from noxyard.core.settings import Image
-    from noxyard.ort.models import python as ort
+    from noxyard.ort.models.python import install_for_models
     from noxyard import OUT, pipeline
 
     @pipeline()
     def tiny(plan):
-        made = ort.python(plan, Image(), "cpu").plain.run("tiny", Path({program!r}), OUT)
+        python = install_for_models(plan, Image(), "cpu").without_wheel
+        made = python.run("tiny", Path({program!r}), OUT)
         plan.artifact("tiny", made.out)
 
     noxyard.register(tiny, "smoke", "whisper", "llama2", "stable_diffusion", "migraphx_bench")

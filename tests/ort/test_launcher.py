@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.ort import launcher
+from noxyard.ort.runtime import judge_provider
 from tests.ort import standins
 
 LAUNCH = Path(__file__).parents[2] / "scripts/ort/launch.py"
@@ -125,7 +125,7 @@ def test_a_tool_can_fetch_no_data_set_and_install_nothing(launch):
 def test_the_gate_judges_live_sessions(launch, tmp_path, program, wanted, passes, words):
     files = {"mine.py": f"from onnxruntime import InferenceSession as Session\n{program}"}
     assert launch("--providers", "p.json", "--script", "mine.py", files=files).returncode == 0
-    verdict = launcher.judge_provider(tmp_path / "p.json", wanted)
+    verdict = judge_provider(tmp_path / "p.json", wanted)
     assert verdict.passed == passes
     assert words in verdict.summary
 
@@ -147,7 +147,7 @@ def test_a_session_that_starts_on_cuda_must_stay_there(launch, tmp_path, then, p
     """
     files = {"site/onnxruntime/__init__.py": working, "mine.py": program}
     assert launch("--providers", "p.json", "--script", "mine.py", files=files).returncode == 0
-    assert launcher.judge_provider(tmp_path / "p.json", CUDA).passed == passes
+    assert judge_provider(tmp_path / "p.json", CUDA).passed == passes
 
 
 @pytest.mark.parametrize("content", [None, "", "[]", json.dumps({"sessions": None})])
@@ -155,4 +155,4 @@ def test_no_record_is_a_failure(tmp_path, content):
     if content is not None:
         (tmp_path / "p.json").write_text(content)
     with pytest.raises(NoxyardError, match="No verdict"):
-        launcher.judge_provider(tmp_path / "p.json", CPU)
+        judge_provider(tmp_path / "p.json", CPU)

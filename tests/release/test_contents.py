@@ -2,8 +2,8 @@
 
 import pytest
 
-from noxyard.ort.release.matrix import Name
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
+from noxyard.ort.wheel.choice import WheelName
 from tests.release.wheels import CAPI, MODULE, elf, mach_o, make_wheel, marks, pe
 
 INIT, INFO = "onnxruntime/__init__.py", f"{CAPI}/build_and_package_info.py"
@@ -48,7 +48,7 @@ class InferenceSession: pass
 
 def inspect(folder, rules=None, **how):
     path = make_wheel(folder, **how)
-    return inspect_wheel(path, Name.of(path.name), rules or WheelRules(1))
+    return inspect_wheel(path, WheelName.of(path.name), rules or WheelRules(1))
 
 
 def whole(files=(), **how):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from noxyard.ort.release.targets import TARGETS
+from noxyard.ort.release.matrix import TARGETS
 from tests.support.yard import Yard
 
 SETTINGS = """

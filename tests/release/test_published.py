@@ -8,9 +8,9 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from noxyard.core.files import sha256_file
 from noxyard.ort import releases
-from noxyard.ort.release.matrix import Name, minor
-from noxyard.ort.release.targets import TARGETS
+from noxyard.ort.release.matrix import TARGETS, minor
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
+from noxyard.ort.wheel.choice import WheelName
 from tests.release.published import published
 from tests.release.wheels import pack, unpack
 
@@ -66,7 +66,8 @@ def test_copies_with_a_sound_zip_and_broken_contents_fail(warm_yard, tmp_path):
         members[tags] = members[tags].replace(b"cp311", abi.encode())
         copy = pack(tmp_path / wheel.name.replace("cp311", abi), members)
         return {
-            each.name for each in inspect_wheel(copy, Name.of(copy.name), WheelRules(300)).faults
+            each.name
+            for each in inspect_wheel(copy, WheelName.of(copy.name), WheelRules(300)).faults
         }
 
     gone = ["LICENSE", "capi/version_info.py", "capi/DirectML.dll", "capi/_ld_preload.py"]
@@ -100,7 +101,8 @@ def test_damaged_copies_fail(warm_yard, tmp_path):
     def failed(wheel, files=(), after=(), max_mib=300):
         copy = pack(tmp_path / wheel.name, {**contents[wheel], **dict(files)}, after)
         return {
-            f.check for f in inspect_wheel(copy, Name.of(copy.name), WheelRules(max_mib)).faults
+            f.check
+            for f in inspect_wheel(copy, WheelName.of(copy.name), WheelRules(max_mib)).faults
         }
 
     def edited(wheel, name, old, new):
@@ -122,6 +124,6 @@ def test_damaged_copies_fail(warm_yard, tmp_path):
 
     cut = tmp_path / linux.name
     cut.write_bytes(linux.read_bytes()[:-100_000])
-    assert [f.check for f in inspect_wheel(cut, Name.of(cut.name), WheelRules(300)).faults] == [
-        "archive"
-    ]
+    assert [
+        f.check for f in inspect_wheel(cut, WheelName.of(cut.name), WheelRules(300)).faults
+    ] == ["archive"]

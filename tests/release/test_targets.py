@@ -12,9 +12,9 @@ from noxyard.core.facts import Facts
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
 from noxyard.ort.release import leg, matrix
-from noxyard.ort.release.matrix import Name
+from noxyard.ort.release.matrix import machines
 from noxyard.ort.release.settings import Package
-from noxyard.ort.release.targets import machines
+from noxyard.ort.wheel.choice import WheelName
 from tests.release.wheels import make_wheel
 from tests.support.desk import call_in
 from tests.support.yard import write_files
@@ -22,7 +22,7 @@ from tests.support.yard import write_files
 PUBLISHED = defaultdict(list)
 for line in Path(__file__).with_name("pypi.txt").read_text().splitlines():
     if not line.startswith("#"):
-        PUBLISHED[releases.minor_of(Name.of(line).version)].append(Name.of(line))
+        PUBLISHED[releases.minor_of(WheelName.of(line).version)].append(WheelName.of(line))
 
 
 def legs(version, **settings):
@@ -36,9 +36,9 @@ def test_the_lists_cover_the_table_of_releases():
 @pytest.mark.parametrize("minor", PUBLISHED, ids=lambda minor: f"1.{minor[1]}")
 def test_the_default_matrix_is_what_pypi_has(minor):
     planned = legs(f"1.{minor[1]}.0")
-    assert {name.leg(planned) for name in PUBLISHED[minor]} == set(planned)
+    assert {matrix.leg_of(name, planned) for name in PUBLISHED[minor]} == set(planned)
     for name in PUBLISHED[minor]:
-        target, tags = name.leg(planned).target, {tag.platform for tag in name.tags}
+        target, tags = matrix.leg_of(name, planned).target, {tag.platform for tag in name.tags}
         if target.os == "linux":
             assert max(tags).startswith(f"manylinux_{target.manylinux or Package().manylinux}_")
         elif target.os == "macos":

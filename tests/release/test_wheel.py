@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from noxyard.ort.release import binaries
-from noxyard.ort.release.matrix import Name
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
+from noxyard.ort.wheel.choice import WheelName
 from tests.release.wheels import (
     CAPI,
     LINUX,
@@ -25,7 +25,7 @@ SO, PYD = f"{MODULE}.so", f"{MODULE}.pyd"
 
 
 def faults(path, max_mib=1):
-    found = inspect_wheel(path, Name.of(path.name), WheelRules(max_mib))
+    found = inspect_wheel(path, WheelName.of(path.name), WheelRules(max_mib))
     return [(fault.check, fault.text) for fault in found.faults]
 
 

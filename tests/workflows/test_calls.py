@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from noxyard import catalog
-from noxyard.ort.release.targets import TARGETS
+from noxyard.ort.release.matrix import TARGETS
 from tests.ort import standins
 from tests.workflows.project import ROOT, jobs_of, load, nox_step
 

@@ -121,7 +121,7 @@ def _members(archive: Archive, package: BuildPackage) -> dict[str, str]:
     return members
 
 
-# onnxruntime-genai's DirectML build: what it needs, and where it leaves what it makes.
+# The build itself: its commands, and where it leaves the wheel and the test program.
 
 REQUIREMENTS = "test/python/requirements.txt"
 GENAI = CheckoutKind("genai", "onnxruntime-genai", (REQUIREMENTS,), submodules=True)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from noxyard import catalog
 
 if TYPE_CHECKING:
-    from noxyard.ort.api import Provider as Provider
-    from noxyard.ort.api import Runtime as Runtime
-    from noxyard.ort.api import install as install
-    from noxyard.ort.api import wheel_under_test as wheel_under_test
+    from noxyard.ort.runtime import Provider as Provider
+    from noxyard.ort.runtime import Runtime as Runtime
+    from noxyard.ort.runtime import install as install
+    from noxyard.ort.runtime import wheel_under_test as wheel_under_test
     from noxyard.ort.wheel.under_test import Wheel as Wheel
 
 __all__ = ["Provider", "Runtime", "Wheel", "install", "wheel_under_test"]
@@ -30,9 +30,9 @@ _UPSTREAM = catalog.Upstream(
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'noxyard.ort' has no attribute {name!r}")
-    from noxyard.ort import api
+    from noxyard.ort import runtime
 
-    return getattr(api, name)
+    return getattr(runtime, name)
 
 
 def __dir__() -> list[str]:

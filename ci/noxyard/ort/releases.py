@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from packaging.version import Version
 
 from noxyard.core.gpus import Gpu
@@ -14,11 +15,10 @@ from noxyard.core.plan import CheckoutKind, Plan
 from noxyard.core.references import Checkout
 from noxyard.errors import NoxyardError, did_you_mean
 
-# The images and Python packages that go with each version of CUDA.
 
+class CudaToolkit(msgspec.Struct, frozen=True):
+    """The image and the Python packages that go with one version of CUDA."""
 
-@dataclass(frozen=True)
-class CudaToolkit:
     base_image: str
     """Ubuntu 22.04 throughout, so that a wheel built in one runs in the model sessions' images."""
     torch_backend: str
@@ -77,8 +77,9 @@ class Toolchain:
     """More arguments that build.py needs with this compiler."""
 
 
-@dataclass(frozen=True)
-class ReleaseRow:
+class ReleaseRow(msgspec.Struct, frozen=True):
+    """What noxyard knows about one minor release."""
+
     version: Version
     """The newest patch release."""
     date: str
@@ -162,7 +163,9 @@ _CHANGES: dict[tuple[str, str], dict[str, Any]] = {
 def _rows() -> tuple[ReleaseRow, ...]:
     rows = [_FIRST]
     for (version, date), changes in _CHANGES.items():
-        rows.append(replace(rows[-1], version=Version(version), date=date, **changes))
+        rows.append(
+            msgspec.structs.replace(rows[-1], version=Version(version), date=date, **changes)
+        )
     return tuple(rows)
 
 
@@ -196,7 +199,6 @@ PUBLISHED = rf"(?i)pypi(:latest|:(onnxruntime([-_]({_FLAVOURS}))?==)?\d[\w.]*)?"
 ONNXRUNTIME = CheckoutKind("onnxruntime", "ONNX Runtime", ("VERSION_NUMBER", BUILD_PY))
 ASSUMED_VERSION = "1.21.0"
 
-_PARSER_FILES = (BUILD_PY, "tools/ci_build/build_args.py")
 _DECLARATION = re.compile(r"""add_argument\(\s*((?:["']-[\w-]+["']\s*,?\s*(?:#.*\s*)?)+)""")
 
 
@@ -219,12 +221,17 @@ def release(version: str) -> tuple[int, int]:
     return int(major), int(minor[:4])
 
 
+def parser_text(source: Checkout) -> str:
+    """Return the text of the files in which build.py declares its options."""
+    files = (BUILD_PY, "tools/ci_build/build_args.py")
+    return "\n".join(source.read_text(name) or "" for name in files)
+
+
 def known_flags(source: Checkout) -> set[str]:
     """The options that build.py declares. They are read from its text: none of it is run."""
-    text = "\n".join(source.read_text(name) or "" for name in _PARSER_FILES)
     return {
         flag
-        for names in _DECLARATION.findall(text)
+        for names in _DECLARATION.findall(parser_text(source))
         for flag in re.findall(r"""["'](--[\w-]+)["']""", names)
     }
 

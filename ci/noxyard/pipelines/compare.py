@@ -11,7 +11,6 @@ from noxyard.core.references import OUT, Arg, script
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
-from noxyard.ort.api import requirements_of
 from noxyard.ort.diagnose.compare import (
     RESULT_FILE,
     Compare,
@@ -22,6 +21,7 @@ from noxyard.ort.diagnose.compare import (
     write_result,
 )
 from noxyard.ort.diagnose.model import RunModel, users_model
+from noxyard.ort.runtime import requirements_of
 from noxyard.ort.wheel.under_test import under_test
 
 

@@ -8,8 +8,9 @@ from noxyard.core.references import LOG, OUT, script
 from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models import python as ort
 from noxyard.ort.models.gates import llama_converted, llama_name, llama_parity, note_missing_patches
+from noxyard.ort.models.python import install_for_models, torch_has_cuda
+from noxyard.ort.runtime import CpuOrCuda
 
 
 class Precision(Settings):
@@ -26,7 +27,7 @@ class Llama(Settings, table="llama2", shorthand="model"):
 
     model: Location = Location("HuggingFaceTB/SmolLM2-135M-Instruct")
     """A hub id, `ID@REVISION`, or a folder."""
-    provider: ort.Provider = "cpu"
+    provider: CpuOrCuda = "cpu"
     """The execution provider that has to run the model."""
     max_divergence: float = 0.001
     """The limit on the mean KL divergence from PyTorch's predictions, in nats."""
@@ -71,7 +72,7 @@ def llama2(plan: Plan, cfg: Llama) -> None:
     """Convert Llama with ONNX Runtime's converter, and compare its predictions with PyTorch's."""
     precision = str(plan.variant)
     chosen: Precision = getattr(cfg, precision)
-    python = ort.python(
+    python = install_for_models(
         plan,
         cfg.image,
         cfg.provider,
@@ -82,7 +83,7 @@ def llama2(plan: Plan, cfg: Llama) -> None:
     weights = fetch_model(plan, "model", cfg.model)
 
     # The converter's parity check puts PyTorch on the provider too, which its CPU build cannot do.
-    target = cfg.provider if python.torch_has_cuda else "cpu"
+    target = cfg.provider if torch_has_cuda(python, bool(cfg.requirements)) else "cpu"
     if target != cfg.provider:
         plan.note("The model is converted as for a CPU, and then run on CUDA.")
 
@@ -90,7 +91,7 @@ def llama2(plan: Plan, cfg: Llama) -> None:
     # compared with PyTorch on weights that were rounded alike.
     int4 = precision == "int4"
     rounding = ("--int4", "fp32" if target == "cpu" else "fp16") if int4 else ()
-    reference = python.plain.run(
+    reference = python.without_wheel.run(
         "int4:reference" if int4 else "reference",
         *(script("llama/reference.py"), weights, *rounding, "--output", OUT),
     )
@@ -112,12 +113,11 @@ def llama2(plan: Plan, cfg: Llama) -> None:
             timeout_s=120 * 60,
             after=[reference],  # It finds out in seconds that a model does not load.
         )
-        compare = python.script(
+        compare = python.run(
             "compare",
             script("llama/compare.py"),
             *(convert.out.one("*.onnx"), reference.out, "--provider", python.provider),
             *("--output", OUT),
-            on_provider=True,
             needs=Needs(gpu_memory_gib=chosen.gpu_memory_gib),
         )
         python.provider_gate("provider", compare)

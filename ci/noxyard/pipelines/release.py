@@ -24,7 +24,7 @@ def release_check(plan: Plan, cfg: Release) -> None:
     release = ReleaseSteps(plan, cfg)
     if replay := plan.inputs.replay:  # Its settings may be a stranger's, and its checkout old.
         plan.note(f"{replay} neither approves a release nor withdraws an approval.")
-        release.check_against(None)
+        release.check()
     else:
         plan.artifact("release", release.approve().out)
 
@@ -37,7 +37,7 @@ def publish(plan: Plan, cfg: Release) -> None:
     _require_access(plan, cfg)
     release = ReleaseSteps(plan, cfg)
     approved = release.approved()
-    checked = release.check_against(approved)
+    checked = release.check(approved)
 
     sums, program = checked.out / SUMS_FILE, script("release/upload.py")
     where: list[Arg] = [

@@ -11,7 +11,6 @@ from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models import python as ort
 from noxyard.ort.models.gates import (
     collect_images,
     like_expected,
@@ -19,8 +18,9 @@ from noxyard.ort.models.gates import (
     one_image,
     unlike_known_bad,
 )
-from noxyard.ort.models.python import cut_off_date
+from noxyard.ort.models.python import TOOLS, cut_off_date, install_for_models
 from noxyard.ort.releases import ONNXRUNTIME
+from noxyard.ort.runtime import CpuOrCuda
 
 DEMO = "models/stable_diffusion"
 NUMPY = "numpy>=1.24.1,<2"  # What the demo asks for, and its torch 2.0 can use.
@@ -48,7 +48,7 @@ class StableDiffusion(Settings, table="stable_diffusion", shorthand="model"):
     """With `demo`: the image to match. Unset: the checkout's."""
     known_bad: Path | None = None
     """With `demo`: the image not to match. Unset: the checkout's."""
-    provider: ort.Provider = "cpu"
+    provider: CpuOrCuda = "cpu"
     """The execution provider that has to run the models."""
     gpu_memory_gib: float = 0
     """The GPU memory that the models need on CUDA."""
@@ -84,7 +84,7 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
     bad = _picture(plan, "known_bad", cfg.known_bad, "astronaut_riding_error.png")
     good = _picture(plan, "expected", cfg.expected, "astronaut_riding_txt2image-DDIM-50.png")
 
-    python = ort.python(
+    python = install_for_models(
         plan,
         cfg.image,
         cfg.provider,
@@ -114,11 +114,11 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
         "checker",
         python.wheel.python,
         ["opencv-python-headless"],
-        requirements=[_beside_the_checker(plan, "requirements.txt")],
+        requirements=[_checker_file(plan, "requirements.txt")],
         overrides=[NUMPY],
         torch_backend="cpu",
         exclude_newer=cut_off_date(plan),
-        image=python.plain.image,
+        image=python.without_wheel.image,
     )
     for name, other, judge, flags in (
         ("known-bad", bad, unlike_known_bad, ["--negative"]),
@@ -126,7 +126,7 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
     ):
         checker.run(
             name,
-            _beside_the_checker(plan, "check_image.py"),
+            _checker_file(plan, "check_image.py"),
             *("--image1", other, "--image2", image),
             *("--cache_dir", plan.cache("clip_model")),
             *flags,
@@ -137,31 +137,33 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
     return images
 
 
-def _beside_the_checker(plan: Plan, file: str) -> Ref:
-    return (plan.checkout(ONNXRUNTIME) / f"{ort.TOOLS}/{DEMO}/test/{file}").only()
+def _checker_file(plan: Plan, file: str) -> Ref:
+    return (plan.checkout(ONNXRUNTIME) / f"{TOOLS}/{DEMO}/test/{file}").only()
 
 
 def _picture(plan: Plan, setting: str, given: Path | None, file: str) -> Path | Ref:
     checkout = plan.checkout(ONNXRUNTIME)
-    if not given and checkout.path and not checkout.exists(f"{ort.TOOLS}/{DEMO}/test/{file}"):
+    if not given and checkout.path and not checkout.exists(f"{TOOLS}/{DEMO}/test/{file}"):
         plan.lack(f"The checkout has no {file}.", f"Set stable_diffusion.{setting} to a copy.")
-    return given or _beside_the_checker(plan, file)
+    return given or _checker_file(plan, file)
 
 
 def _against_pytorch(plan: Plan, cfg: StableDiffusion) -> Step:
-    python = ort.python(plan, cfg.image, cfg.provider)
+    python = install_for_models(plan, cfg.image, cfg.provider)
     if cfg.model:
         weights = fetch_model(plan, "model", cfg.model)
         plan.note("The image is compared with PyTorch's: this tests the runtime, not its quality.")
     else:
-        weights = python.plain.run("model", script("diffusion/seeded.py"), "--output", OUT).out
+        weights = python.without_wheel.run(
+            "model", script("diffusion/seeded.py"), "--output", OUT
+        ).out
         plan.note(
             "The weights are random, so the image is noise: "
             "this tests the runtime, and not picture quality."
         )
 
     request = (f"--prompt={cfg.prompt}", f"--seed={cfg.seed}", f"--steps={cfg.denoising_steps}")
-    reference = python.plain.run(
+    reference = python.without_wheel.run(
         "reference", script("diffusion/reference.py"), weights, *request, "--output", OUT
     )
     export = python.tool(
@@ -174,16 +176,17 @@ def _against_pytorch(plan: Plan, cfg: StableDiffusion) -> Step:
         *(f"--disable_{each}" for each in CUDA_ONLY_FUSIONS),
         *cfg.flags,
     )
-    draw = python.script(
+    draw = python.run(
         "draw",
         script("diffusion/draw.py"),
         *(optimize.out, *request, "--provider", python.provider, "--output", OUT),
-        on_provider=True,
         needs=Needs(gpu_memory_gib=cfg.gpu_memory_gib),
     )
     python.provider_gate("provider", draw)
 
     pair = (draw.out / "image.png", reference.out)
-    compare = python.plain.run("compare", script("diffusion/compare.py"), *pair, "--output", OUT)
+    compare = python.without_wheel.run(
+        "compare", script("diffusion/compare.py"), *pair, "--output", OUT
+    )
     plan.gate("parity", like_pytorch, compare.out / "errors.json", *pair, cfg.min_psnr)
     return draw

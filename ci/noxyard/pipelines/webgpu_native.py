@@ -11,22 +11,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
 from noxyard.core.settings import TEST_FILTER, VERSION, Image, Recorded, Settings
 from noxyard.core.steps import Needs, call
-from noxyard.executorch import checkout as executorch
-from noxyard.executorch.gates import (
-    DAWN_HINTS,
-    DAWN_PACKAGES,
-    DAWN_PYTHONS,
-    DEBIAN_PACKAGES,
-    DEBIAN_SWIFTSHADER,
-    DRIVER_VARIABLES,
-    NO_CASE,
-    UPSTREAM_SKIPS,
-    dawn_python,
-    driver_library,
-    judge_dawn,
-    judge_native_tests,
-    vulkan_driver,
-)
+from noxyard.executorch import webgpu
 
 _MODEL_VARIABLE = "WEBGPU_TEST_UPDATE_CACHE_MODEL"
 
@@ -36,7 +21,7 @@ class WebGpu(Settings, table="webgpu"):
 
     allow_skips: tuple[str, ...] = ()
     """Full: more skips to accept, as names or as patterns such as `*f16*` over names or reasons."""
-    upstream_skips: tuple[str, ...] = UPSTREAM_SKIPS
+    upstream_skips: tuple[str, ...] = webgpu.UPSTREAM_SKIPS
     """Full: the skips of ExecuTorch's own green run, which are accepted too. `[]` accepts none."""
     timeout_minutes: float = 150
     """Full: how long each of ExecuTorch's scripts may take."""
@@ -53,7 +38,9 @@ class WebGpu(Settings, table="webgpu"):
 
 
 LITE = WebGpu(
-    image=Image(dockerfile=shipped_dockerfile("models"), build_args={"PACKAGES": DEBIAN_PACKAGES})
+    image=Image(
+        dockerfile=shipped_dockerfile("models"), build_args={"PACKAGES": webgpu.DEBIAN_PACKAGES}
+    )
 )
 FULL = WebGpu(image=Image(dockerfile=shipped_dockerfile("executorch")))
 
@@ -61,7 +48,7 @@ FULL = WebGpu(image=Image(dockerfile=shipped_dockerfile("executorch")))
 @pipeline(
     lite=LITE,
     full=FULL,
-    full_with=executorch.EXECUTORCH,
+    full_with=webgpu.EXECUTORCH,
     lite_leaves_out="ExecuTorch and its native tests",
 )
 def webgpu_native(plan: Plan, cfg: WebGpu) -> None:
@@ -70,8 +57,8 @@ def webgpu_native(plan: Plan, cfg: WebGpu) -> None:
 
 
 def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
-    source = plan.checkout(executorch.EXECUTORCH).writable(*executorch.BUILD_FOLDERS)
-    executorch.check(plan, source)
+    source = plan.checkout(webgpu.EXECUTORCH).writable(*webgpu.BUILD_FOLDERS)
+    webgpu.check_checkout(plan, source)
     image = plan.image("image", cfg.image)
     place = cfg.image if image else None
     needs = (
@@ -79,7 +66,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         if image
         else Needs(system="linux", tools=("bash", "curl", "flock", "git", "make"))
     )
-    dawn_folder = executorch.users_dawn(plan)
+    dawn_folder = webgpu.users_dawn(plan)
     # CMake insists on the folder's name, and one step's exports must hold in the next.
     mounts = _given({"/src/executorch": source, "/dawn": dawn_folder})
     run, run_sourced = (
@@ -93,56 +80,56 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
     python = run(
         "python",
         *("bash", script("webgpu/make_python.sh"), plan.runner, venv, UV),
-        cfg.python or plan.fixed_python or executorch.pythons(source),
-        cfg.torch or executorch.torch_requirement(source),
-        hints=executorch.HINTS,
+        cfg.python or plan.fixed_python or webgpu.pythons(source),
+        cfg.torch or webgpu.torch_requirement(source),
+        hints=webgpu.HINTS,
     )
     setup = run(
         "setup",
         *(*activated, "bash", script("webgpu/kept_apart.sh"), TMP),
-        *("bash", executorch.SETUP, "--build-tool", "cmake"),
+        *("bash", webgpu.SETUP, "--build-tool", "cmake"),
         cwd=source,
         mounts={"/src/executorch": source},
-        hints=executorch.HINTS,
+        hints=webgpu.HINTS,
         after=[python],
         announce="ExecuTorch will be compiled and installed, which takes long.",
     )
 
     caches = {
-        "SwiftShader": executorch.pinned_cache(
-            plan, source, "swiftshader", executorch.SWIFTSHADER_PINS, built_in=place
+        "SwiftShader": webgpu.pinned_cache(
+            plan, source, "swiftshader", webgpu.SWIFTSHADER_PINS, built_in=place
         ),
     }
     if not dawn_folder:
-        caches["Dawn"] = executorch.pinned_cache(plan, source, "dawn", executorch.DAWN_PINS)
+        caches["Dawn"] = webgpu.pinned_cache(plan, source, "dawn", webgpu.DAWN_PINS)
     deps = run_sourced(
         "deps",
-        *(script("webgpu/cached_deps.sh"), plan.runner, venv, executorch.DEPS, *caches.values()),
+        *(script("webgpu/cached_deps.sh"), plan.runner, venv, webgpu.DEPS, *caches.values()),
         cwd=source,
         mounts=mounts,
-        env={**executorch.overrides(plan), **_given({"DAWN_PREBUILT_DIR": dawn_folder})},
+        env={**webgpu.overridden_pins(plan), **_given({"DAWN_PREBUILT_DIR": dawn_folder})},
         pass_env=() if image else ("LD_LIBRARY_PATH",),
-        recheck=call(executorch.caches_gone, caches),
+        recheck=call(webgpu.caches_gone, caches),
         after=[setup],
     )
 
     allowed = (*cfg.allow_skips, *cfg.upstream_skips)
     if chosen := plan.facts.variable("GTEST_FILTER"):
         plan.note(f"Only the cases that fit GTEST_FILTER={chosen} are run.")
-        allowed += (NO_CASE,)
-    model = executorch.users_path(plan, _MODEL_VARIABLE)
+        allowed += (webgpu.NO_CASE,)
+    model = webgpu.users_path(plan, _MODEL_VARIABLE)
     run(
         "test",
         # bash expands BASH_ENV, so a path with a `$` in it cannot stand there itself.
-        *(*activated, "env", "BASH_ENV=$NOXYARD_MARKS", "bash", executorch.TESTS),
+        *(*activated, "env", "BASH_ENV=$NOXYARD_MARKS", "bash", webgpu.TESTS),
         cwd=source,
         mounts=mounts,
         env=_given({"NOXYARD_MARKS": script("webgpu/mark_tests.sh"), _MODEL_VARIABLE: model}),
-        pass_env=executorch.TEST_SWITCHES,
+        pass_env=webgpu.TEST_SWITCHES,
         exports=[deps],
         reads=[caches],
-        check=call(judge_native_tests, LOG, allowed, EXIT_CODE),
-        hints=executorch.HINTS,
+        check=call(webgpu.judge_native_tests, LOG, allowed, EXIT_CODE),
+        hints=webgpu.HINTS,
     )
 
 
@@ -152,21 +139,21 @@ def _given(values: dict[str, Ref | Path | None]) -> dict[str, Ref | Path]:
 
 def _small_models(plan: Plan, cfg: WebGpu) -> None:
     image = plan.image("image", cfg.image)
-    version = DAWN_PYTHONS[0] if image else cfg.python or dawn_python(plan)
-    python = plan.environment("webgpu-python", version, DAWN_PACKAGES, image=image)
-    own = None if image else vulkan_driver(plan, cfg.vulkan_driver)
-    manifest = DEBIAN_SWIFTSHADER if image else own
-    library = own and driver_library(own)
+    version = webgpu.DAWN_PYTHONS[0] if image else cfg.python or webgpu.dawn_python(plan)
+    python = plan.environment("webgpu-python", version, webgpu.DAWN_PACKAGES, image=image)
+    own = None if image else webgpu.vulkan_driver(plan, cfg.vulkan_driver)
+    manifest = webgpu.DEBIAN_SWIFTSHADER if image else own
+    library = own and webgpu.driver_library(own)
     python.run(
         "models",
         *(script("webgpu/small_models.py"), "--output", OUT / "models.json"),
-        env=dict.fromkeys(DRIVER_VARIABLES, manifest) if manifest else {},
+        env=dict.fromkeys(webgpu.DRIVER_VARIABLES, manifest) if manifest else {},
         reads=[library],
         remember=bool(image or library),  # Only then does the key cover the driver.
-        check=call(judge_dawn, OUT / "models.json"),
-        hints=DAWN_HINTS,
+        check=call(webgpu.judge_dawn, OUT / "models.json"),
+        hints=webgpu.DAWN_HINTS,
     )
     plan.note(
         f"ExecuTorch is not tested: this only checks that WebGPU runs here, through Dawn in "
-        f"{DAWN_PACKAGES[0]} on {manifest or 'the driver that the system chose'}."
+        f"{webgpu.DAWN_PACKAGES[0]} on {manifest or 'the driver that the system chose'}."
     )

@@ -10,7 +10,6 @@ from noxyard.core.references import OUT, script
 from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models import python as ort
 from noxyard.ort.models.gates import (
     NO_LIBSNDFILE,
     check_speech,
@@ -19,7 +18,13 @@ from noxyard.ort.models.gates import (
     whisper_inputs,
     whisper_parity,
 )
-from noxyard.ort.models.python import AUDIO, OPENAI_WHISPER, WHISPER_BENCHMARK
+from noxyard.ort.models.python import (
+    AUDIO,
+    OPENAI_WHISPER,
+    WHISPER_BENCHMARK,
+    install_for_models,
+)
+from noxyard.ort.runtime import CpuOrCuda
 
 
 class Whisper(Settings, table="whisper", shorthand="model"):
@@ -39,7 +44,7 @@ class Whisper(Settings, table="whisper", shorthand="model"):
     """The percentage of words that may be wrong."""
     parity_limit: float = 0.01
     """How far any token's log-probability may be from PyTorch's."""
-    provider: ort.Provider = "cpu"
+    provider: CpuOrCuda = "cpu"
     """The execution provider that has to run the model."""
     gpu_memory_gib: float = 0
     """The GPU memory that the model needs on CUDA."""
@@ -67,7 +72,7 @@ FULL = Whisper(
 def whisper(plan: Plan, cfg: Whisper) -> None:
     """Convert Whisper with ONNX Runtime's converter, transcribe speech, and check the words."""
     for_benchmark = WHISPER_BENCHMARK if cfg.benchmark and not cfg.requirements else ()
-    python = ort.python(
+    python = install_for_models(
         plan,
         cfg.image,
         cfg.provider,
@@ -81,7 +86,7 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
 
     # A mistake in these shows in a second, so the conversion waits for them.
     inputs = plan.call("inputs", whisper_inputs, weights, expected, cfg.exact)
-    audio = python.plain.run(
+    audio = python.without_wheel.run(
         "audio",
         script("whisper/read_audio.py"),
         recording,
@@ -118,9 +123,9 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
         )
     else:
         program, output = script("whisper/transcribe.py"), OUT / "transcript.txt"
-        heard = python.script("transcribe", program, *given, output, on_provider=True, needs=needs)
+        heard = python.run("transcribe", program, *given, output, needs=needs)
     program, output = script("whisper/parity.py"), OUT / "parity.json"
-    scored = python.script("score", program, *given, output, on_provider=True, needs=needs)
+    scored = python.run("score", program, *given, output, needs=needs)
 
     words = heard.out / "transcript.txt"
     gates = [

@@ -22,7 +22,7 @@ from noxyard.core.run import (
 )
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
-from noxyard.ort.release import targets
+from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
 from noxyard.workflows import files, jobs, site, uv_install
 from noxyard.workflows.built_in import built_in
@@ -156,7 +156,7 @@ def _committed(config: Config) -> Config:
 
 
 def _known(config: Config, sessions: Collection[str]) -> dict[str, Workflow]:
-    machines = targets.machines(config.apply(Package()))
+    machines = matrix.machines(config.apply(Package()))
     return {workflow.name: workflow for workflow in built_in(machines, sessions)} | added
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from noxyard.ort import releases
 from noxyard.ort.models import python
-from noxyard.ort.wheel.under_test import same_as_numpy
+from noxyard.ort.runtime import same_as_numpy
 from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
 from tests.ort import standins

@@ -20,8 +20,6 @@ from noxyard.core.verdict import Context
 from noxyard.errors import NoxyardError
 from noxyard.ort.bench.detail import BenchCase, Reader
 
-# A folder of results: a CSV and a note for each run, and the levels that were accepted.
-
 FORMAT = 1
 RESULT = "migraphx-result-detail-"
 ACCEPTED = "migraphx-accepted-"

@@ -24,8 +24,8 @@ from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.detail import Reader, to_csv
 from noxyard.ort.bench.history import RESULT, ResultName, commit_of
 from noxyard.ort.bench.settings import Bench, git_url, model_names
-from noxyard.ort.launcher import PROVIDERS, Launcher, judge_provider
-from noxyard.ort.models import python as ort
+from noxyard.ort.models.python import install_for_models
+from noxyard.ort.runtime import PROVIDERS, PROVIDERS_FILE, Launcher, judge_provider
 
 # Whether a benchmark did its work. The tool logs its errors and exits 0.
 
@@ -65,7 +65,7 @@ def complete(out: Path, grid: Grid) -> Verdict:
 
 def check_measured(out: Path, grid: Grid, provider: str) -> Verdict:
     """Every case was timed, and on `provider`. The CSV only names the one that was asked for."""
-    rows, record = complete(out, grid), out / "providers.json"
+    rows, record = complete(out, grid), out / PROVIDERS_FILE
     found = read_findings(record, "available", "sessions")
     if not (out / DETAIL_FILE).is_file() and provider not in found["available"]:
         return Verdict(False, f"No rows: this ONNX Runtime was built without {provider}.")
@@ -96,7 +96,6 @@ _BASES = {
     "7.2.4": "rocm/pytorch:rocm7.2.4_ubuntu24.04_py3.12_pytorch_release_2.10.0",
 }
 _ORIGINAL_BASE = "rocm/pytorch:rocm{}_ubuntu20.04_py3.7_pytorch_1.10.0"
-_PROVIDERS = {**PROVIDERS, "migraphx": "MIGraphXExecutionProvider", "rocm": "ROCMExecutionProvider"}
 # MIGraphX does its own fusing, and cannot take ONNX Runtime's fused operators.
 _UNFUSED = (
     *("--disable_gelu", "--disable_layer_norm", "--disable_attention", "--disable_skip_layer_norm"),
@@ -111,7 +110,7 @@ def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
         launcher = Launcher(environment=Environment(plan, image, ()), provider="")
         options = _on_the_gpu(cfg, results=OUT, scripts=script("bench"))
     else:
-        launcher = ort.python(plan, Image(), "cuda" if "cuda" in cfg.providers else "cpu")
+        launcher = install_for_models(plan, Image(), "cuda" if "cuda" in cfg.providers else "cpu")
         options = _measurement(cfg)
 
     names = model_names(cfg.models)
@@ -127,7 +126,7 @@ def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
     steps: list[Step] = []
     for provider in cfg.providers:
         device = ["--use_gpu", "--precision", cfg.precision] if provider != "cpu" else []
-        step = dataclasses.replace(launcher, provider=_PROVIDERS[provider]).tool(
+        step = dataclasses.replace(launcher, provider=PROVIDERS[provider]).tool(
             f"benchmark:{provider}",
             script("bench/measure.py"),
             *("--versions", OUT / VERSIONS_FILE, "--load", OUT / LOAD_FILE, *weights),
@@ -137,7 +136,7 @@ def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
             on_provider=True,
             **options
             | StepOptions(
-                check=call(check_measured, OUT, grid, _PROVIDERS[provider]), after=steps[-1:]
+                check=call(check_measured, OUT, grid, PROVIDERS[provider]), after=steps[-1:]
             ),
         )
         steps.append(step)
@@ -393,8 +392,9 @@ def _new_output(result_path: Path) -> dict[str, bytes]:
             now[name] = before = seen.get(name, [0, 0, ""])
             if before[:2] != [status.st_size, status.st_mtime_ns]:
                 data = new[name] = file.read_bytes()
-                now[name] = [len(data), status.st_mtime_ns, _digest(data)]
-                if len(data) > before[0] and _digest(data[: before[0]]) == before[2]:
+                now[name] = [len(data), status.st_mtime_ns, hashlib.sha256(data).hexdigest()]
+                start = hashlib.sha256(data[: before[0]]).hexdigest()
+                if len(data) > before[0] and start == before[2]:
                     header, added = data.partition(b"\n")[0] + b"\n", data[before[0] :]
                     lacks_header = file.suffix == ".csv" and not added.startswith(header)
                     new[name] = header + added if lacks_header else added
@@ -407,19 +407,15 @@ def _new_output(result_path: Path) -> dict[str, bytes]:
     return new
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def keep_team_report(out: Path, folder: Path) -> Verdict:
     """Add the detail report that the team's script wrote to `folder`."""
     reports = list(out.glob(f"{RESULT}*.csv"))
     if not reports or not reports[0].stat().st_size:
         return Verdict(False, f"{TEAM_DETAIL_REPORT} wrote no report.")
-    return Verdict(True, f"Kept as {add_report(reports[0], folder, again=True)}.")
+    return Verdict(True, f"Kept as {_add_report(reports[0], folder, again=True)}.")
 
 
-def add_report(report: Path, folder: Path, *, again: bool = False) -> Path:
+def _add_report(report: Path, folder: Path, *, again: bool = False) -> Path:
     """Copy a report under a free name. Without `again`, an equal report is not copied twice."""
     data = report.read_bytes()
     name = ResultName.of_file(report.name)
@@ -441,7 +437,7 @@ def compare_team_reports(
     if ours.exists():
         ours.rename(aside)
     for report in waiting:
-        add_report(report, top)
+        _add_report(report, top)
     ctx.run([*reports.compare, top], cwd=top)
     if aside.exists():
         aside.rename(ours)

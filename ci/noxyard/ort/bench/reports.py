@@ -13,8 +13,6 @@ from noxyard.core.report.files import document, render
 from noxyard.ort.bench.compare import SHOWN_RUNS, Comparison, Finding, LevelChange, percent
 from noxyard.ort.bench.history import StoredRun
 
-# The comparison as one self-contained page.
-
 _TONES = {"regressed": "bad", "improved": "good", "missing": "warn", "inconclusive": "warn"}
 
 

@@ -10,8 +10,7 @@ from typing import Literal
 
 from noxyard.core.settings import Location, Recorded, Settings
 from noxyard.errors import NoxyardError
-
-Provider = Literal["migraphx", "rocm", "cuda", "cpu"]
+from noxyard.ort.runtime import BenchProvider
 
 
 class Bench(Settings, table="bench"):
@@ -27,7 +26,7 @@ class Bench(Settings, table="bench"):
     """The batch sizes to time."""
     sequence_lengths: tuple[int, ...] = (32, 384)
     """The sequence lengths to time."""
-    providers: tuple[Provider, ...] = ("migraphx",)
+    providers: tuple[BenchProvider, ...] = ("migraphx",)
     """The execution providers to time. ONNX Runtime has no `rocm` from 1.23 on."""
     precision: Literal["fp16", "fp32"] = "fp16"
     """The precision on a GPU. The CPU always runs fp32."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from noxyard.core.plan import Plan
 from noxyard.core.references import LOG, TMP, Checkout, Ref, script
@@ -14,7 +13,7 @@ from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ml import gtest
 from noxyard.ort.build.steps import BuildEnvironment, Built
-from noxyard.ort.models.python import WHEEL_REQUIRES
+from noxyard.ort.runtime import WHEEL_REQUIRES, CpuOrCuda
 
 STEP = "tests"
 PYTHON_TESTS = "onnxruntime/test/python"
@@ -46,7 +45,7 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
     """GoogleTest programs, and files or folders in `onnxruntime/test/python`; else the usual."""
     failed: bool = False
     """Run only the cases that failed last time."""
-    provider: Literal["cpu", "cuda"] = "cpu"
+    provider: CpuOrCuda = "cpu"
     """Which build is tested. `cuda` needs a GPU."""
     args: tuple[str, ...] = ()
     """More arguments for each GoogleTest program, such as `--gtest_repeat=10`."""

@@ -18,13 +18,11 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import BarChart, Context, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
-from noxyard.ort import Runtime
 from noxyard.ort.bench.settings import LITE, model_names
 from noxyard.ort.diagnose.model import ModelCase, compared_outputs
-from noxyard.ort.models.python import WHEEL_REQUIRES, lite_pins
+from noxyard.ort.models.python import lite_pins
 from noxyard.ort.releases import PUBLISHED
-
-# The `compare` table.
+from noxyard.ort.runtime import WHEEL_REQUIRES, Runtime
 
 
 class Compare(Settings, table="compare", shorthand="base"):
@@ -51,9 +49,6 @@ class Compare(Settings, table="compare", shorthand="base"):
         for name in ("threads", "max_seconds"):
             if getattr(self, name) < 0:
                 raise NoxyardError(f"compare.{name} is negative.", "Use 0 or more.")
-
-
-# The cases that `compare` times when the user names no model: those of the benchmark.
 
 
 def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:

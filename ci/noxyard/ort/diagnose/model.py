@@ -17,8 +17,6 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
-# The `run_model` table, and what a step needs to run the model that it names.
-
 
 class RunModel(Settings, table="run_model", shorthand="file"):
     """The model that `run_model` runs and `compare` times."""

@@ -20,8 +20,9 @@ from noxyard.core.text import plural, strip_ansi
 from noxyard.core.verdict import Context, Measure, Picture, Verdict, read_findings
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.models.python import TOOLS, Python
+from noxyard.ort.models.python import TOOLS
 from noxyard.ort.releases import ONNXRUNTIME
+from noxyard.ort.runtime import Runtime
 
 # Comparing a transcript with the words that were spoken.
 
@@ -199,7 +200,7 @@ def llama_name(model: Location) -> str:
     return model.path.name if model.path else model.strip().partition("@")[0].rstrip("/")
 
 
-def note_missing_patches(plan: Plan, python: Python) -> None:
+def note_missing_patches(plan: Plan, python: Runtime) -> None:
     """Say in the summary that scripts/ort/launch.py makes up for what the wheel leaves out."""
     wheel = python.wheel
     unsure = wheel.assumed or bool(releases.outside_table(wheel.version))

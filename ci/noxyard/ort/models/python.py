@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from noxyard.core.files import shipped_dockerfile
-from noxyard.core.plan import Environment, Plan
+from noxyard.core.environments.venvs import project_name
+from noxyard.core.plan import Plan
 from noxyard.core.references import Ref
 from noxyard.core.settings import Image, Packages
-from noxyard.core.steps import Needs, Step
+from noxyard.core.steps import Needs
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ml import gpu_code
 from noxyard.ml.torch import has_cuda
 from noxyard.ort import releases
-from noxyard.ort.launcher import PROVIDERS, Launcher
-from noxyard.ort.launcher import Provider as Provider
 from noxyard.ort.releases import ONNXRUNTIME, toolkit_for
-from noxyard.ort.wheel import under_test as wheel
+from noxyard.ort.runtime import (
+    PROVIDERS,
+    WHEEL_REQUIRES,
+    CpuOrCuda,
+    Runtime,
+    cuda_packages,
+    install_over,
+    runtime_image,
+)
 from noxyard.ort.wheel.choice import WheelName
-from noxyard.ort.wheel.under_test import checkout_version
-
-# The Python packages that the model sessions install for every release of ONNX Runtime.
+from noxyard.ort.wheel.under_test import Wheel, checkout_version, under_test
 
 PINS_FILE = "pins.txt"
 
-# The wheel is a layer of its own, so what any release of it requires has to be underneath.
-WHEEL_REQUIRES = ("coloredlogs", "flatbuffers", "numpy", "packaging", "protobuf", "sympy")
 # Some mirrors have soundfile 0.14.0 only as the wheel that leaves out libsndfile.
 AUDIO = ("soundfile==0.13.1", "soxr==1.2.0")
 WHISPER_BENCHMARK = (
@@ -75,54 +75,42 @@ def write_lite_pins(ctx: Context, wheel: Path) -> Verdict:
 TOOLS = "onnxruntime/python/tools/transformers"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Python(Launcher):
-    """A model session's environment, with the wheel under test."""
-
-    wheel: wheel.Wheel
-    plain: Environment
-    """The same without the wheel, for steps that a new wheel should not rerun."""
-    torch_has_cuda: bool
-    """Whether the environment's torch, ours or that of `--python`, can use the GPU."""
-
-
-def python(
+def install_for_models(
     plan: Plan,
     image: Image,
-    provider: Provider,
+    provider: CpuOrCuda,
     *,
     requirements: Sequence[str] = (),
     packages: Sequence[str] = (),
     no_deps: Sequence[str] = (),
     system_packages: Sequence[str] = (),
     replacing: Callable[[releases.ReleaseRow], Sequence[str]] = lambda _row: (),
-    ref: str | None = None,
-    role: str = wheel.UNDER_TEST,
-) -> Python:
+) -> Runtime:
     """Add the steps that get or build the wheel, and install it.
 
     `requirements` are files of the checkout, below its tools, in which `{cuda}` stands for CUDA's
     major version. With none, the pins for the tools' release are installed, with torch for the
     CPU. `packages` come on top of either, and `replacing` gives pins that win over either.
-    `system_packages` are Debian's, for our own image. `ref` and `role` are those of `under_test`.
+    `system_packages` are Debian's, for our own image.
     """
     cuda = provider == "cuda"
     pythons = None if requirements else functools.partial(_pythons_of_the_pins, plan)
-    tested = wheel.under_test(plan, cuda, pythons, ref=ref, role=role)
+    tested = under_test(plan, cuda, pythons)
     tools = _tools(plan, tested, required=bool(requirements))
     if not cuda:
         plan.note("This does not use the CUDA provider, so it tests no CUDA code.")
 
     # The pins serve the tools, so they follow the checkout if there is one.
-    version = wheel.checkout_version(plan) if tools else tested.version
+    version = checkout_version(plan) if tools else tested.version
     known = bool(tools) or not tested.assumed
     replacements = _unless_overridden(
         plan, replacing(releases.row_for(version) if known else releases.NEWEST)
     )
-    toolkit = toolkit_for(tested.cuda, plan.facts.gpus) if cuda else None
-    # With torch for the CPU and no CUDA image, nothing else would bring CUDA's libraries.
-    libraries = toolkit.libraries if toolkit and not requirements and plan.runner == "host" else ()
-    torch_backend = toolkit.torch_backend if toolkit and requirements else "cpu"
+    if cuda and requirements:  # torch for CUDA brings CUDA's libraries with it.
+        torch_backend = toolkit_for(tested.cuda, plan.facts.gpus).torch_backend
+    else:
+        torch_backend = "cpu"
+    libraries = cuda_packages(plan, tested) if torch_backend == "cpu" else ()
     install = functools.partial(
         plan.environment,
         "environment",
@@ -138,7 +126,7 @@ def python(
         major = tested.cuda.partition(".")[0] or "12"
         files = [f"{TOOLS}/{each}".replace("{cuda}", major) for each in requirements]
         overrides = replacements
-        for pin in replaced_requirements(plan, files, tested.python, torch_backend):
+        for pin in _replaced_requirements(plan, files, tested.python, torch_backend):
             overrides += _unless_overridden(plan, [pin])
         if overrides:
             plan.note(f"In place of what the checkout's requirements ask: {', '.join(overrides)}.")
@@ -158,53 +146,32 @@ def python(
             plain = plain.layer("own-pins", *replacements)
     if cuda:
         gpu_code.check_torch(plain, "" if plan.fixed_python else torch_backend)
-    own = plan.inputs.python
-    own_torch = own and not plain.image and "torch" in own.packages
-    return Python(
-        environment=plain.layer("install-wheel", tested.file),
-        provider=PROVIDERS[provider],
-        tools=tools,
-        preload_cuda=bool(libraries),
-        wheel=tested,
-        plain=plain,
-        torch_has_cuda=has_cuda(own) if own and own_torch else torch_backend != "cpu",
-    )
+    return install_over(plain, tested, provider, preloads_cuda=bool(libraries), tools=tools)
 
 
-def runtime_image(
-    plan: Plan, image: Image, tested: wheel.Wheel, system_packages: Sequence[str] = ()
-) -> Step | None:
-    """The image that the settings name; or else ours, on a base with the CUDA of the wheel."""
-    if image.name or image.dockerfile:
-        return plan.image("image", image)
-    if tested.image and not image.base:
-        return tested.image
-    extra = {"PACKAGES": " ".join(system_packages)} if system_packages else {}
-    ours = dataclasses.replace(
-        image,
-        dockerfile=shipped_dockerfile("models"),
-        base=image.base or (toolkit_for(tested.cuda).base_image if tested.cuda else ""),
-        build_args={**extra, **image.build_args},
-    )
-    return plan.image("image", ours)
+def torch_has_cuda(runtime: Runtime, from_checkout: bool) -> bool:
+    """Return whether the environment's torch, ours or that of `--python`, can use the GPU.
+
+    Ours can only when it was installed for CUDA `from_checkout`, by the checkout's requirements.
+    """
+    own = runtime.environment.plan.inputs.python
+    if own and not runtime.environment.image and "torch" in own.packages:
+        return has_cuda(own)
+    return from_checkout and runtime.provider == PROVIDERS["cuda"]
 
 
 def _pythons_of_the_pins(plan: Plan, version: Version) -> Sequence[str]:
     has_checkout = plan.has_checkout(ONNXRUNTIME)
-    return releases.row_for(wheel.checkout_version(plan) if has_checkout else version).pythons
+    return releases.row_for(checkout_version(plan) if has_checkout else version).pythons
 
 
 def _unless_overridden(plan: Plan, pins: Sequence[str]) -> tuple[str, ...]:
     """The pins belong together, so a user's override of one of them takes the place of all."""
-    overridden = set(map(_project, plan.settings(Packages).overrides))
-    return () if overridden & set(map(_project, pins)) else tuple(pins)
+    overridden = set(map(project_name, plan.settings(Packages).overrides))
+    return () if overridden & set(map(project_name, pins)) else tuple(pins)
 
 
-def _project(requirement: str) -> str:
-    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])
-
-
-def _tools(plan: Plan, tested: wheel.Wheel, required: bool) -> Ref | None:
+def _tools(plan: Plan, tested: Wheel, required: bool) -> Ref | None:
     if not required and not plan.has_checkout(ONNXRUNTIME):
         plan.note("The model tools come from the wheel.")
         return None
@@ -214,7 +181,7 @@ def _tools(plan: Plan, tested: wheel.Wheel, required: bool) -> Ref | None:
         f"The model tools come from the checkout{place}: its Python runs in place of the wheel's "
         "onnxruntime.transformers, onnxruntime.quantization and symbolic shape inference."
     )
-    theirs = wheel.checkout_version(plan)
+    theirs = checkout_version(plan)
     if not tested.assumed and releases.minor_of(theirs) != releases.minor_of(tested.version):
         plan.note(
             f"Those tools are release {theirs}, and may not work with a {tested.version} wheel."
@@ -261,7 +228,7 @@ def cut_off_date(plan: Plan) -> str:
     return date
 
 
-def replaced_requirements(
+def _replaced_requirements(
     plan: Plan, files: Sequence[str], python: str, torch_backend: str
 ) -> list[str]:
     """Overrides for the pins in the checkout's `files` that cannot be installed as they are."""

@@ -30,12 +30,16 @@ from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
 from noxyard.ort.release import previous, sbom
 from noxyard.ort.release.findings import Fault, WheelFinding, idle_waivers, table, waive
-from noxyard.ort.release.matrix import Name, find_wheels
-from noxyard.ort.release.previous import disagreements
-from noxyard.ort.release.sbom import SBOM
+from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
 from noxyard.ort.release.settings import is_version
-from noxyard.ort.release.targets import Leg
-from noxyard.ort.release.wheel import Inspection, WheelRules, inspect_wheel
+from noxyard.ort.release.wheel import (
+    Inspection,
+    WheelRules,
+    inspect_wheel,
+    is_extra,
+    requirement_text,
+)
+from noxyard.ort.wheel.choice import WheelName
 
 FORMAT = 1
 
@@ -64,7 +68,7 @@ class Wanted:
 @dataclass(frozen=True)
 class _Wheel:
     path: Path
-    name: Name
+    name: WheelName
     leg: Leg | None
     sha256: str
     origin: Origin
@@ -88,7 +92,7 @@ def check_release(
     The verdict is entered in `approvals`, if they are given.
     """
     paths = {path: folder for folder in folders for path in find_wheels(folder)}
-    names = {path: name for path in paths if (name := Name.of(path.name))}
+    names = {path: name for path in paths if (name := WheelName.of(path.name))}
     findings = [
         WheelFinding(p.name, Fault("set", "is not a wheel's name")) for p in paths.keys() - names
     ]
@@ -111,7 +115,7 @@ def check_release(
     findings += _requirements(wheels)
     findings += previous.read_findings(changes) if changes else []
     if wanted.approved is not None:
-        findings += differences_from_approved(
+        findings += _differences_from_approved(
             wanted.approved, {w.path.name: w.sha256 for w in wheels}
         )
 
@@ -143,7 +147,7 @@ def check_release(
 
 
 def _examine(
-    ctx: Context, names: dict[Path, Name], tops: dict[Path, Path], wanted: Wanted
+    ctx: Context, names: dict[Path, WheelName], tops: dict[Path, Path], wanted: Wanted
 ) -> list[_Wheel]:
     stop = threading.Event()
 
@@ -153,7 +157,7 @@ def _examine(
 
     def examine(path: Path) -> _Wheel:
         tick()
-        name, leg = names[path], names[path].leg(wanted.legs)
+        name, leg = names[path], leg_of(names[path], wanted.legs)
         try:
             sha256 = sha256_file(path)
         except OSError as error:
@@ -244,7 +248,31 @@ def _commits(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
 def _requirements(wheels: list[_Wheel]) -> Iterator[WheelFinding]:
     by_file = {wheel.path.name: wheel for wheel in wheels}
     stated = {n: found for n, w in by_file.items() if (found := w.inspection.requirements)}
-    return (by_file[file].finding(fault) for file, fault in disagreements(stated))
+    return (by_file[file].finding(fault) for file, fault in _disagreements(stated))
+
+
+def _disagreements(wheels: Mapping[str, Mapping[str, str]]) -> Iterator[tuple[str, Fault]]:
+    """The wheels, by file name, whose requirements differ from those of most others.
+
+    Extras are compared within a project, since only the GPU project has those for CUDA.
+    """
+    by_project = defaultdict(list)
+    for file in wheels:
+        by_project[file.partition("-")[0].lower()].append(file)
+    for key in sorted({key for required in wheels.values() for key in required}):
+        for files in by_project.values() if is_extra(key) else [list(wheels)]:
+            stated = {file: wheels[file].get(key) for file in files}
+            # In a tie, the wheel that lacks the requirement is the more likely to be wrong.
+            counts = Counter(stated.values())
+            common = max(counts, key=lambda each: (counts[each], each is not None))
+            for file, specifier in stated.items():
+                if specifier != common:
+                    own, others = (
+                        f"no {key}" if each is None else requirement_text(key, each)
+                        for each in (specifier, common)
+                    )
+                    text = f"requires {own}; others require {others}"
+                    yield file, Fault("requirements", text, key.partition(";")[0])
 
 
 def _waiver_json(name: str, reason: str, found: list[WheelFinding]) -> dict[str, object]:
@@ -265,9 +293,7 @@ def _write(
     commits = {wheel.origin.commit for wheel in wheels}
     commit = commits.pop() if len(commits) == 1 else None
     listed = [
-        sbom.ListedWheel(
-            w.path.name, w.name, w.sha256, w.inspection.requirements or {}, w.inspection.libraries
-        )
+        sbom.ListedWheel(w.name, w.sha256, w.inspection.requirements or {}, w.inspection.libraries)
         for w in wheels
     ]
     write_json(out / sbom.SBOM, sbom.bill_of_materials(listed, commit, deps))
@@ -349,7 +375,11 @@ class Origin:
 
 SUMS_FILE = "SHA256SUMS"
 MANIFEST = "release-manifest.json"
-_FILES = (SUMS_FILE, SBOM, MANIFEST)  # A folder counts by its manifest, so that is copied last.
+_FILES = (
+    SUMS_FILE,
+    sbom.SBOM,
+    MANIFEST,
+)  # A folder counts by its manifest, so that is copied last.
 _LINE = re.compile(r"(?P<digest>[0-9a-f]{64})\s+\*?(?P<file>.+)", re.IGNORECASE)
 _REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in release.approved."
 
@@ -485,7 +515,7 @@ def read_sums(file: Path) -> dict[str, str]:
     return sums
 
 
-def differences_from_approved(
+def _differences_from_approved(
     approved: Mapping[str, str], found: Mapping[str, str]
 ) -> Iterator[WheelFinding]:
     for file in sorted(approved.keys() | found.keys()):

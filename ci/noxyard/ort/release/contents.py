@@ -18,8 +18,8 @@ from packaging.version import Version
 from noxyard.core.network.zips import Archive
 from noxyard.ort.release.binaries import Binary, LibraryNeeds, unmet_needs
 from noxyard.ort.release.findings import Fault
-from noxyard.ort.release.matrix import Name
 from noxyard.ort.release.settings import is_version
+from noxyard.ort.wheel.choice import WheelName
 
 # Follows a wheel's imports through its source, with none of it run.
 
@@ -279,7 +279,7 @@ def licences(archive: Archive) -> Iterator[Fault]:
         yield Fault("licence", "holds Qualcomm's libraries without their licence", "Qualcomm")
 
 
-def identity(modules: WheelModules, name: Name) -> Iterator[Fault]:
+def identity(modules: WheelModules, name: WheelName) -> Iterator[Fault]:
     """Whether the package reports the version and the project of the wheel's name."""
     if (package := modules.parsed(PACKAGE)) is None:
         yield Fault("package", f"has no {PACKAGE}/__init__.py", "__init__.py")
@@ -298,7 +298,7 @@ def identity(modules: WheelModules, name: Name) -> Iterator[Fault]:
         yield Fault("version", f"{file} is missing or damaged", file)
 
 
-def native_module(members: Mapping[str, Member], name: Name) -> Iterator[Fault]:
+def native_module(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
     """Whether the module is ONNX Runtime's, of this release, for this Python."""
     python, release = f"3.{name.abi[3:].rstrip('t')}", f"{name.version.major}.{name.version.minor}"
     for path, member in members.items():
@@ -319,7 +319,9 @@ def native_module(members: Mapping[str, Member], name: Name) -> Iterator[Fault]:
             yield Fault("module", f"{path} was not compiled for Python {python}", "python")
 
 
-def providers(members: Mapping[str, Member], name: Name, more: Collection[str]) -> Iterator[Fault]:
+def providers(
+    members: Mapping[str, Member], name: WheelName, more: Collection[str]
+) -> Iterator[Fault]:
     held = {match[1].lower() for match in map(_LIBRARY.fullmatch, members) if match}
     for library in (*_PROMISED.get(name.project, ()), *more):
         if library.lower() not in held:

@@ -22,12 +22,12 @@ from noxyard.ort.build.suites import python_tests
 from noxyard.ort.release import findings, matrix
 from noxyard.ort.release.binaries import CUDA_SONAMES
 from noxyard.ort.release.check import SMOKE_TEST
-from noxyard.ort.release.matrix import Name
+from noxyard.ort.release.matrix import LTO, Leg, Target, leg_of
 from noxyard.ort.release.settings import Package, Release
-from noxyard.ort.release.targets import LTO, Leg, Target
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from noxyard.ort.releases import ONNXRUNTIME
-from noxyard.ort.wheel.under_test import smoke_steps
+from noxyard.ort.runtime import smoke_steps
+from noxyard.ort.wheel.choice import WheelName
 
 AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
 DELOCATE = ("delocate==0.13.0",)
@@ -53,7 +53,7 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     settings, recipe = _settings(plan, leg, cfg, sdks, cuda), _recipe(leg, cfg, sdks, env)
     if target.os == "windows":
         year = visual_studio(plan, cfg, plan.checkout(ONNXRUNTIME))
-        settings = replace(settings, tools=tools_for(year, settings.tools))
+        settings = replace(settings, tools=_tools_for(year, settings.tools))
         recipe = replace(recipe, generator=cmake_generator(year))
 
     with plan.group(leg.id):
@@ -92,14 +92,14 @@ def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: st
     image, python = user.image, leg.python
     if target.os == "linux" and plan.runner == "docker":
         if user.deps != "system":
-            image = leg_image(leg, cfg, cuda)
+            image = _leg_image(leg, cfg, cuda)
             python = f"/opt/python/{leg.abi.rstrip('t')}-{leg.abi}/bin/python"
         elif python != SYSTEM_IMAGE_PYTHON and not (image.name or image.dockerfile):
             plan.lack(
                 f"With build.deps=system there is only Python {SYSTEM_IMAGE_PYTHON}.",
                 f"Set package.python={SYSTEM_IMAGE_PYTHON}.",
             )
-    gpus = cuda_architectures(plan, target, cuda) if target.provider == "cuda" else ""
+    gpus = _cuda_architectures(plan, target, cuda) if target.provider == "cuda" else ""
     return replace(
         user,
         config=target.build_type(cfg.cmake_build_type),
@@ -122,7 +122,7 @@ def _recipe(leg: Leg, cfg: Package, sdks: dict[str, str], env: dict[str, str]) -
     dropped = {*cfg.without_flags, *([LTO] if debug else [])}
     defines = dict(target.defines)
     if target.os == "macos":
-        defines.setdefault("CMAKE_OSX_ARCHITECTURES", ";".join(mac_processors(target)))
+        defines.setdefault("CMAKE_OSX_ARCHITECTURES", ";".join(_mac_processors(target)))
     return ort.Recipe(
         flags=(
             "--enable_pybind",
@@ -202,7 +202,7 @@ def _repair(
         argv += [f"--exclude={each}" for each in CUDA_SONAMES if built.cuda]
     elif leg.target.os == "macos":
         name, packages = "delocate", list(DELOCATE)
-        processors = ",".join(reversed(mac_processors(leg.target)))
+        processors = ",".join(reversed(_mac_processors(leg.target)))
         argv = ["delocate-wheel", "--verbose", f"--require-archs={processors}"]
     else:
         return wheel
@@ -216,8 +216,8 @@ def check_leg(
     ctx: Context, wheel: Path, leg: Leg, version: str, rules: WheelRules, waivers: Mapping[str, str]
 ) -> Verdict:
     """What `release_check` would find in this wheel, while its builder is still at hand."""
-    name = Name.of(wheel.name)
-    if name is None or name.leg([leg]) is None or name.version != Version(version):
+    name = WheelName.of(wheel.name)
+    if name is None or leg_of(name, [leg]) is None or name.version != Version(version):
         wanted = f"{leg.target.project} {version} for Python {leg.python} on {leg.target.arch}"
         return Verdict(False, f"{wheel.name} is not {wanted}")
     faults = inspect_wheel(wheel, name, rules, lambda: ctx.sleep(0)).faults
@@ -298,7 +298,6 @@ _CUDA = {
 
 # By year, oldest first: the major version, and CMake's generator.
 _VISUAL_STUDIOS = {"2022": (17, "Visual Studio 17 2022"), "2026": (18, "Visual Studio 18 2026")}
-_PARSER_FILES = (releases.BUILD_PY, "tools/ci_build/build_args.py")
 _CMAKE_FOR_2026 = "cmake==4.2.1"  # The generator came with CMake 4.2.
 
 
@@ -318,11 +317,11 @@ def toolchain_variables(target: Target, release: releases.Minor) -> dict[str, st
     return {"MACOSX_DEPLOYMENT_TARGET": oldest, "_PYTHON_HOST_PLATFORM": host, **dict(target.env)}
 
 
-def mac_processors(target: Target) -> list[str]:
+def _mac_processors(target: Target) -> list[str]:
     return ["arm64", "x86_64"] if target.arch == "universal2" else [target.arch]
 
 
-def cuda_architectures(plan: Plan, target: Target, cuda: str) -> str:
+def _cuda_architectures(plan: Plan, target: Target, cuda: str) -> str:
     known = _cuda_parts(cuda).architectures
     found = target.architectures or known.get(f"{target.os}-{target.arch}", "")
     if not found:
@@ -333,7 +332,7 @@ def cuda_architectures(plan: Plan, target: Target, cuda: str) -> str:
     return found
 
 
-def leg_image(leg: Leg, cfg: Package, cuda: str) -> Image:
+def _leg_image(leg: Leg, cfg: Package, cuda: str) -> Image:
     """The image of a Linux leg: the user's, with a pinned base unless they named one."""
     target = leg.target
     chosen: Image = cfg.target(target.name).image or getattr(cfg, target.image_setting)
@@ -367,7 +366,7 @@ def visual_studio(plan: Plan, cfg: Package, source: Checkout) -> str:
 
     The oldest, since CUDA and each release's warnings are known to fit it.
     """
-    parser = "".join(source.read_text(name) or "" for name in _PARSER_FILES)
+    parser = releases.parser_text(source)
     accepted = [year for year, (_, name) in _VISUAL_STUDIOS.items() if name in parser]
     accepted = accepted or list(_VISUAL_STUDIOS)
     if cfg.visual_studio != "auto":
@@ -391,7 +390,7 @@ def cmake_generator(year: str) -> str:
     return _VISUAL_STUDIOS[year][1]
 
 
-def tools_for(year: str, tools: tuple[str, ...]) -> tuple[str, ...]:
+def _tools_for(year: str, tools: tuple[str, ...]) -> tuple[str, ...]:
     """The build's Python packages, with a CMake that knows that Visual Studio."""
     if year == "2022":
         return tools

@@ -6,8 +6,8 @@ import contextlib
 import json
 import re
 import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +18,41 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.release.findings import Fault, WheelFinding, abridged
-from noxyard.ort.release.matrix import Name, find_wheels
-from noxyard.ort.release.targets import Leg
-from noxyard.ort.release.wheel import is_extra, requirement_text, wheel_requirements
+from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
+from noxyard.ort.release.wheel import requirement_text, wheel_requirements
+from noxyard.ort.wheel.choice import WheelName
 
 CHANGES = "changes.json"
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What two releases of a wheel are compared by."""
+
+    file: str
+    size: int
+    members: dict[str, int]
+    """Each file's unpacked size."""
+    requirements: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> Outline:
+        """Unpacks only METADATA."""
+        with open_zip(path) as archive, zipfile.ZipFile(path) as zipped:
+            metadata = [name for name in archive.names if name.endswith(".dist-info/METADATA")]
+            return cls(
+                path.name,
+                path.stat().st_size,
+                {each.filename: each.file_size for each in zipped.infolist() if not each.is_dir()},
+                wheel_requirements(archive.read(metadata[0])) if metadata else {},
+            )
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Outline:
+        """From what scripts/release/outline.py wrote."""
+        return cls(
+            data["file"], data["size"], data["members"], wheel_requirements(data["metadata"])
+        )
 
 
 @dataclass(frozen=True)
@@ -99,8 +129,8 @@ def read_findings(file: Path) -> list[WheelFinding]:
 
 
 def _by_leg(outlines: Sequence[Outline], legs: Sequence[Leg]) -> dict[Leg, Outline]:
-    names = ((Name.of(each.file), each) for each in outlines)
-    return {leg: each for name, each in names if name and (leg := name.leg(legs))}
+    names = ((WheelName.of(each.file), each) for each in outlines)
+    return {leg: each for name, each in names if name and (leg := leg_of(name, legs))}
 
 
 def _platform_change(leg: Leg, new: Sequence[Leg], old: Sequence[Leg], came: bool) -> ReleaseChange:
@@ -157,58 +187,3 @@ def _files(wheel: Outline) -> dict[str, int]:
 
 def _platform_tags(wheel: Outline) -> set[str]:
     return set(wheel.file[: -len(".whl")].rpartition("-")[2].split("."))
-
-
-# What two wheels are compared by, and the comparison of one set's requirements.
-
-
-@dataclass(frozen=True)
-class Outline:
-    file: str
-    size: int
-    members: dict[str, int]
-    """Each file's unpacked size."""
-    requirements: dict[str, str]
-
-    @classmethod
-    def read(cls, path: Path) -> Outline:
-        """Unpacks only METADATA."""
-        with open_zip(path) as archive, zipfile.ZipFile(path) as zipped:
-            metadata = [name for name in archive.names if name.endswith(".dist-info/METADATA")]
-            return cls(
-                path.name,
-                path.stat().st_size,
-                {each.filename: each.file_size for each in zipped.infolist() if not each.is_dir()},
-                wheel_requirements(archive.read(metadata[0])) if metadata else {},
-            )
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Outline:
-        """From what scripts/release/outline.py wrote."""
-        return cls(
-            data["file"], data["size"], data["members"], wheel_requirements(data["metadata"])
-        )
-
-
-def disagreements(wheels: Mapping[str, Mapping[str, str]]) -> Iterator[tuple[str, Fault]]:
-    """The wheels, by file name, whose requirements differ from those of most others.
-
-    Extras are compared within a project, since only the GPU project has those for CUDA.
-    """
-    by_project = defaultdict(list)
-    for file in wheels:
-        by_project[file.partition("-")[0].lower()].append(file)
-    for key in sorted({key for required in wheels.values() for key in required}):
-        for files in by_project.values() if is_extra(key) else [list(wheels)]:
-            stated = {file: wheels[file].get(key) for file in files}
-            # In a tie, the wheel that lacks the requirement is the more likely to be wrong.
-            counts = Counter(stated.values())
-            common = max(counts, key=lambda each: (counts[each], each is not None))
-            for file, specifier in stated.items():
-                if specifier != common:
-                    own, others = (
-                        f"no {key}" if each is None else requirement_text(key, each)
-                        for each in (specifier, common)
-                    )
-                    text = f"requires {own}; others require {others}"
-                    yield file, Fault("requirements", text, key.partition(";")[0])

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from packaging.requirements import Requirement
+
 from noxyard.core.files import read_text
 from noxyard.errors import NoxyardError
-from noxyard.ort.release.matrix import Name
-from noxyard.ort.release.wheel import is_extra, project_of, requirement_text
+from noxyard.ort.release.wheel import is_extra, requirement_text
+from noxyard.ort.wheel.choice import WheelName
 
 SBOM = "sbom.cdx.json"
 DEPS = "cmake/deps.txt"
@@ -27,8 +29,7 @@ _REVISION = re.compile(
 
 @dataclass(frozen=True)
 class ListedWheel:
-    file: str
-    name: Name
+    name: WheelName
     sha256: str
     requirements: Mapping[str, str]
     libraries: Mapping[str, str]
@@ -43,7 +44,7 @@ def bill_of_materials(
     sources = _sources(deps) if deps else []
     required = {key: range_ for wheel in wheels for key, range_ in wheel.requirements.items()}
     packages = [_package(key, required[key]) for key in sorted(required) if key != "python"]
-    files = [wheel.file for wheel in wheels]
+    files = [wheel.name.file for wheel in wheels]
     identity = "".join(wheel.sha256 for wheel in wheels) + repr(sources)
     return {
         "bomFormat": "CycloneDX",
@@ -65,7 +66,7 @@ def bill_of_materials(
             {"ref": "release", "dependsOn": [*files, *(each["bom-ref"] for each in sources)]},
             *(
                 {
-                    "ref": wheel.file,
+                    "ref": wheel.name.file,
                     "dependsOn": [f"pypi:{key}" for key in wheel.requirements if key != "python"],
                 }
                 for wheel in wheels
@@ -80,10 +81,10 @@ def _wheel(wheel: ListedWheel) -> dict[str, Any]:
     project, version = wheel.name.project, str(wheel.name.version)
     return {
         "type": "library",
-        "bom-ref": wheel.file,
+        "bom-ref": wheel.name.file,
         "name": project,
         "version": version,
-        "purl": f"pkg:pypi/{project}@{quote(version)}?file_name={quote(wheel.file)}",
+        "purl": f"pkg:pypi/{project}@{quote(version)}?file_name={quote(wheel.name.file)}",
         "hashes": [{"alg": "SHA-256", "content": wheel.sha256}],
         "components": [
             {"type": "file", "name": path, "hashes": [{"alg": "SHA-256", "content": digest}]}
@@ -93,7 +94,7 @@ def _wheel(wheel: ListedWheel) -> dict[str, Any]:
 
 
 def _package(key: str, specifier: str) -> dict[str, Any]:
-    name = project_of(key)
+    name = Requirement(key).name
     return {
         "type": "library",
         "bom-ref": f"pypi:{key}",

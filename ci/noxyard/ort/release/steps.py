@@ -17,13 +17,13 @@ from noxyard.core.steps import Step
 from noxyard.core.verdict import Table, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.release import check, matrix, previous, sbom
-from noxyard.ort.release.check import read_sums
+from noxyard.ort.release.check import Approvals, read_sums
 from noxyard.ort.release.findings import abridged
-from noxyard.ort.release.matrix import Name, common_version, find_wheels
+from noxyard.ort.release.matrix import Leg, common_version, find_wheels, leg_of
 from noxyard.ort.release.settings import PYPI, Package, Release, is_version
-from noxyard.ort.release.targets import Leg
 from noxyard.ort.release.wheel import WheelRules
 from noxyard.ort.releases import ONNXRUNTIME
+from noxyard.ort.wheel.choice import WheelName
 
 TWINE = "twine==7.0.0"
 OWN_PYTHON = f"3.{sys.version_info.minor}"  # One that is sure to be installed.
@@ -46,7 +46,7 @@ class ReleaseSteps:
         self.folders = self._folders()
         self.wheels = {path.name: path for each in self.folders for path in find_wheels(each)}
         self.lacking = self._lacking()
-        self.approvals = check.Approvals(plan.inputs.workdir)
+        self.approvals = Approvals(plan.inputs.workdir)
 
     def approve(self) -> Step:
         """The check that approves the wheels, or withdraws their approval."""
@@ -55,11 +55,7 @@ class ReleaseSteps:
         self.plan.guard(self.plan.call("suspend", check.suspend, *arguments, remember=False))
         if self.lacking:
             self.plan.note(f"{self._partial()} publish will need release.partial=true.")
-        return self._check(None, self.approvals)
-
-    def check_against(self, approved: Mapping[str, str] | None) -> Step:
-        """The same check, which approves nothing. It wants exactly these digests, if any."""
-        return self._check(approved, None)
+        return self.check(approvals=self.approvals)
 
     def approved(self) -> dict[str, str]:
         """The digests of the wheels that may go up. Preflight fails if none may."""
@@ -85,7 +81,7 @@ class ReleaseSteps:
                 f"Run {call}, or name its artifact `release` in release.approved.",
             )
             return {}
-        sums, withdrawn = check.read_sums(file), self.approvals.withdrawn()
+        sums, withdrawn = read_sums(file), self.approvals.withdrawn()
         if failed := [name for name in sums if sums[name] in withdrawn]:
             plan.lack(
                 f"The approval is withdrawn: the last release_check of "
@@ -100,13 +96,19 @@ class ReleaseSteps:
         if not (version := common_version(self.wheels.values())):
             return ()
         whole = matrix.whole(self.package, version)
-        present = {name.leg(whole) for name in map(Name.of, self.wheels) if name}
+        present = {leg_of(name, whole) for name in map(WheelName.of, self.wheels) if name}
         return tuple(leg.id for leg in whole if leg not in present)
 
     def _partial(self) -> str:
         return f"This is part of a release: it lacks {', '.join(abridged(self.lacking))}."
 
-    def _check(self, approved: Mapping[str, str] | None, approvals: check.Approvals | None) -> Step:
+    def check(
+        self, approved: Mapping[str, str] | None = None, approvals: Approvals | None = None
+    ) -> Step:
+        """Add the check. It requires the digests `approved`, and records its result in `approvals`.
+
+        Without `approvals`, it neither approves nor withdraws anything.
+        """
         plan, cfg, package = self.plan, self.cfg, self.package
         nightly = matrix.is_nightly(package, plan.facts)
         number = package.build_number if nightly else ""
@@ -197,9 +199,6 @@ class ReleaseSteps:
 
 def _base(version: str) -> str:
     return Version(version).base_version if is_version(version) else version
-
-
-# Whether an index holds what was checked.
 
 
 def index_matches(sums: Path, uploaded: Path, listed: Path) -> Verdict:

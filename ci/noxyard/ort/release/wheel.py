@@ -18,9 +18,10 @@ from email.parser import BytesHeaderParser
 from email.utils import parseaddr
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from packaging.metadata import Metadata, parse_email
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -31,11 +32,7 @@ from noxyard.ort.release import binaries, contents
 from noxyard.ort.release.binaries import CUDA_FILE, manylinux_breaches, read_needs
 from noxyard.ort.release.contents import MODULE, Member, ModuleMarks, WheelModules
 from noxyard.ort.release.findings import Fault, listed
-from noxyard.ort.release.matrix import Name, Platform
-
-if TYPE_CHECKING:
-    from packaging.metadata import Metadata
-
+from noxyard.ort.wheel.choice import Platform, WheelName
 
 _LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|pyd|dylib|exe)", re.IGNORECASE)
 _MODULE_ABI = re.compile(r"\.(?:cpython-|cp)(\d+t?)-")
@@ -71,7 +68,7 @@ class Inspection:
 
 
 def inspect_wheel(
-    path: Path, name: Name, rules: WheelRules, tick: Callable[[], object] = lambda: None
+    path: Path, name: WheelName, rules: WheelRules, tick: Callable[[], object] = lambda: None
 ) -> Inspection:
     """Find every fault. `tick` is called as the work goes on."""
     found = Inspection()
@@ -87,7 +84,7 @@ def inspect_wheel(
                 except NoxyardError as error:
                     found.add("archive", [error.message])
             found.libraries = {n: each.sha256 for n, each in members.items() if each.binary}
-            cuda = [n for n in archive.names if CUDA_FILE.fullmatch(_file_name(n))]
+            cuda = [n for n in archive.names if CUDA_FILE.fullmatch(PurePosixPath(n).name)]
             found.add("archive", _badly_stored(path, archive))
             found.add("record", _record(archive, members))
             found.add("metadata", _metadata(archive, name))
@@ -102,13 +99,17 @@ def inspect_wheel(
 
 
 def _inspect_contents(
-    found: Inspection, archive: Archive, members: dict[str, Member], name: Name, rules: WheelRules
+    found: Inspection,
+    archive: Archive,
+    members: dict[str, Member],
+    name: WheelName,
+    rules: WheelRules,
 ) -> None:
     for member in members:
         if re.fullmatch(r"[^/]+\.dist-info/METADATA", member):
             data, folder = archive.read(member), member.replace("METADATA", "licenses/")
             licences = [n.removeprefix(folder) for n in members if n.startswith(folder)]
-            found.add("index", metadata_refusals(data, licences, rules.pypi))
+            found.add("index", _index_faults(data, licences, rules.pypi))
             found.requirements = wheel_requirements(data)
     found.add("stray", contents.strays(archive.names))
     found.add("provider", contents.providers(members, name, rules.libraries))
@@ -119,7 +120,7 @@ def _inspect_contents(
     found.add("licence", contents.licences(archive))
     found.add("version", contents.identity(modules, name))
     keys = found.requirements or ()
-    required = [project_of(key) for key in keys if not is_extra(key)]
+    required = [Requirement(key).name for key in keys if not is_extra(key)]
     found.add("imports", modules.faults(required))
     found.add("module", contents.native_module(members, name))
     found.add("library", contents.libraries(members, name.os))
@@ -191,7 +192,7 @@ def _record(archive: Archive, members: dict[str, Member]) -> Iterator[str]:
     yield from listed("RECORD has another digest or size for", changed)
 
 
-def _metadata(archive: Archive, name: Name) -> Iterator[str]:
+def _metadata(archive: Archive, name: WheelName) -> Iterator[str]:
     member = _dist_info(archive, "METADATA")
     folder = member.partition("/")[0]
     fields = BytesHeaderParser().parsebytes(archive.read(member))
@@ -223,7 +224,7 @@ def _metadata(archive: Archive, name: Name) -> Iterator[str]:
 
 
 def _architecture(
-    archive: Archive, members: dict[str, Member], name: Name, platforms: list[Platform]
+    archive: Archive, members: dict[str, Member], name: WheelName, platforms: list[Platform]
 ) -> Iterator[Fault | str]:
     if not any(map(MODULE.fullmatch, archive.names)):
         yield "has no onnxruntime_pybind11_state module"
@@ -250,7 +251,7 @@ def _manylinux(
         yield "has a plain linux tag: it did not go through auditwheel"
         return
     oldest = min(linux, key=lambda each: each.glibc or 0)
-    bundled = set(map(_file_name, archive.names))
+    bundled = {PurePosixPath(name).name for name in archive.names}
     for path, member in members.items():
         if member.binary is None or member.binary.format != "ELF":
             continue
@@ -265,10 +266,6 @@ def _encoded(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
 
 
-def _file_name(name: str) -> str:
-    return PurePosixPath(name).name
-
-
 # Whether an index will accept a wheel's METADATA, and what the wheel requires.
 
 # PyPI's limits, from warehouse/forklift/metadata.py.
@@ -276,14 +273,12 @@ _LONGEST_SUMMARY = 512
 _LONGEST_URL_LABEL = 32
 
 
-def metadata_refusals(data: bytes, licences: Collection[str], pypi: bool) -> Iterator[Fault]:
+def _index_faults(data: bytes, licences: Collection[str], pypi: bool) -> Iterator[Fault]:
     """Why an index would refuse the wheel. `licences` are its files in `.dist-info/licenses`.
 
     Private indexes exist for local versions and `Private ::` classifiers, so those count only
     with `pypi`.
     """
-    from packaging.metadata import Metadata
-
     try:
         metadata = Metadata.from_email(data)
     except Exception as error:  # A group of errors, whose class Python 3.10 lacks.
@@ -352,23 +347,16 @@ def wheel_requirements(data: bytes | str) -> dict[str, str]:
 
     All are in one spelling, since each platform's setuptools writes them in its own way.
     """
-    from packaging.metadata import parse_email
-    from packaging.requirements import Requirement
 
     fields, _ = parse_email(data)
     found = {}
     for line in (*fields.get("requires_dist", ()), f"python{fields.get('requires_python', '')}"):
-        with contextlib.suppress(ValueError):  # `refusals` reports it.
+        with contextlib.suppress(ValueError):  # `_index_faults` reports it.
             each = Requirement(line)
             extras = f"[{','.join(sorted(each.extras))}]" if each.extras else ""
             marker = f"; {each.marker}" if each.marker else ""
             found[f"{canonicalize_name(each.name)}{extras}{marker}"] = str(each.specifier)
     return found
-
-
-def project_of(key: str) -> str:
-    """The project that a key of `requirements` names."""
-    return re.split(r"[\[;]", key)[0]
 
 
 def is_extra(key: str) -> bool:

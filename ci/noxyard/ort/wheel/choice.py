@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.tags import Tag
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
+from noxyard.core.facts import machine_name
 from noxyard.core.files import parse_toml, sha256_file
 from noxyard.core.network.zips import Archive, open_zip
 from noxyard.core.verdict import Context, Verdict
@@ -24,15 +27,13 @@ if TYPE_CHECKING:
     from noxyard.core.network.download import Downloads
 
 
-# Which of some wheels fits: by name alone, so that a plan knows before any slow step.
-
 MAX_ENTRIES = 200_000
 
-_SYSTEMS = {"linux": "linux", "manylinux": "linux", "win": "windows", "macosx": "macos"}
-_ARCHITECTURES = {
-    "x86_64": ("x86_64", "amd64", "universal2"),
-    "aarch64": ("aarch64", "arm64", "universal2"),
-}
+_OLD_MANYLINUX = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
+_TAG = re.compile(
+    r"(?P<family>win|macosx_\d+_\d+|linux|manylinux(?:1|2010|2014|_2_\d{1,4}))_(?P<arch>\w+)"
+)
+_ARCHITECTURES = {"amd64": "x86_64", "aarch64": "arm64"}
 _SECOND_DOWNLOAD = re.compile(r" ?\(\d+\)(?=\.whl$)")  # What a browser adds to a name in use.
 
 
@@ -50,35 +51,107 @@ class InstallTarget:
 
 
 @dataclass(frozen=True)
+class Platform:
+    """What a wheel's platform tag promises."""
+
+    os: str
+    arch: str
+    """`x86_64`, `arm64` or `universal2`, under these names on every system."""
+    glibc: int | None = None
+    """The N of glibc 2.N, for a manylinux tag."""
+
+    @classmethod
+    def of(cls, tag: str) -> Platform | None:
+        if not (match := _TAG.fullmatch(tag)):
+            return None
+        family, arch = match["family"], _ARCHITECTURES.get(match["arch"], match["arch"])
+        if family.startswith("manylinux"):
+            return cls("linux", arch, _OLD_MANYLINUX.get(family) or int(family.split("_")[2]))
+        return cls({"win": "windows", "linux": "linux"}.get(family, "macos"), arch)
+
+    @property
+    def format(self) -> str:
+        return {"linux": "ELF", "windows": "PE", "macos": "Mach-O"}[self.os]
+
+    @property
+    def architectures(self) -> frozenset[str]:
+        return frozenset({"x86_64", "arm64"} if self.arch == "universal2" else {self.arch})
+
+    @property
+    def uname(self) -> str:
+        """The processor as Linux names it."""
+        return machine_name(self.arch)
+
+    def runs_on(self, target: InstallTarget) -> bool:
+        machines = map(machine_name, self.architectures)
+        return self.os == target.system and target.architecture in machines
+
+
+@dataclass(frozen=True)
 class WheelName:
+    """What a wheel's file name says."""
+
     file: str
     project: str
     version: Version
-    python: str | None
-    """Such as 3.11, or 3.13t with no GIL. None when the wheel runs on any."""
-    platforms: tuple[str, ...]
+    tags: frozenset[Tag]
+
+    @classmethod
+    def of(cls, file: str) -> WheelName | None:
+        """Read a file name exactly as it is. Return None if it is not a wheel's."""
+        try:
+            project, version, _, tags = parse_wheel_filename(file)
+        except ValueError:
+            return None
+        return cls(file, project, version, tags)
 
     @classmethod
     def parse(cls, path: str) -> WheelName:
+        """Read the name in a user's path, and undo what a browser or Windows did to it."""
         file = re.sub(r"(?i)\.whl$", ".whl", re.split(r"[/\\]", path)[-1])
         file = _SECOND_DOWNLOAD.sub("", file)
+        if name := cls.of(file):
+            return name
+        raise NoxyardError(
+            f"{file} is not named as a wheel is.",
+            "Restore its name, such as onnxruntime-1.21.0-cp311-cp311-linux_x86_64.whl.",
+        )
+
+    @property
+    def abi(self) -> str:
+        """The ABI tag, such as `cp313t`."""
+        return min(tag.abi for tag in self.tags)
+
+    @property
+    def python(self) -> str | None:
+        """The Python that it needs, such as 3.11 or the free-threaded 3.13t; None for any."""
+        abis = (re.fullmatch(r"cp3(\d+t?)m?", tag.abi) for tag in self.tags)
+        return min((f"3.{abi[1]}" for abi in abis if abi), default=None)
+
+    @property
+    def platforms(self) -> set[Platform | None]:
+        """The platform of each tag. None stands for one that noxyard does not know."""
+        return {Platform.of(tag.platform) for tag in self.tags}
+
+    @property
+    def os(self) -> str:
+        """The system that it is for, or "" if a tag names an unknown platform."""
+        return min(each.os if each else "" for each in self.platforms)
+
+    def is_of(self, project: str, version: str) -> bool:
+        """Return whether these are its project and its version, in any spelling."""
         try:
-            project, version, _, tags = parse_wheel_filename(file)
-        except (InvalidWheelFilename, InvalidVersion, ValueError):
-            raise NoxyardError(
-                f"{file} is not named as a wheel is.",
-                "Restore its name, such as onnxruntime-1.21.0-cp311-cp311-linux_x86_64.whl.",
-            ) from None
-        abis = sorted(filter(None, (re.fullmatch(r"cp(3)(\d+t?)m?", t.abi) for t in tags)), key=str)
-        python = ".".join(abis[0].groups()) if abis else None
-        return cls(file, project, version, python, tuple(sorted({tag.platform for tag in tags})))
+            return (canonicalize_name(project), Version(version)) == (self.project, self.version)
+        except ValueError:
+            return False
 
     def misfit(self, target: InstallTarget) -> str:
         """Why this wheel cannot be the one; empty when it can."""
-        if not is_onnxruntime(self.project):
+        if not _is_onnxruntime(self.project):
             return "is not an ONNX Runtime wheel"
-        if not any(_runs_on(platform, target) for platform in self.platforms):
-            return f"is for {self.platforms[-1]}, not {target}"
+        tags = {tag.platform for tag in self.tags}
+        if "any" not in tags and not any(each and each.runs_on(target) for each in self.platforms):
+            return f"is for {max(tags)}, not {target}"
         if self.python and self.python not in target.pythons:
             return f"is for Python {self.python}, not {_either(target.pythons)}"
         if target.cuda and self.project == "onnxruntime":
@@ -86,16 +159,10 @@ class WheelName:
         return ""
 
 
-def is_onnxruntime(project: str) -> bool:
+def _is_onnxruntime(project: str) -> bool:
     """The runtime in any flavour; not the packages that are built on it."""
     others = "extensions|genai|tools|ep"
     return bool(re.fullmatch(rf"(onnxruntime|ort-nightly)(-(?!({others})\b).+)?", project))
-
-
-def _runs_on(platform: str, target: InstallTarget) -> bool:
-    system = _SYSTEMS.get(re.split(r"[_\d]", platform)[0])
-    architectures = _ARCHITECTURES.get(target.architecture, (target.architecture,))
-    return platform == "any" or (system == target.system and platform.endswith(architectures))
 
 
 def _either(versions: Sequence[str]) -> str:
@@ -180,8 +247,6 @@ def cuda_of(wheel: Archive) -> str:
 def take_file(ctx: Context, source: Path, member: str, expected: Expected) -> Verdict:
     """From a wheel, or from a zip: its `member`, or else the one in it that fits."""
     if source.suffix.lower() == ".whl":
-        import shutil
-
         name = choose([source.name], expected.target, expected.origin)[1]
         shutil.copyfile(source, ctx.out / name.file)
     else:
@@ -212,6 +277,9 @@ def described(file: Path, name: WheelName, expected: Expected) -> Verdict:
 
 
 # Wheels on the package index: what a `pypi:` reference means, and the steps that fetch one.
+#
+# Bundles name a download after its function and the reprs of its arguments. So renaming `resolve`,
+# `take`, `Expected`, `InstallTarget` or a field of those two would make stored bundles useless.
 
 RESOLVED = "requirement.txt"
 
@@ -247,14 +315,14 @@ def parse_index_ref(text: str, project: str) -> IndexRequest:
     name, named, number = (each.strip() for each in text.rpartition("=="))
     if named:
         project = canonicalize_name(name) if re.fullmatch(r"[\w.-]+", name) else ""
-    if is_onnxruntime(project) and number.lower() == "latest":
+    if _is_onnxruntime(project) and number.lower() == "latest":
         version, description = releases.NEWEST.version, f"the newest published {project}"
         return IndexRequest(project, version, ("",), description, moving=True, any_release=True)
     try:
         version = Version(number)
-    except (InvalidVersion, ValueError):
+    except ValueError:
         version = Version("0")
-    if len(version.release) < 2 or not is_onnxruntime(project):
+    if len(version.release) < 2 or not _is_onnxruntime(project):
         newest = releases.NEWEST.version
         raise NoxyardError(
             f"pypi:{text} does not name one release of ONNX Runtime.",

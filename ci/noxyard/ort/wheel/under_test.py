@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from packaging.version import Version
@@ -17,15 +16,13 @@ from noxyard.core.network import lockfile
 from noxyard.core.network.access import file_url_path
 from noxyard.core.network.lockfile import is_remote, shown
 from noxyard.core.network.zips import Archive, open_zip
-from noxyard.core.plan import Environment, Plan
-from noxyard.core.references import OUT, UV, Arg, Ref, Unkeyed, script
+from noxyard.core.plan import Plan
+from noxyard.core.references import UV, Arg, Ref, Unkeyed
 from noxyard.core.settings import absolute
-from noxyard.core.steps import Hint, Step, StepOptions
-from noxyard.core.verdict import Measure, Verdict, read_findings
+from noxyard.core.steps import Step
 from noxyard.errors import NoxyardError
 from noxyard.ml import gpu_code
 from noxyard.ort import releases
-from noxyard.ort.launcher import PROVIDERS, AnyProvider, Launcher
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.wheel import choice
 from noxyard.ort.wheel.choice import (
@@ -37,12 +34,6 @@ from noxyard.ort.wheel.choice import (
     take_file,
     wheels_under,
 )
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-
-# Adds the steps that get a wheel, for each place that one can come from.
 
 _FORMS = (
     "--wheel takes a file, a folder, a zip, a URL, pypi, pypi:latest, pypi:VERSION, "
@@ -65,7 +56,41 @@ class Wheel:
     """`version` is a guess: only the file, once it is fetched, says which release this is."""
 
 
-def named_by(reference: str, finder: WheelFinder) -> Wheel:
+def under_test(
+    plan: Plan,
+    cuda: bool,
+    pythons: Callable[[Version], Sequence[str]] | None = None,
+    *,
+    ref: str | None = None,
+    role: str = "The wheel under test",
+) -> Wheel:
+    """Add the steps that get the wheel. `pythons` gives those that will do for a release.
+
+    `ref` is taken in place of `--wheel`, and `role` is what the summary calls the wheel. For a
+    second wheel in one plan, call this inside `plan.group`.
+    """
+    finder = _Finder(plan, cuda, pythons or _any_python, role)
+    reference = plan.inputs.wheel if ref is None else ref
+    has_checkout = plan.has_checkout(ONNXRUNTIME)
+    if reference is None:
+        wheel = finder.built() if has_checkout else finder.from_index("")
+    else:
+        wheel = _named_by(reference, finder)
+    if has_checkout and reference is not None and ref is None:
+        of_revision = reference.strip().lower().startswith("git:")
+        what = "The checkout's working tree" if of_revision else "The checkout"
+        plan.note(
+            f"{what} is not built: changes to its C++ or CUDA code, or to the Python API "
+            "over it, that are not in the wheel go untested."
+        )
+    if unknown := releases.outside_table(wheel.version):
+        plan.note(unknown)
+    if cuda:
+        gpu_code.check_wheel(plan, wheel.file, wheel.cuda, role)
+    return wheel
+
+
+def _named_by(reference: str, finder: _Finder) -> Wheel:
     """The wheel that a `--wheel` value names."""
     reference = reference.strip()
     scheme, _, rest = reference.partition(":")
@@ -92,13 +117,13 @@ def checkout_version(plan: Plan) -> Version:
     return Version(re.split(r"(?<=\d)(?!\.?\d)", text)[0])
 
 
-def any_python(version: Version) -> Sequence[str]:
+def _any_python(version: Version) -> Sequence[str]:
     """Every Python version, starting with those that the release is published for."""
     return tuple(dict.fromkeys((*releases.row_for(version).pythons, *_ANY_PYTHON)))
 
 
 @dataclass(frozen=True)
-class WheelFinder:
+class _Finder:
     """`pythons` gives those that will do for a release, and `role` names the wheel in notes."""
 
     plan: Plan
@@ -108,12 +133,11 @@ class WheelFinder:
 
     def built(self, origin: str = "built from the checkout") -> Wheel:
         from noxyard.ort.build import steps as build
-        from noxyard.ort.build.steps import usual_python
 
         version = checkout_version(self.plan)
         fitting = self._target(version).pythons
         # The build sessions' own Python where it will do, so that their tree is used again.
-        usual = usual_python(self.plan, releases.minor_of(version))
+        usual = build.usual_python(self.plan, releases.minor_of(version))
         python = usual if usual in fitting else self._known_python(version)
         built = build.wheel(self.plan, cuda=self.cuda, python=python)
         if built.python not in fitting:
@@ -320,83 +344,3 @@ def _cuda_inside(archive: Archive, member: str) -> str:
         file = archive.extract(member, Path(scratch, "wheel"))
         with open_zip(file, label=f"{member} in {archive.label}") as wheel:
             return cuda_of(wheel)
-
-
-# Which wheel is tested: `--wheel`, else the checkout's build, else the published one.
-
-UNDER_TEST = "The wheel under test"
-
-
-def under_test(
-    plan: Plan,
-    cuda: bool,
-    pythons: Callable[[Version], Sequence[str]] | None = None,
-    *,
-    ref: str | None = None,
-    role: str = UNDER_TEST,
-) -> Wheel:
-    """Add the steps that get the wheel. `pythons` gives those that will do for a release.
-
-    `ref` is taken in place of `--wheel`, and `role` is what the summary calls the wheel. For a
-    second wheel in one plan, call this inside `plan.group`.
-    """
-    finder = WheelFinder(plan, cuda, pythons or any_python, role)
-    reference = plan.inputs.wheel if ref is None else ref
-    has_checkout = plan.has_checkout(ONNXRUNTIME)
-    if reference is None:
-        wheel = finder.built() if has_checkout else finder.from_index("")
-    else:
-        wheel = named_by(reference, finder)
-    if has_checkout and reference is not None and ref is None:
-        of_revision = reference.strip().lower().startswith("git:")
-        what = "The checkout's working tree" if of_revision else "The checkout"
-        plan.note(
-            f"{what} is not built: changes to its C++ or CUDA code, or to the Python API "
-            "over it, that are not in the wheel go untested."
-        )
-    if unknown := releases.outside_table(wheel.version):
-        plan.note(unknown)
-    if cuda:
-        gpu_code.check_wheel(plan, wheel.file, wheel.cuda, role)
-    return wheel
-
-
-# The quickest proof that a wheel works: install it alone, and run a small model on it.
-
-# Single precision leaves differences near 1e-6 in outputs near 1.
-TOLERANCE = 1e-4
-
-_HINTS = (
-    Hint(
-        r"ImportError: .*(cannot open shared object|version `GLIBC)",
-        "The wheel needs libraries that are not here. Run it in the image that it was built in, "
-        "with --runner docker and smoke.image.",
-    ),
-    Hint("ModuleNotFoundError", "The wheel imports something that it does not list as required."),
-)
-
-
-def smoke_steps(
-    clean: Environment, provider: AnyProvider = "cpu", **options: Unpack[StepOptions]
-) -> list[Step]:
-    """Add the steps, and return the gates. `clean` has the wheel, and only what that requires."""
-    python = Launcher(environment=clean, provider=PROVIDERS[provider])
-    options = {"timeout_s": 600, "hints": _HINTS, **options}
-    ran = python.script(
-        "run",
-        script("smoke/run_model.py"),
-        *("--provider", python.provider, "--output", OUT / "result.json"),
-        on_provider=True,
-        **options,
-    )
-    return [
-        python.provider_gate("provider", ran),
-        clean.plan.gate("numpy", same_as_numpy, ran.out / "result.json"),
-    ]
-
-
-def same_as_numpy(result: Path) -> Verdict:
-    found = read_findings(result, "version", "largest_difference")
-    difference = Measure("largest difference", found["largest_difference"], at_most=TOLERANCE)
-    agrees = "agrees with" if difference.holds else "differs from"
-    return Verdict.of(f"ONNX Runtime {found['version']} {agrees} NumPy.", difference)

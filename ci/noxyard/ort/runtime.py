@@ -1,0 +1,264 @@
+"""Installs the wheel under test, and runs programs on it while recording which provider ran."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, get_args
+
+from packaging.version import Version
+
+from noxyard.core.files import shipped_dockerfile
+from noxyard.core.plan import Environment, Plan
+from noxyard.core.references import OUT, TMP, Arg, Ref, as_ref, script
+from noxyard.core.settings import Image
+from noxyard.core.steps import Hint, Needs, Step, StepOptions, call
+from noxyard.core.verdict import Measure, Verdict, read_findings
+from noxyard.errors import NoxyardError
+from noxyard.ort.releases import toolkit_for
+from noxyard.ort.wheel.under_test import Wheel as Wheel
+from noxyard.ort.wheel.under_test import under_test
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+PROVIDERS = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "dml": "DmlExecutionProvider",
+    "migraphx": "MIGraphXExecutionProvider",
+    "rocm": "ROCMExecutionProvider",
+}
+"""ONNX Runtime's name for each provider. The types below say which of them a setting takes."""
+CpuOrCuda = Literal["cpu", "cuda"]
+"""The providers that noxyard can build a wheel for."""
+Provider = Literal[CpuOrCuda, "dml"]
+"""The names that a table's `provider` field takes, such as `cpu` and `cuda`."""
+BenchProvider = Literal["migraphx", "rocm", "cuda", "cpu"]
+"""The providers that ONNX Runtime's benchmark can time."""
+
+PROVIDERS_FILE = "providers.json"
+
+# The wheel is a layer of its own, so what any release of it requires has to be underneath.
+WHEEL_REQUIRES = ("coloredlogs", "flatbuffers", "numpy", "packaging", "protobuf", "sympy")
+# Earlier wheels were compiled against NumPy 1, and most of them do not say so.
+_FIRST_WITH_NUMPY_2 = Version("1.19")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launcher:
+    """Adds steps that run through scripts/ort/launch.py, in an environment that holds a wheel."""
+
+    environment: Environment
+    """The environment that holds the wheel and the packages."""
+    provider: str
+    """ONNX Runtime's name for the provider, such as `CUDAExecutionProvider`."""
+    tools: Ref | None = None
+    """The checkout's `transformers` folder. None when the tools come from the wheel."""
+    preloads_cuda: bool = False
+    """Whether CUDA comes from Python packages, which are loaded before the program starts."""
+
+    def run(
+        self, name: str, program: Ref | Path, *args: Arg, **options: Unpack[StepOptions]
+    ) -> Step:
+        """Run a Python file with the provider's hardware, and record its inference sessions."""
+        return self._launch(name, ["--script", as_ref(program), *args], True, options)
+
+    def tool(
+        self,
+        name: str,
+        program: str | Ref,
+        *args: Arg,
+        on_provider: bool = False,
+        data_sets: bool = True,
+        **options: Unpack[StepOptions],
+    ) -> Step:
+        """Run one of ONNX Runtime's model tools: a module such as `models.whisper.benchmark`.
+
+        `program` may also be a `.py` file. With `on_provider`, the step gets the hardware and the
+        record that `run` gives. Without `data_sets`, downloading a data set is an error.
+        """
+        launcher: list[Arg] = ["--tools", self.tools] if self.tools else []
+        launcher += [] if "cwd" in options else ["--scratch", TMP]
+        launcher += [] if data_sets else ["--no-data-sets"]
+        return self._launch(name, [*launcher, program, *args], on_provider, options)
+
+    def provider_gate(self, name: str, step: Step) -> Step:
+        """Fail unless a step of `run` had a session on the provider, and none fell back."""
+        record = step.out / PROVIDERS_FILE
+        return self.environment.plan.gate(name, judge_provider, record, self.provider)
+
+    def _launch(self, name: str, argv: list[Arg], on_provider: bool, options: StepOptions) -> Step:
+        if on_provider:
+            preload = ["--preload-cuda"] if self.preloads_cuda else []
+            argv = ["--providers", OUT / PROVIDERS_FILE, *preload, *argv]
+            options.setdefault("recheck", call(fell_back, OUT / PROVIDERS_FILE, self.provider))
+            needs = options.get("needs", Needs())
+            if self.provider == PROVIDERS["cuda"]:
+                options["needs"] = dataclasses.replace(needs, gpu=True)
+            else:
+                options["needs"] = dataclasses.replace(needs, gpu_memory_gib=0)
+        return self.environment.run(name, script("ort/launch.py"), *argv, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Launcher):
+    """The wheel under test, installed."""
+
+    wheel: Wheel
+    without_wheel: Environment
+    """The environment underneath, for steps that a new wheel should not rerun."""
+
+
+def wheel_under_test(plan: Plan, provider: Provider = "cpu") -> Wheel:
+    """Add the steps that get the wheel: `--wheel`, the checkout's build, or the published one."""
+    if provider not in (known := get_args(Provider)):
+        raise NoxyardError(f"There is no provider {provider}.", f"Use {', '.join(known)}.")
+    return under_test(plan, cuda=provider == "cuda")
+
+
+def install(
+    plan: Plan,
+    provider: Provider = "cpu",
+    *,
+    packages: Sequence[str] = (),
+    image: Image | None = None,
+    wheel: Wheel | None = None,
+) -> Runtime:
+    """Add the steps that install the wheel under test, with what it requires and `packages`."""
+    wheel = wheel or wheel_under_test(plan, provider)
+    if provider == "cpu":
+        plan.note("This tests the CPU provider, and no CUDA code.")
+    libraries = cuda_packages(plan, wheel)
+    underneath = plan.environment(
+        "requirements",
+        wheel.python,
+        tuple(dict.fromkeys((*requirements_of(wheel), *libraries, *packages))),
+        image=runtime_image(plan, image or Image(), wheel),
+    )
+    return install_over(underneath, wheel, provider, preloads_cuda=bool(libraries))
+
+
+def install_over(
+    underneath: Environment,
+    wheel: Wheel,
+    provider: Provider,
+    *,
+    preloads_cuda: bool,
+    tools: Ref | None = None,
+) -> Runtime:
+    """Install the wheel as a layer of its own, so that trying another one takes seconds."""
+    return Runtime(
+        environment=underneath.layer("install-wheel", wheel.file),
+        provider=PROVIDERS[provider],
+        tools=tools,
+        preloads_cuda=preloads_cuda,
+        wheel=wheel,
+        without_wheel=underneath,
+    )
+
+
+def requirements_of(wheel: Wheel) -> tuple[str, ...]:
+    """Return the packages that `wheel` needs underneath it."""
+    # Only its shape inference tool imports SymPy, which would take most of the time to install.
+    required = tuple(each for each in WHEEL_REQUIRES if each != "sympy")
+    return (*required, "numpy<2") if wheel.version < _FIRST_WITH_NUMPY_2 else required
+
+
+def cuda_packages(plan: Plan, wheel: Wheel) -> tuple[str, ...]:
+    """Return the packages that bring CUDA's libraries to the host. An image has its own."""
+    return toolkit_for(wheel.cuda).libraries if wheel.cuda and plan.runner == "host" else ()
+
+
+def runtime_image(
+    plan: Plan, image: Image, tested: Wheel, system_packages: Sequence[str] = ()
+) -> Step | None:
+    """The image that the settings name; or else ours, on a base with the CUDA of the wheel."""
+    if image.name or image.dockerfile:
+        return plan.image("image", image)
+    if tested.image and not image.base:
+        return tested.image
+    extra = {"PACKAGES": " ".join(system_packages)} if system_packages else {}
+    ours = dataclasses.replace(
+        image,
+        dockerfile=shipped_dockerfile("models"),
+        base=image.base or (toolkit_for(tested.cuda).base_image if tested.cuda else ""),
+        build_args={**extra, **image.build_args},
+    )
+    return plan.image("image", ours)
+
+
+def judge_provider(file: Path, wanted: str) -> Verdict:
+    """Passes when the inference sessions ran on `wanted`, such as CUDAExecutionProvider.
+
+    `file` is the launcher's record. What a wheel lists as available proves nothing: when CUDA's
+    libraries do not load, ONNX Runtime warns, takes the CPU and exits 0.
+    """
+    found = read_findings(file, "sessions", "available")
+    asking = [each for each in found["sessions"] if wanted in (each["asked"] or each["used"])[:1]]
+    astray = [each for each in asking if each["used"][:1] != [wanted]]
+    measures = (
+        Measure(f"sessions on {wanted}", len(asking) - len(astray), at_least=1),
+        Measure("sessions that fell back", len(astray), at_most=0),
+    )
+    if astray:
+        cause = (
+            "Its libraries did not load, or it failed while running: see that step's log."
+            if wanted in found["available"]
+            else "The wheel under test was built without it."
+        )
+        used = (astray[0]["used"] or [PROVIDERS["cpu"]])[0]
+        return Verdict.of(f"{wanted} was asked for, but {used} ran. {cause}", *measures)
+    if not asking:
+        return Verdict.of(f"No inference session asked for {wanted}.", *measures)
+    return Verdict.of(f"{wanted} ran the model.", *measures)
+
+
+def fell_back(file: Path, wanted: str) -> str:
+    """Why the step must run again: mending a provider changes no key, so a fallback is retried."""
+    try:
+        return "" if judge_provider(file, wanted).passed else f"{wanted} did not run last time"
+    except NoxyardError as error:
+        return error.message
+
+
+# The smoke test: install the wheel alone, and run a small model on it.
+
+# Single precision leaves differences near 1e-6 in outputs near 1.
+_TOLERANCE = 1e-4
+
+_HINTS = (
+    Hint(
+        r"ImportError: .*(cannot open shared object|version `GLIBC)",
+        "The wheel needs libraries that are not here. Run it in the image that it was built in, "
+        "with --runner docker and smoke.image.",
+    ),
+    Hint("ModuleNotFoundError", "The wheel imports something that it does not list as required."),
+)
+
+
+def smoke_steps(
+    clean: Environment, provider: Provider = "cpu", **options: Unpack[StepOptions]
+) -> list[Step]:
+    """Add the steps, and return the gates. `clean` has the wheel, and only what that requires."""
+    python = Launcher(environment=clean, provider=PROVIDERS[provider])
+    options = {"timeout_s": 600, "hints": _HINTS, **options}
+    ran = python.run(
+        "run",
+        script("smoke/run_model.py"),
+        *("--provider", python.provider, "--output", OUT / "result.json"),
+        **options,
+    )
+    return [
+        python.provider_gate("provider", ran),
+        clean.plan.gate("numpy", same_as_numpy, ran.out / "result.json"),
+    ]
+
+
+def same_as_numpy(result: Path) -> Verdict:
+    found = read_findings(result, "version", "largest_difference")
+    difference = Measure("largest difference", found["largest_difference"], at_most=_TOLERANCE)
+    agrees = "agrees with" if difference.holds else "differs from"
+    return Verdict.of(f"ONNX Runtime {found['version']} {agrees} NumPy.", difference)
