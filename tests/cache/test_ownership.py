@@ -64,16 +64,6 @@ def test_a_linked_team_folder_is_not_touched(desk, clean_all):
     assert stat.S_IMODE(team.stat().st_mode) == 0o2775
 
 
-def test_what_the_first_release_made_is_adopted_by_its_records(desk, clean_all):
-    desk.run(job)
-    for base in (desk.workdir, desk.cache):  # That release left no marks.
-        for mark in (*base.rglob(".*.own"), base / "live/adopted"):
-            mark.unlink()
-    photo = desk.write("../cache/folders/photos/a", "")
-    clean_all()
-    assert (made(desk), photo.exists()) == ([], True)
-
-
 def packs(word, name="text.txt"):
     def job(plan):
         with plan.group("group"):

@@ -17,8 +17,10 @@ from noxyard.core.settings import Location
 from noxyard.core.store.backends import Folder
 from noxyard.core.store.local import pictures_of
 from noxyard.core.store.shared import RemoteStore
+from noxyard.core.verdict import Subject
 from noxyard.ml import hub
 from noxyard.ort.bench import history
+from noxyard.tools.reproduce.session import recorded_wheel
 from tests.support import packages
 
 STORED = Path(__file__).parent / "stored" / "1"
@@ -43,6 +45,46 @@ def test_run_record():
     assert (run.session, run.status, list(run.artifacts)) == ("job", "passed", ["pack"])
     measure = run.steps[1].verdict.measures[0]
     assert (measure.name, measure.value, measure.at_most) == ("length", 3, 5)
+
+
+WHEEL_RUN = STORED / "wheel-run" / "run.json"
+WHEEL = "onnxruntime-1.21.0-py3-none-any.whl"
+WHEEL_SHA256 = "c36aa5a22f2a4460dc5f2072acd09231b280aa19a14d0042acebffd2e99cb709"
+
+
+def test_a_record_without_typed_fields_opens_whole_and_gains_them():
+    run = RunRecord.read(WHEEL_RUN)
+    assert recorded_wheel(run) == Subject(WHEEL, WHEEL_SHA256, "file")
+    again = json.loads(json.dumps(run.to_json()))
+    for step in again["steps"]:
+        assert step.pop("skip") == "unchanged"
+        del step["verdict"]["subject"]
+    written = json.loads(WHEEL_RUN.read_text())
+    assert {name: again[name] for name in written} == written
+
+
+def wheel_step(tmp_path, verdict=(), **changes):
+    data = json.loads(WHEEL_RUN.read_text())
+    data["steps"][0].update(changes)
+    data["steps"][0]["verdict"].update(verdict)
+    (tmp_path / "run.json").write_text(json.dumps(data))
+    return RunRecord.read(tmp_path / "run.json").steps[0]
+
+
+def test_each_old_wording_of_a_wheel(tmp_path):
+    published = {"summary": f"{WHEEL}, SHA-256 {WHEEL_SHA256}, from the package index"}
+    assert wheel_step(tmp_path, published).verdict.subject == Subject(WHEEL, WHEEL_SHA256, "index")
+    built = {"summary": f"{WHEEL}, 15.2 MiB"}
+    assert wheel_step(tmp_path, built).verdict.subject == Subject(WHEEL, "", "build")
+    assert wheel_step(tmp_path, {"subject": None}).verdict.subject is None
+
+
+def test_each_old_wording_of_a_skip(tmp_path):
+    assert wheel_step(tmp_path, reason="it is in the shared cache").skip == "shared"
+    assert wheel_step(tmp_path, reason="left out by --only", left_out=True).skip == "left out"
+    stale = "stale, left out by --only: its code changed"
+    assert wheel_step(tmp_path, reason=stale, left_out=True).skip == "stale"
+    assert wheel_step(tmp_path, status="ran").skip is None
 
 
 def test_manifest():

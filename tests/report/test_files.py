@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.report import wording
 from noxyard.core.report.files import report_html, write_reports
-from noxyard.core.verdict import BarChart, Case, Measure, Picture, Table, Verdict
+from noxyard.core.verdict import BarChart, Case, Measure, Picture, Subject, Table, Verdict
 from tests.report.browser import evaluate
 from tests.report.samples import COMPILER_ERROR, failed_run, logged, run_saying
 
@@ -215,7 +215,10 @@ def test_a_chart_is_kept_in_the_record_and_drawn_to_scale(tmp_path):
 def test_the_header_says_what_was_tested_where_in_the_consoles_words(tmp_path):
     run = failed_run(tmp_path)
     run.facts |= {"host": "box", "system": "linux", "machine": "x86_64", "cpus": 16}
-    run.steps[0].name, run.steps[0].verdict = "wheel", Verdict(True, "ort-1.whl, from dist")
+    run.steps[0].name, run.steps[0].verdict = (
+        "wheel",
+        Verdict(True, "ort-1.whl, from dist", subject=Subject("ort-1.whl", "0" * 64, "file")),
+    )
     header, _, rest = report_html(run, tmp_path).partition("<section")
     for fact in (run.origin["commit"], "ort-1.whl, from dist", "box: linux x86_64, 16 cores, A100"):
         assert fact in header

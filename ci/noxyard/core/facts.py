@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from noxyard.core import gpus as nvidia
 from noxyard.core.files import MIB, parse_toml, read_text, sha256_file, shipped_folder
 from noxyard.core.gpus import Gpu as Gpu
+from noxyard.core.text import decode, wrong_key
 from noxyard.errors import NoxyardError, did_you_mean
 
 if TYPE_CHECKING:
@@ -294,7 +295,7 @@ class Machine:
             data = {name.lower().replace("-", "_"): v for name, v in parse_toml(text).items()}
             if data.pop("format", FORMAT) != FORMAT:
                 raise NoxyardError(f"{place} is for a newer noxyard.", "Upgrade noxyard.")
-            return cls(**_checked(data))
+            return decode(_checked(data), cls)
         except ValueError as error:
             raise NoxyardError(f"{place} describes no machine: {error}.", _REMEDY) from None
 
@@ -307,17 +308,15 @@ def _checked(data: dict[str, Any]) -> dict[str, Any]:
     from packaging.utils import canonicalize_name
     from packaging.version import VERSION_PATTERN
 
-    defaults = dataclasses.asdict(Machine(""))
-    for name, value in data.items():
-        if name not in defaults:
-            raise ValueError(f"it has no key {name}. {did_you_mean(name, defaults)}".strip(" ."))
-        data[name] = value = tuple(value) if isinstance(value, list) else value
-        items = value.values() if isinstance(value, dict) else value if type(value) is tuple else ()
-        if type(value) is not type(defaults[name]) or not all(type(each) is str for each in items):
-            raise ValueError(f"{name} has the wrong type; write a version in quotes")
+    keys = Machine.__annotations__
+    for name in (each for each in data if each not in keys):
+        raise ValueError(f"it has no key {name}. {did_you_mean(name, keys)}".strip(" ."))
+    system = str(data.pop("system", "linux")).lower()
+    if name := wrong_key(data, Machine):
+        raise ValueError(f"{name} has the wrong type; write a version in quotes")
     if not re.fullmatch(r"3\.\d+(\.\w+\+?)?", data.get("python", "")):
         raise ValueError('it needs a line such as python = "3.12"')
-    if (system := data.get("system", "linux").lower()) not in ("linux", "macos", "windows"):
+    if system not in ("linux", "macos", "windows"):
         raise ValueError("system must be linux, macos or windows")
     if not re.fullmatch(r"(\d+\.\d+[\d.]*)?", data.get("system_version", "")):
         raise ValueError('system_version must be like "2.35"')

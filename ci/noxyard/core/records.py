@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from noxyard.core.files import MIB, read_text, sha256_file, walk, write_json
 from noxyard.core.request import Request, session_title
-from noxyard.core.verdict import Unit, Verdict
+from noxyard.core.text import decode
+from noxyard.core.verdict import Unit, Verdict, prepare_verdict
 from noxyard.errors import NoxyardError
 
-# The run record: what `run.json` holds, and all that the reports know of a run.
-
 FORMAT = 1
+
+# The variables by which a generated CI job tells noxyard about itself.
+RESULTS_FOLDER = "CI_RESULTS_FOLDER"
+REPORTS_ARTIFACT = "CI_REPORTS_ARTIFACT"
+FETCHED = "CI_FETCHED_ARTIFACTS"
+FETCHED_FROM = "CI_FETCHED_FROM_RUN"
 
 StepStatus = Literal["ran", "skipped", "failed", "cancelled", "blocked"]
 RunStatus = Literal["passed", "failed", "cancelled"]
@@ -72,6 +78,8 @@ class StepRecord:
 
 @dataclass
 class RunRecord:
+    """What `run.json` holds."""
+
     id: str
     session: str
     profile: str | None
@@ -132,34 +140,102 @@ class RunRecord:
 
     @classmethod
     def read(cls, path: Path) -> RunRecord:
+        """Read a record of this release or an earlier one. Raise if it is damaged or newer."""
         try:
-            data = json.loads(path.read_bytes())
-            if data["format"] > FORMAT:
-                raise NoxyardError(f"{path} comes from a newer noxyard.", "Upgrade to read it.")
-            steps = [StepRecord(**_known(StepRecord, step)) for step in data["steps"]]
-            for step, stored in zip(steps, data["steps"], strict=True):
-                step.verdict = Verdict.from_json(stored["verdict"]) if step.verdict else None
-            request = Request.from_json(data.get("request"))
-            return cls(**{**_known(cls, data), "steps": steps, "request": request})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            data = _of_known_format(json.loads(path.read_bytes()), path)
+            steps = decode(data, _StoredSteps).steps
+            decode(data, _ShownDetails)
+            return decode({**data, "steps": list(map(_prepare_step, steps))}, cls)
+        except (OSError, ValueError, RecursionError) as error:
             raise NoxyardError(
-                f"{path} is not a readable run record ({error}).", "Run the session again."
+                f"{path} is not a readable run record ({error}).",
+                "It is damaged, or a newer noxyard wrote it. Upgrade, or run the session again.",
             ) from None
 
 
-def _known(kind: type[Any], data: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: data[each.name] for each in dataclasses.fields(kind) if each.name in data}
+def readable_runs(files: Iterable[Path], warn: Callable[[str], object]) -> Iterator[RunRecord]:
+    """Yield the record in each file. Pass over a damaged or newer one, with a warning."""
+    for file in files:
+        try:
+            yield RunRecord.read(file)
+        except NoxyardError as error:
+            warn(f"{error.message} It is passed over.")
 
 
-# An artifact's manifest: what it holds, and what it was made from; and the edits it reveals.
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _StoredSteps(msgspec.Struct):
+    steps: list[dict[str, Any]]
+
+
+class _Origin(msgspec.Struct):
+    commit: str | None = None
+    dirty: bool | None = None
+    path: str | None = None
+
+
+class _MadeBy(msgspec.Struct):
+    run: str = ""
+    commit: str | None = None
+    seconds: float = 0
+
+
+class _ShownStep(msgspec.Struct):
+    made_by: _MadeBy | None = None
+
+
+class _ShownGpu(msgspec.Struct):
+    name: str
+
+
+class _ShownFacts(msgspec.Struct):
+    host: str | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: tuple[_ShownGpu, ...] = ()
+
+
+class _ShownDetails(msgspec.Struct):
+    """The types that the reports rely on, inside those parts of a record that are open tables."""
+
+    steps: list[_ShownStep]
+    origin: _Origin | None = None
+    facts: _ShownFacts | None = None
+
+
+def _of_known_format(data: Any, path: Path) -> dict[str, Any]:
+    if decode(data, _Versioned).format > FORMAT:
+        raise NoxyardError(f"{path} comes from a newer noxyard.", "Upgrade to read it.")
+    return dict(data)
+
+
+def _prepare_step(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored step of any release in the form that `decode` takes."""
+    step = {**stored, "verdict": prepare_verdict(stored.get("verdict"))}
+    if "skip" not in step and step.get("status") == "skipped":
+        step["skip"] = _skip_in_old_reason(str(step.get("reason")), bool(step.get("left_out")))
+    return step
+
+
+def _skip_in_old_reason(reason: str, left_out: bool) -> SkipReason:
+    """Records from before `skip` say it only in the reason, always in these words."""
+    if reason.startswith("stale, "):
+        return "stale"
+    if left_out:
+        return "left out"
+    return "shared" if reason == "it is in the shared cache" else "unchanged"
+
+
+# An artifact's manifest.
 
 MANIFEST_NAME = "noxyard-manifest.json"
 EDITED_FOLDER = "edited"
 """The folder, beside `artifacts`, for files that a user changed. noxyard never empties it."""
 
 
-@dataclass(frozen=True)
-class ManifestFile:
+class ManifestFile(msgspec.Struct, frozen=True):
     path: str
     """Relative to the manifest, with forward slashes."""
     sha256: str
@@ -168,8 +244,9 @@ class ManifestFile:
     """In octal, such as `755`."""
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(msgspec.Struct, frozen=True):
+    """What an artifact holds, and what it was made from."""
+
     name: str
     run: str
     session: str
@@ -179,7 +256,7 @@ class Manifest:
     dirty: bool | None = None
     passed: tuple[str, ...] = ()
     """The steps that it comes after, directly or not, and that passed."""
-    about: dict[str, Any] = field(default_factory=dict)
+    about: dict[str, Any] = msgspec.field(default_factory=dict)
     """What its pipeline says of it."""
 
     @property
@@ -187,7 +264,7 @@ class Manifest:
         return {each.path: each.sha256 for each in self.files}
 
     def write(self, folder: Path) -> None:
-        data = dataclasses.asdict(self)
+        data = msgspec.to_builtins(self)
         origin = {"commit": data.pop("commit"), "dirty": data.pop("dirty")}
         write_json(folder / MANIFEST_NAME, {"format": FORMAT, "origin": origin, **data})
 
@@ -195,26 +272,17 @@ class Manifest:
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST_NAME
         try:
-            data = json.loads(read_text(path, 64 * MIB))
-            if data["format"] > FORMAT:
-                raise NoxyardError(f"{path} comes from a newer noxyard.", "Upgrade to read it.")
-            return cls(
-                name=str(data["name"]),
-                run=str(data["run"]),
-                session=str(data["session"]),
-                files=tuple(
-                    ManifestFile(str(each["path"]), each["sha256"], each["size"], each["mode"])
-                    for each in data["files"]
-                ),
-                commit=data["origin"]["commit"],
-                dirty=data["origin"]["dirty"],
-                passed=tuple(data["passed"]),
-                about=dict(data["about"]),
-            )
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            data = _of_known_format(json.loads(read_text(path, 64 * MIB)), path)
+            origin = decode(data, _ManifestOrigin).origin
+            return decode({**data, "commit": origin.commit, "dirty": origin.dirty}, cls)
+        except (ValueError, RecursionError) as error:
             raise NoxyardError(
-                f"{path} is not a readable manifest ({error!r}).", "Fetch the artifact again."
+                f"{path} is not a readable manifest ({error}).", "Fetch the artifact again."
             ) from None
+
+
+class _ManifestOrigin(msgspec.Struct):
+    origin: _Origin
 
 
 def rescue_edits(folder: Path, *versions: Mapping[str, str]) -> str:
@@ -245,11 +313,8 @@ def rescue_edits(folder: Path, *versions: Mapping[str, str]) -> str:
     return f"Your edits to {', '.join(edited[:5])}{more} in {folder} are kept in {kept}."
 
 
-# What the engine tells whoever shows a run.
-
-
 class Listener:
-    """Ignores everything; a console overrides what it shows.
+    """What the engine tells whoever shows a run. A console overrides the events that it shows.
 
     Calls come from several threads, but one at a time. Secrets are already masked.
     """
@@ -280,11 +345,3 @@ class Listener:
 
     def run_finished(self, run: RunRecord, folder: Path) -> None:
         """Called on failure and cancellation too, once `folder` holds the record and reports."""
-
-
-# The variables by which a generated CI job tells noxyard about itself.
-
-RESULTS_FOLDER = "CI_RESULTS_FOLDER"
-REPORTS_ARTIFACT = "CI_REPORTS_ARTIFACT"
-FETCHED = "CI_FETCHED_ARTIFACTS"
-FETCHED_FROM = "CI_FETCHED_FROM_RUN"

@@ -89,13 +89,6 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def to_json(self) -> Any:
         return msgspec.to_builtins(self, enc_hook=str)
 
-    @staticmethod
-    def from_json(data: object) -> Request | None:
-        """Decode a record's request, if it has one. Raise ValueError if it is damaged."""
-        if data is None:
-            return None
-        return msgspec.convert(data, Request, dec_hook=lambda _, text: Path(text))
-
     def argv(self) -> list[str]:
         """Return the nox command that asks for this, when it is typed in `invoked_from`."""
         is_default = self.noxfile == self.invoked_from / "noxfile.py"

@@ -24,8 +24,8 @@ from noxyard.core.network import git
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import CheckoutKind, FoundCheckout, Inputs, Plan
 from noxyard.core.provenance import describe_inputs
-from noxyard.core.records import RunRecord
-from noxyard.core.report.console import open_console
+from noxyard.core.records import RunRecord, readable_runs
+from noxyard.core.report.console import open_console, plain_output
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import Request, Siblings, setting_variables
 from noxyard.core.secrets import MASK, Secrets
@@ -501,12 +501,8 @@ def as_it_failed(request: Request) -> Request:
 
 def _newest_failure(request: Request) -> RunRecord | None:
     pattern = f"runs/*-{id_ending(request.session, request.variant)}/run.json"
-    for file in sorted(workdir_of(request).glob(pattern), reverse=True):
-        try:
-            record = RunRecord.read(file)
-        except NoxyardError as error:
-            print(error.message, file=sys.stderr)
-            continue
+    files = sorted(workdir_of(request).glob(pattern), reverse=True)
+    for record in readable_runs(files, lambda text: plain_output().say(f"warning: {text}")):
         then = record.request
         elsewhere = then and (then.on or then.noxfile.name != request.noxfile.name)
         if record.title != request.title or elsewhere:

@@ -195,7 +195,10 @@ class Secrets:
             masked = map(self.mask, value)
             return list(masked) if isinstance(value, list) else tuple(masked)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.replace(value, **self.mask(vars(value)))
+            # A field that is marked "fixed" holds one of noxyard's own words, which programs read.
+            fixed = {each.name for each in dataclasses.fields(value) if each.metadata.get("fixed")}
+            texts = {name: each for name, each in vars(value).items() if name not in fixed}
+            return dataclasses.replace(value, **self.mask(texts))
         return value
 
 

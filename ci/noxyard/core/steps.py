@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from numbers import Real
+from pathlib import Path, PurePath
 from types import FrameType, TracebackType
 from typing import Any, ClassVar, Literal, TypedDict
 
@@ -23,7 +24,7 @@ from noxyard.core.references import (
     stand_ins,
     steps_behind,
 )
-from noxyard.core.text import fits, wrong_field
+from noxyard.core.text import wrong_field
 from noxyard.errors import NoxyardError
 
 Effect = Literal["computes", "fetches", "measures", "publishes"]
@@ -364,23 +365,25 @@ LIST_OPTIONS = ("pass_env", "exports", "python_path", "reads", "after", "before"
 """The options that take several values. One value alone means a list of that one."""
 
 _ARGUMENT = "text, a number, a path or a reference"
+_TEXT = str | PurePath
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "cwd": (Arg | None, "a path or a reference"),
-    "env": (Mapping[str, Any], "a dict of names and values"),
-    "pass_env": (Sequence[str], "a list of variables' names"),
-    "python_path": (Sequence[Arg], "a list of paths or references"),
-    "mounts": (Mapping[str, Ref | Path], "a dict of paths in the container and references"),
-    "stdout": (str | None, "a file's name"),
+    "env": (object, "a dict of names and values"),
+    "pass_env": (str, "a list of variables' names"),
+    "python_path": (Arg, "a list of paths or references"),
+    "mounts": (Ref | Path, "a dict of paths in the container and references"),
+    "stdout": (_TEXT | None, "a file's name"),
     "check": (Call | None, "call(function, arguments...)"),
     "recheck": (Call | None, "call(function, arguments...)"),
     "needs": (Needs, "Needs(...)"),
-    "timeout_s": (float, "a number of seconds"),
-    "exclusive": (str | None, "the name of a lock"),
-    "announce": (str | None, "text"),
-    "hints": (Sequence[Hint], "a list of Hint(pattern, remedy)"),
+    "timeout_s": (Real, "a number of seconds"),
+    "exclusive": (_TEXT | None, "the name of a lock"),
+    "announce": (_TEXT | None, "text"),
+    "hints": (Hint, "a list of Hint(pattern, remedy)"),
     "first_error": (str | None, "a regular expression"),
     "progress": (str | None, "a regular expression"),
 }
+"""The class of each option's value, or of each value in a list or a dict, and its description."""
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -410,7 +413,7 @@ def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
         value = getattr(step, option)
         if isinstance(value, Needs) and option == "needs" and (wrong := wrong_field(value)):
             yield f"has wrong needs: {wrong}", "Correct it."
-        if not fits(value, kind):
+        if not _is_of_class(option, value, kind):
             yield f"has {value!r:.80} for {option}", f"Give {wanted}."
     if not step.timeout_s > 0:
         yield f"has {step.timeout_s} for timeout_s", "Give more than 0 seconds."
@@ -421,6 +424,15 @@ def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
     yield from step.action.mistakes()
     for call in filter(None, (step.check, step.recheck)):
         yield from _of_call(call.function, call.args)
+
+
+def _is_of_class(option: str, value: Any, kind: Any) -> bool:
+    if option in ("env", "mounts"):
+        return isinstance(value, Mapping) and all(
+            isinstance(key, _TEXT) and isinstance(each, kind) for key, each in value.items()
+        )
+    values = value if option in LIST_OPTIONS else [value]
+    return all(isinstance(e, kind) and not (kind is Hint and wrong_field(e)) for e in values)
 
 
 def _is_argument(value: object) -> bool:

@@ -1,17 +1,18 @@
-"""Small helpers for text that people read, and for values that people supply."""
+"""Helpers for text that people read, and the decoder of data that people and files supply."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import re
-import types
 import typing
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, TypeVar
 
-# Small helpers for text that people read.
+import msgspec
+
+T = TypeVar("T")
 
 _ANSI = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-~]"
 
@@ -26,45 +27,54 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-# Checks a value against its annotation, for data that a pipeline or a file supplies.
+def decode(data: object, kind: type[T]) -> T:
+    """Return JSON or TOML `data` as a `kind`. The ValueError says what is wrong, and where."""
+    try:
+        return msgspec.convert(data, kind, dec_hook=lambda path_type, text: path_type(text))
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error).replace(" - at `$.", " at `")[:300]) from None
+
+
+def fits(data: object, kind: Any) -> bool:
+    """Return whether `data` can be decoded as a `kind`."""
+    try:
+        decode(data, kind)
+    except ValueError:
+        return False
+    return True
+
+
+def wrong_key(data: Mapping[str, Any], kind: Any) -> str:
+    """Return the first key whose value does not fit that field of the class `kind`, or ""."""
+    return next((key for key, each in data.items() if not fits(each, _field_types(kind)[key])), "")
 
 
 def wrong_field(value: Any) -> str:
-    """A phrase about the first field of a dataclass that has the wrong type; empty with none."""
-    table: Any = type(value)
-    for name, kind in _hints(table).items():
-        each = getattr(value, name)
-        if not fits(each, kind):
-            return f"{type(value).__name__}.{name} cannot be {each!r:.120}"
-    return ""
+    """Describe the first field of a team's dataclass that has the wrong type, or return ""."""
+    name = wrong_key(as_data(value), type(value))
+    return name and f"{type(value).__name__}.{name} cannot be {getattr(value, name)!r:.120}"
 
 
-def fits(value: Any, kind: Any) -> bool:
-    """Any collection will do for another, a path for text, and anything for a bool."""
-    if kind is Any or kind is bool:
-        return True
-    if kind is str:
-        return isinstance(value, str | PurePath)
-    if kind is float:
-        return hasattr(value, "__float__")
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return any(fits(value, each) for each in inner)
-    if origin is Literal:
-        return value in inner
-    if origin in (Mapping, dict):
-        return isinstance(value, Mapping) and all(all(map(fits, e, inner)) for e in value.items())
-    if origin and issubclass(origin, Collection):
-        if not isinstance(value, Collection) or isinstance(value, str | Mapping):
-            return False
-        kinds = inner if origin is tuple and inner[-1] is not ... else inner[:1] * len(value)
-        return len(kinds) == len(value) and all(map(fits, value, kinds))
-    if not isinstance(value, origin or kind):
-        return False
-    return not (dataclasses.is_dataclass(value) and wrong_field(value))
+def as_data(value: Any, annotation: object = None) -> Any:
+    """Return a team's value as plain data, for `decode`.
+
+    Any collection will do for another, a path for text, a NumPy number for a number, and
+    anything for a bool.
+    """
+    if annotation == "bool":
+        return bool(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return {each.name: as_data(getattr(value, each.name), each.type) for each in fields}
+    if isinstance(value, str | PurePath):
+        return str(value)
+    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+        return float(value)
+    if isinstance(value, Collection) and not isinstance(value, Mapping):
+        return list(map(as_data, value))
+    return value
 
 
 @functools.cache
-def _hints(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {each.name: hints[each.name] for each in dataclasses.fields(kind)}
+def _field_types(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind, include_extras=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,8 @@ from typing import Any, Literal, Protocol
 from xml.etree import ElementTree
 
 from noxyard.core.files import MIB, size_text
-from noxyard.core.text import plural
+from noxyard.core.text import decode, plural
 from noxyard.errors import NoxyardError
-
-# What a gate found: pass or fail, with the numbers.
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,19 @@ class BarChart:
     rows: tuple[tuple[str, tuple[float, ...]], ...]
     unit: str = ""
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> BarChart:
-        rows = tuple((label, tuple(map(float, values))) for label, values in data["rows"])
-        return cls(data["title"], tuple(data["series"]), rows, data["unit"])
+
+SubjectOrigin = Literal["build", "index", "file"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The file that a step made or took for later steps to test, such as a wheel."""
+
+    name: str
+    sha256: str
+    """Empty only for a build in a record from before this field."""
+    origin: SubjectOrigin = dataclasses.field(metadata={"fixed": True})
+    """Whether this step built it, downloaded it from a package index, or copied it from a file."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Verdict:
     table: Table | None = None
     diff: str = ""
     charts: tuple[BarChart, ...] = ()
+    subject: Subject | None = None
 
     @classmethod
     def of(cls, summary: str, *measures: Measure) -> Verdict:
@@ -98,34 +107,45 @@ class Verdict:
         return cls(bool(measures) and all(each.holds for each in measures), summary, measures)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Verdict:
-        table = data.get("table")
-        return cls(
-            passed=data["passed"],
-            summary=data["summary"],
-            # JSON has no NaN or infinity, so they are stored as text.
-            measures=tuple(
-                Measure(**{**each, "value": float(each["value"])})
-                for each in data.get("measures", ())
-            ),
-            cases=tuple(Case(**each) for each in data.get("cases", ())),
-            pictures=tuple(Picture(**each) for each in data.get("pictures", ())),
-            table=Table(tuple(table["columns"]), tuple(map(tuple, table["rows"])))
-            if table
-            else None,
-            diff=data.get("diff", ""),
-            charts=tuple(map(BarChart.from_json, data.get("charts", ()))),
-        )
+    def from_json(cls, data: object) -> Verdict:
+        """Decode a stored verdict of any release. Raise ValueError if it is damaged."""
+        return decode(prepare_verdict(data), cls)
 
     def to_json(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
-        for measure in data["measures"]:
+        for measure in data["measures"]:  # JSON has no NaN or infinity, so they are stored as text.
             value = float(measure["value"])
             measure["value"] = value if math.isfinite(value) else str(value)
         return data
 
 
-# The check behind a step's `junit` option: the cases of a JUnit file, such as pytest's.
+def prepare_verdict(stored: Any) -> Any:
+    """Return a stored verdict in the form that `decode` takes. Damage is left for it to report."""
+    if not isinstance(stored, dict):
+        return stored
+    data = dict(stored)
+    if "subject" not in data:
+        data["subject"] = _subject_in_old_summary(str(data.get("summary")))
+    if isinstance(data.get("measures"), list | tuple):
+        data["measures"] = list(map(_with_number, data["measures"]))
+    return data
+
+
+def _with_number(measure: Any) -> Any:
+    is_text = isinstance(measure, dict) and measure.get("value") in ("nan", "inf", "-inf")
+    return {**measure, "value": float(measure["value"])} if is_text else measure
+
+
+def _subject_in_old_summary(summary: str) -> Subject | None:
+    """Verdicts from before `subject` name their wheel only in the summary, always in this form."""
+    found = re.match(r"(\S+\.whl), (?:SHA-256 ([0-9a-f]{64})(, from the package index)?)?", summary)
+    if not found:
+        return None
+    name, sha256, from_index = found.groups("")
+    return Subject(name, sha256, "index" if from_index else "file" if sha256 else "build")
+
+
+# Verdicts from the files that a step's program wrote.
 
 _LARGEST = 256 * MIB
 _DETAIL = 4000
@@ -193,8 +213,6 @@ def _seconds(text: str) -> float:
     except ValueError:  # Some tools write it in the machine's locale.
         return 0.0
 
-
-# What a function step is given.
 
 Unit = Literal["bytes", "items"]
 

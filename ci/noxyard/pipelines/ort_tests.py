@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import replace
 
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.records import RunRecord
+from noxyard.core.records import readable_runs
 from noxyard.core.references import Checkout
 from noxyard.core.settings import Image
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
-from noxyard.errors import NoxyardError
 from noxyard.ml import gtest
 from noxyard.ort.build import suites
 from noxyard.ort.build.settings import Build
@@ -89,11 +87,10 @@ def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
 
 def _last_failures(plan: Plan) -> tuple[str, list[str]]:
     """The newest run that got as far as its cases, and those that failed there."""
-    for file in sorted((plan.inputs.workdir / "runs").glob("*/run.json"), reverse=True):
-        with contextlib.suppress(NoxyardError):
-            record = RunRecord.read(file)
-            for step in record.steps if record.session == plan.session else ():
-                if step.name == suites.STEP and step.verdict and step.verdict.cases:
-                    failed = [each.name for each in step.verdict.cases if each.status == "failed"]
-                    return record.id, list(dict.fromkeys(failed))
+    files = sorted(plan.inputs.workdir.glob("runs/*/run.json"), reverse=True)
+    for record in readable_runs(files, plan.note):
+        for step in record.steps if record.session == plan.session else ():
+            if step.name == suites.STEP and step.verdict and step.verdict.cases:
+                failed = [each.name for each in step.verdict.cases if each.status == "failed"]
+                return record.id, list(dict.fromkeys(failed))
     return "", []

@@ -21,6 +21,7 @@ from noxyard.core.run import (
     tool,
 )
 from noxyard.core.settings import CacheSettings, Settings
+from noxyard.core.steps import MakeArtifact
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
@@ -253,8 +254,8 @@ def _planned_artifacts(call: Call, job: Job, given: list[str]) -> list[str]:
         for profile in [job.profile] if job.profile in pipeline.forms else pipeline.forms:
             variants = [variant] if variant else pipeline.variants or [None]
             plans += [dry_run.plan(pipeline, profile, each) for each in variants]
-    steps = (step for plan in plans for step in plan.steps if "artifact:" in step)
-    made = [step.partition("artifact:")[2] for step in steps]
+    steps = (step for plan in plans for step in plan.steps.values())
+    made = [step.action.name for step in steps if isinstance(step.action, MakeArtifact)]
     if not made and (problems := [problem for plan in plans for problem in plan.problems]):
         raise problems[0]  # The plan may have stopped short of its artifacts.
     return list(dict.fromkeys(made))

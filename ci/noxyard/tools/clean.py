@@ -74,7 +74,6 @@ def clean(call: Call) -> None:
     if not dry_run:
         for store in (work, cache):
             ownership.reap(store, call.facts)
-        ownership.adopt(work, cache)
     items = [*_in_workdir(work), *_in_cache(cache), *_images(call, cache)]
     if not cfg.name:
         _show_kinds(items, work, cache, call)
@@ -180,9 +179,11 @@ def _in_workdir(work: Store) -> Iterator[Item]:
     yield from (_folder("runs", work, each) for each in ownership.run_folders(work))
     yield from (_folder("outputs", work, each) for each in ownership.output_folders(work))
     for file in work.base.glob(f"artifacts/*/{MANIFEST_NAME}"):
-        with contextlib.suppress(NoxyardError):
+        try:
             if not file.parent.is_symlink():
                 yield _artifact(work, file.parent)
+        except NoxyardError as error:
+            print(f"Warning: {error.message} Its folder is left alone.")
     yield from (_folder("state", work, each) for each in ownership.locked_folders(work, "state"))
 
 

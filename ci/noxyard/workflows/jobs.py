@@ -9,9 +9,12 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta
 
 from noxyard.core.report import dialect
+from noxyard.core.text import fits
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Workflow
 
@@ -263,10 +266,12 @@ def _shape_faults(value: object, where: str) -> Iterator[str]:
     if isinstance(value, str):
         if "${{" in value or "$(" in value or "$[" in value:
             yield f"{where} holds {value!r}, which a CI system would evaluate; use a Parameter."
+    elif isinstance(value, set | frozenset):
+        yield f"{where} must be a list."
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             inner = getattr(value, field.name)
-            if str(field.type).startswith("Sequence") and not isinstance(inner, list | tuple):
+            if str(field.type).startswith("Sequence") and not fits(inner, list):
                 yield f"`{field.name}` must be a list."
             elif field.name != "concurrency":
                 yield from _shape_faults(inner, f"`{field.name}`")
@@ -275,8 +280,13 @@ def _shape_faults(value: object, where: str) -> Iterator[str]:
             yield from _shape_faults(each, where)
 
 
+_Name = Annotated[str, Meta(pattern=rf"\A(?:{_IDENTIFIER.pattern})\Z")]
+_Value = str | int | bool
+_Matrix = dict[_Name, Annotated[list[_Value], Meta(min_length=1)]] | list[dict[_Name, _Value]]
+
+
 def _leg_faults(job: Job) -> Iterator[str]:
-    if not _is_matrix(job.matrix):
+    if not fits(job.matrix, _Matrix):
         yield (
             "needs a `matrix` that maps names to lists, or is a list of mappings. Its names may"
             " hold letters, digits and `_`; write a version such as 3.10 as text."
@@ -297,18 +307,6 @@ def _leg_faults(job: Job) -> Iterator[str]:
         if missing := sorted(used - leg.keys()):
             yield f"uses {{leg.{missing[0]}}}, which its leg {leg['id']} lacks."
             return
-
-
-def _is_matrix(matrix: object) -> bool:
-    if isinstance(matrix, Mapping):
-        if not all(isinstance(each, list | tuple) and each for each in matrix.values()):
-            return False
-        matrix = [{key: value} for key, values in matrix.items() for value in values]
-    return isinstance(matrix, list | tuple) and all(
-        isinstance(row, Mapping)
-        and all(_IDENTIFIER.fullmatch(str(k)) and isinstance(v, str | int) for k, v in row.items())
-        for row in matrix
-    )
 
 
 def _faults(workflow: Workflow, sessions: Collection[str]) -> Iterator[str]:

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
+
+from noxyard.core.text import wrong_key
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import System, Workflow
 
 Native = dict[str, Any]
 """A piece of the CI system's own YAML."""
+_Names = list[Annotated[str, Meta(min_length=1)]]
+_Steps = list[Annotated[Native, Meta(min_length=1)]]
 
 
 class OneLine(dict[str, Any]):
@@ -22,14 +27,14 @@ class OneLine(dict[str, Any]):
 class SiteAdditions:
     """What the settings add to one job. docs/ci.md describes each key."""
 
-    pool: str | list[str] = ""
-    demands: list[str] = field(default_factory=list)
-    timeout_minutes: int = 0
+    pool: str | _Names = ""
+    demands: _Names = field(default_factory=list)
+    timeout_minutes: Annotated[int, Meta(gt=0)] = 0
     caches: bool = True
-    approvers: list[str] = field(default_factory=list)
-    variables: Native = field(default_factory=dict)
-    before: list[Native] = field(default_factory=list)
-    after: list[Native] = field(default_factory=list)
+    approvers: _Names = field(default_factory=list)
+    variables: dict[str, str | int | bool] = field(default_factory=dict)
+    before: _Steps = field(default_factory=list)
+    after: _Steps = field(default_factory=list)
     runs_in: str = ""
     runs_in_inputs: Native = field(default_factory=dict)
     runs_in_body: str = ""
@@ -37,31 +42,22 @@ class SiteAdditions:
     workflow_keys: Native = field(default_factory=dict)
 
 
-def _list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and all(each and isinstance(each, kind) for each in value)
-
-
-_TEXT = ("text", lambda value: isinstance(value, str))
-_TABLE = ("a table", lambda value: isinstance(value, dict))
-_STEPS = ("a list of steps, each a table", lambda value: _list_of(dict, value))
 _KINDS = {
-    "pool": ("a name or a list of labels", lambda v: isinstance(v, str) or _list_of(str, v)),
-    "demands": ("a list of texts", lambda value: _list_of(str, value)),
-    "timeout_minutes": ("a whole number above 0", lambda value: type(value) is int and value > 0),
-    "caches": ("true or false", lambda value: isinstance(value, bool)),
-    "approvers": ("a list of users or groups", lambda value: _list_of(str, value)),
-    "variables": (
-        "a table of texts, numbers or booleans",
-        lambda v: isinstance(v, dict) and all(isinstance(x, str | int) for x in v.values()),
-    ),
-    "before": _STEPS,
-    "after": _STEPS,
-    "runs_in": _TEXT,
-    "runs_in_inputs": _TABLE,
-    "runs_in_body": _TEXT,
-    "job_keys": _TABLE,
-    "workflow_keys": _TABLE,
+    "pool": "a name or a list of labels",
+    "demands": "a list of texts",
+    "timeout_minutes": "a whole number above 0",
+    "caches": "true or false",
+    "approvers": "a list of users or groups",
+    "variables": "a table of texts, numbers or booleans",
+    "before": "a list of steps, each a table",
+    "after": "a list of steps, each a table",
+    "runs_in": "text",
+    "runs_in_inputs": "a table",
+    "runs_in_body": "text",
+    "job_keys": "a table",
+    "workflow_keys": "a table",
 }
+"""How a message describes each field's type."""
 
 
 def sites(
@@ -104,15 +100,14 @@ def sites(
 def _check(where: str, table: object) -> None:
     if not isinstance(table, dict):
         raise NoxyardError(f"{where} must be a table.", f"Its keys are {', '.join(_KINDS)}.")
-    for key, value in table.items():
+    for key in table:
         if key not in _KINDS:
             raise NoxyardError(
                 f"{where} has the unknown key {key}.",
                 did_you_mean(key, _KINDS) or f"The keys are {', '.join(_KINDS)}.",
             )
-        description, fits = _KINDS[key]
-        if not fits(value):  # type: ignore[no-untyped-call]
-            raise NoxyardError(f"{where}: {key} must be {description}.", "See docs/ci.md.")
+    if key := wrong_key(table, SiteAdditions):
+        raise NoxyardError(f"{where}: {key} must be {_KINDS[key]}.", "See docs/ci.md.")
 
 
 def merged(first: Native, second: Mapping[str, Any]) -> Native:

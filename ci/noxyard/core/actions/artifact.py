@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
+
 from noxyard.core.actions.base import StepAction
 from noxyard.core.actions.execution import ActiveRun, Execution
 from noxyard.core.actions.paths import InputFiles, StepPaths
@@ -156,6 +158,6 @@ def _files(folder: Path, names: Iterable[str], inputs: InputFiles) -> tuple[Mani
 
 def _manifest_without_run(folder: Path) -> Manifest | None:
     try:
-        return dataclasses.replace(Manifest.read(folder), run="")
+        return msgspec.structs.replace(Manifest.read(folder), run="")
     except NoxyardError:
         return None

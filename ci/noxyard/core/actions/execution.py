@@ -32,7 +32,7 @@ from noxyard.core.secrets import Secrets, StreamMask, asked_variable
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
 from noxyard.core.store.ownership import Lease
-from noxyard.core.text import strip_ansi, wrong_field
+from noxyard.core.text import as_data, decode, strip_ansi, wrong_field
 from noxyard.core.verdict import Unit, Verdict
 from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 
@@ -400,7 +400,7 @@ def as_verdict(result: object) -> Verdict:
         raise NoxyardError(f"It gave no verdict, but {result!r}.", "Return a Verdict.")
     if wrong := wrong_field(result):
         raise NoxyardError(f"Its verdict is not sound: {wrong}.", "Correct the function.")
-    return dataclasses.replace(result, passed=bool(result.passed))  # NumPy has a bool of its own.
+    return decode(as_data(result), Verdict)
 
 
 def _check_exit(ended: Exit, spec: ProcessSpec) -> None:

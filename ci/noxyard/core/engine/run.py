@@ -71,7 +71,7 @@ def run_plan(plan: Plan, options: RunOptions | None = None) -> RunRecord:
             prune_runs(work, record.id, plan.settings(Runs).keep)
             if any(step.status in ("ran", "failed") for step in record.steps):
                 limit = plan.settings(CacheSettings).max_gib * GIB
-                prune_outputs(work, active.inputs.hasher, limit)
+                prune_outputs(work, active.inputs.hasher, limit, options.listener.warning)
     return record
 
 
@@ -99,7 +99,6 @@ def _open(
     asked = {name for step in plan.steps.values() for name in step.pass_env}
     held.enter_context(contained_run(record.id, set(git.hook_variables()) - asked))
     work, cache = opened[plan.inputs.workdir], opened[plan.inputs.cache_dir]
-    ownership.adopt(work.store, cache.store)
     work.use(folder := work.store.base / "runs" / record.id)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     selection = Selection(plan, options.only if plan.steps else ())

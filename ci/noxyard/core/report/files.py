@@ -229,8 +229,10 @@ def _header(run: RunRecord) -> Iterator[Markup]:
     steps = wording.tally(step.status for step in run.steps)
     facts = (wording.duration(run.seconds), steps, wording.setup(run))
     yield tag("p.muted", " · ".join(filter(None, facts)))
-    subjects = [("commit", wording.commit(run)), *(("wheel", each) for each in wording.wheels(run))]
-    yield _pairs([*subjects, ("machine", wording.machine(run))], "dl.subjects")
+    wheels = [("wheel", each) for each in wording.subjects(run)]
+    yield _pairs(
+        [("commit", wording.commit(run)), *wheels, ("machine", wording.machine(run))], "dl.subjects"
+    )
     if run.error:
         yield tag("section.card.failure", tag("h3.bad", "The run stopped"), tag("pre", run.error))
     remarks = [tag("li", note) for note in wording.notes(run)]

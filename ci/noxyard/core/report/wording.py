@@ -145,12 +145,11 @@ def notes(run: RunRecord) -> list[str]:
     return run.notes if run.began or not run.error else []
 
 
-def wheels(run: RunRecord) -> list[str]:
-    """What the steps that took a wheel said of it, or else those that made one."""
-    said = {step.name: step.verdict.summary for step in run.steps if step.verdict}
-    named = {name: text for name, text in said.items() if re.match(r"\S+\.whl, ", text)}
-    taken = [text for name, text in named.items() if name.rpartition(":")[2] == "wheel"]
-    return taken or list(named.values())
+def subjects(run: RunRecord) -> list[str]:
+    """Return what the steps that took a file to test said of it, or else those that built one."""
+    verdicts = [step.verdict for step in run.steps if step.verdict]
+    said = [(each.summary, each.subject.origin) for each in verdicts if each.subject]
+    return [text for text, origin in said if origin != "build"] or [text for text, _ in said]
 
 
 def machine(run: RunRecord) -> str:

@@ -1,4 +1,8 @@
-"""The local store: keys, the outputs that are kept under them, and what each session last made."""
+"""The local store: keys, the outputs that are kept under them, and what each session last made.
+
+Each attempt writes to a new folder, which never moves and is not written again, so a run can
+read it while another makes the next. An entry, committed by rename, says which folder a key gave.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from noxyard.core.files import Lock, file_name, read_own_json, write_json
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.verdict import Verdict
-
-# A key: a digest of all that can change a result, in named parts.
+from noxyard.core.text import decode
+from noxyard.core.verdict import Verdict, prepare_verdict
 
 RUNNER = "the runner"
 
 
 @dataclass(frozen=True)
 class Key:
+    """A digest of all that can change a step's result, in named parts."""
+
     parts: dict[str, str]
     """Digests, each under a name that makes a sentence with "... changed"."""
     signatures: dict[str, str] = field(default_factory=dict)
@@ -42,11 +49,6 @@ class Key:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         return f"{', '.join(names[:3])}{more} changed"
 
-
-# The local store: it looks up a key, and keeps an output under one.
-#
-# Each attempt writes to a new folder, which never moves and is not written again, so a run can
-# read it while another makes the next. An entry, committed by rename, says which folder a key gave.
 
 FORMAT = 1
 ATTEMPT = re.compile(r"[0-9a-f]{12}")
@@ -92,18 +94,17 @@ class CacheEntry:
 
     @classmethod
     def from_json(cls, data: Any) -> CacheEntry | None:
-        """None unless it is whole: the file may be damaged, or come from elsewhere."""
-        try:
-            fields = dict(data)
-            if fields.pop("format") != FORMAT or not ATTEMPT.fullmatch(fields["attempt"]):
-                return None
-            verdict = fields.pop("verdict")
-            blank = vars(cls("", {}, "", "", ""))
-            if any(type(value) is not type(blank[name]) for name, value in fields.items()):
-                return None
-            return cls(**fields, verdict=Verdict.from_json(verdict) if verdict else None)
-        except (KeyError, TypeError, ValueError, AttributeError):
+        """Return the entry, or None if it is damaged or a newer noxyard wrote it."""
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
             return None
+        # A field that this release does not know may restrict the entry's use, as `private` does.
+        if "verdict" not in data or data.keys() - {"format", *cls.__dataclass_fields__}:
+            return None
+        try:
+            entry = decode({**data, "verdict": prepare_verdict(data["verdict"])}, cls)
+        except ValueError:
+            return None
+        return entry if ATTEMPT.fullmatch(entry.attempt) else None
 
 
 def pictures_of(output: Path) -> Path:
@@ -111,8 +112,7 @@ def pictures_of(output: Path) -> Path:
     return output.with_suffix(".pictures")
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(msgspec.Struct, frozen=True):
     """The outputs in a work folder or a cache folder. A slot holds those of one step's name."""
 
     base: Path
@@ -143,9 +143,6 @@ class Store:
 
     def _entry_file(self, slot: str, key: str) -> Path:
         return self.slot(slot) / f"{key[:24]}.json"
-
-
-# What earlier runs left: each step's last output, and what was done in a kept folder.
 
 
 class LastOutputs:

@@ -9,21 +9,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from noxyard.core.facts import Facts
 from noxyard.core.files import GIB, Lock, read_own_json, remove_tree
-from noxyard.core.records import MANIFEST_NAME
+from noxyard.core.records import MANIFEST_NAME, readable_runs
 from noxyard.core.store.hashing import Hasher
 from noxyard.core.store.local import ATTEMPT, CacheEntry, LastOutputs, Store, pictures_of
 from noxyard.errors import NoxyardError
-
-# What noxyard made in a work folder or a cache folder, which may hold a user's files too.
-#
-# Nothing is removed, and nothing is hidden from a key, without a mark or a record that shows it to
-# be noxyard's.
 
 WORK_AREAS = ("artifacts", "last", "latest", "live", "runs", "state", "steps")
 CACHE_AREAS = ("folders", "hashes", "live", "sources", "steps")
@@ -97,42 +91,6 @@ def tool_folders(cache: Store) -> Iterator[Path]:
     return filter(_is_real, marked)
 
 
-def adopt(work: Store, cache: Store) -> None:
-    """Mark what the first release made, which its own records name. It left no marks."""
-    for store in (cache, work):
-        if (done := store.base / "live" / "adopted").exists() or not done.parent.exists():
-            continue
-        named = [
-            file.with_name(str(read_own_json(file).get("attempt"))) for file in store.entry_files()
-        ]
-        last = {
-            n
-            for file in store.base.glob("last/*.json")
-            for n in LastOutputs(store, file.stem).attempts()
-        }
-        named += [each for each in store.base.glob("steps/*/*") if each.name in last]
-        records = [read_own_json(run / "run.json") for run in run_folders(store)]
-        for record in records:
-            named += [
-                store.slot(Path(each).parent.name) / Path(each).name
-                for each in dict(record.get("artifacts", {})).values()
-            ]
-        for folder in named:
-            if ATTEMPT.fullmatch(folder.name) and _is_real(folder):
-                mark_as_ours(folder)
-        commands = "".join(map(_commands, records))
-        has_environments = any((each / "pyvenv.cfg").exists() for each in named)
-        for folder in filter(_is_real, cache.base.glob("folders/*")):
-            for_uv = has_environments and re.fullmatch(r"uv(-\w+)?|pythons", folder.name)
-            if for_uv or re.search(rf"{re.escape(str(folder))}(?![\w.+-])", commands):
-                mark_as_ours(folder)
-        done.touch()
-
-
-def _commands(record: dict[str, Any]) -> str:
-    return "".join(f"{step.get('command')}\n" for step in record.get("steps", ()))
-
-
 def _is_real(folder: Path) -> bool:
     """A link leads to someone else's folder, whoever made the link."""
     return folder.is_dir() and not folder.is_symlink()
@@ -163,7 +121,7 @@ def _is_record(file: Path) -> bool:
     )
 
 
-# What each live run uses and has started, so that others spare it, or clear up after it.
+# Leases: what each live run uses and has started, so that others spare it or clear up after it.
 
 
 class Lease:
@@ -286,7 +244,7 @@ def _remove_partial_files(store: Store) -> None:
                     file.unlink()
 
 
-# Removes old runs, and the outputs that were used longest ago.
+# Pruning: old runs go, and the outputs that were used longest ago.
 
 KEPT_ARTIFACT = GIB
 """An artifact up to this size is kept as long as its run, for `--wheel run:ID`."""
@@ -343,7 +301,7 @@ def prune_runs(store: Store, run_id: str, keep: int) -> None:
     remove_unclaimed(store, runs[: -max(1, keep)])
 
 
-def prune_outputs(store: Store, hasher: Hasher, limit: float) -> None:
+def prune_outputs(store: Store, hasher: Hasher, limit: float, warn: Callable[[str], None]) -> None:
     """Keep outputs within `limit` bytes, and beyond it only those that are still wanted.
 
     Those are each session's last outputs, and the small artifacts of the runs that are kept.
@@ -354,10 +312,8 @@ def prune_outputs(store: Store, hasher: Hasher, limit: float) -> None:
         outputs = [each for each in output_folders(store) if str(each) not in claimed]
     sessions = (LastOutputs(store, file.stem) for file in store.base.glob("last/*.json"))
     last = {name for each in sessions for name in each.attempts()}
-    records = (read_own_json(run / "run.json") for run in run_folders(store))
-    artifacts = {
-        Path(path).name for each in records for path in dict(each.get("artifacts", {})).values()
-    }
+    records = readable_runs((run / "run.json" for run in run_folders(store)), warn)
+    artifacts = {Path(path).name for each in records for path in each.artifacts.values()}
     entries = {file: CacheEntry.from_json(read_own_json(file)) for file in store.entry_files()}
     keyed = {entry.attempt: (file, entry) for file, entry in entries.items() if entry}
 

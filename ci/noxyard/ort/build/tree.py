@@ -19,7 +19,7 @@ from typing import Any
 
 from noxyard.core.facts import identify
 from noxyard.core.files import read_own_json, remove_tree, sha256_file, size_text, write_json
-from noxyard.core.verdict import Context, Verdict
+from noxyard.core.verdict import Context, Subject, Verdict
 
 FORMAT = 1
 SOURCE_LINK = "source"
@@ -117,7 +117,8 @@ def take_wheel(folder: Path, out: Path) -> Verdict:
     if len(wheels) > 1:
         return Verdict(False, f"build.py made several wheels: {', '.join(w.name for w in wheels)}")
     wheel = Path(shutil.move(wheels[0], out))
-    return Verdict(True, f"{wheel.name}, {size_text(wheel.stat().st_size)}")
+    subject = Subject(wheel.name, sha256_file(wheel), "build")
+    return Verdict(True, f"{wheel.name}, {size_text(wheel.stat().st_size)}", subject=subject)
 
 
 def pack(ctx: Context, folder: Path) -> None:

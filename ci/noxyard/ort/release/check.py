@@ -24,7 +24,7 @@ from noxyard.core.files import (
     write_atomically,
     write_json,
 )
-from noxyard.core.records import MANIFEST_NAME, Manifest
+from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
@@ -424,10 +424,13 @@ class Approvals:
     def _failed_afterwards(self) -> bool:
         """Whether a later step, such as a team's own gate, failed the last check that passed."""
         for file in sorted(self.workdir.glob("runs/*-release_check/run.json"), reverse=True):
-            run = read_own_json(file)
-            ran = {step["name"] for step in run.get("steps", ()) if step["status"] == "ran"}
+            try:
+                run = RunRecord.read(file)
+            except NoxyardError:
+                return True  # It may have, so the wheels need a new check.
+            ran = {step.name for step in run.steps if step.status == "ran"}
             if {"suspend", "check"} <= ran:  # A replay suspends nothing, and decides nothing.
-                return bool(run["status"] != "passed")
+                return run.status != "passed"
         return False
 
     def create(self) -> None:

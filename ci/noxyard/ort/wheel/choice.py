@@ -19,7 +19,7 @@ from packaging.version import Version
 from noxyard.core.facts import machine_name
 from noxyard.core.files import parse_toml, sha256_file
 from noxyard.core.network.zips import Archive, open_zip
-from noxyard.core.verdict import Context, Verdict
+from noxyard.core.verdict import Context, Subject, SubjectOrigin, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
 
@@ -254,10 +254,10 @@ def take_file(ctx: Context, source: Path, member: str, expected: Expected) -> Ve
             members = [member] if member else archive.matching("*.whl")
             member, name = choose(members, expected.target, expected.origin)
             archive.extract(member, ctx.out / name.file)
-    return described(ctx.out / name.file, name, expected)
+    return described(ctx.out / name.file, name, expected, "file")
 
 
-def described(file: Path, name: WheelName, expected: Expected) -> Verdict:
+def described(file: Path, name: WheelName, expected: Expected, origin: SubjectOrigin) -> Verdict:
     """Name the wheel, and refuse one that the plan's environment would not fit."""
     with open_zip(file, label=name.file) as wheel:
         if "onnxruntime/__init__.py" not in wheel.names:
@@ -271,9 +271,10 @@ def described(file: Path, name: WheelName, expected: Expected) -> Verdict:
         raise NoxyardError(
             f"{name.file} needs CUDA {cuda}, but {expected.cuda} was assumed.", remedy
         )
-    summary = f"{name.file}, SHA-256 {sha256_file(file)}, {expected.origin}"
+    subject = Subject(name.file, sha256_file(file), origin)
+    summary = f"{name.file}, SHA-256 {subject.sha256}, {expected.origin}"
     unknown = "" if expected.release else releases.outside_table(name.version)
-    return Verdict(True, f"{summary}. {unknown}" if unknown else summary)
+    return Verdict(True, f"{summary}. {unknown}" if unknown else summary, subject=subject)
 
 
 # Wheels on the package index: what a `pypi:` reference means, and the steps that fetch one.
@@ -369,7 +370,7 @@ def take(
     file, name = choose(sorted(fitting)[-1:] or files, expected.target, "The package index")
     place, entry = files[file]
     fetch(ctx, place, name.file, entry.get("hashes", {}).get("sha256"), lock, options)
-    return described(ctx.out / name.file, name, expected)
+    return described(ctx.out / name.file, name, expected, "index")
 
 
 def _look_up(

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+import msgspec
+
 from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, normal, table_names
 from noxyard.core.files import MIB, sha256_file, size_text, write_atomically
@@ -39,7 +41,7 @@ from noxyard.core.settings import Location, Settings
 from noxyard.core.steps import Step
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.text import wrong_field
+from noxyard.core.text import decode
 from noxyard.errors import NoxyardError, did_you_mean
 
 # Works out the options that give a recorded run's settings and files on this machine.
@@ -286,12 +288,9 @@ def _read(file: Path) -> RunRecord:
     if file.is_file() and file.stat().st_size > _LARGEST_RECORD:
         raise NoxyardError(f"{file} is larger than {size_text(_LARGEST_RECORD)}.", _WHAT)
     try:
-        record = RunRecord.read(file)
-    except RecursionError:
-        raise NoxyardError(f"{file} is nested too deeply for a run record.", _WHAT) from None
-    if wrong := wrong_field(record):
-        raise NoxyardError(f"{file} is not a run record: {wrong}.", _WHAT)
-    return record
+        return RunRecord.read(file)
+    except NoxyardError as error:
+        raise NoxyardError(f"This is not a run record to repeat: {error.message}", _WHAT) from None
 
 
 def _chosen(runs: dict[Path, RunRecord], title: str) -> Reported:
@@ -307,15 +306,23 @@ def _chosen(runs: dict[Path, RunRecord], title: str) -> Reported:
     return Reported(record, _inputs(record), folder, [runs[at].title for at in failed[1:]])
 
 
+class _StoredPlace(msgspec.Struct):
+    place: str
+    members: list[InputFile]
+
+
+class _StoredFiles(msgspec.Struct):
+    files: tuple[_StoredPlace, ...] = ()
+
+
 def _inputs(record: RunRecord) -> RecordedInputs:
-    known = {name: each for name, each in record.inputs.items() if name in vars(RecordedInputs())}
     try:
-        entries = known.get("files", ())
-        files = {each["place"]: [InputFile(**one) for one in each["members"]] for each in entries}
-        inputs = RecordedInputs(**{**known, "files": files})
-        wrong = wrong_field(inputs) or _escaping(inputs)
-    except (TypeError, KeyError) as error:
-        wrong = repr(error)
+        places = decode(record.inputs, _StoredFiles).files
+        files = {each.place: each.members for each in places}
+        inputs = decode({**record.inputs, "files": files}, RecordedInputs)
+        wrong = _escaping(inputs)
+    except ValueError as error:
+        wrong = str(error)
     if wrong:
         raise NoxyardError(f"The record's inputs are not sound: {wrong}.", "Do not trust it.")
     return inputs

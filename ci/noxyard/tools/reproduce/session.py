@@ -8,7 +8,6 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.facts import Facts
@@ -33,6 +32,7 @@ from noxyard.core.run import (
 )
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
+from noxyard.core.verdict import Subject
 from noxyard.errors import NoxyardError
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName, wheels_under
@@ -115,11 +115,11 @@ class _Rerun:
     def _choose_wheel(self, ref: str | None) -> None:
         tested, own = recorded_wheel(self.record), self.call.request.wheel
         if own:
-            if tested and not tested.from_index:
+            if tested and tested.origin != "index":
                 check_recorded_wheel(absolute(own, self.call.request.invoked_from), tested)
             return
-        if tested and tested.from_index:
-            ref = tested.pinned
+        if tested and tested.origin == "index":
+            ref = _pinned(tested)
         if ref is None:
             return
         names_code = re.match(r"(?i)(pypi|git|https?):", ref) and MASK not in ref
@@ -290,27 +290,19 @@ def _where(steps: list[str]) -> str:
 _DOWNLOADS = (["gh", "run", "download"], ["az", "pipelines", "runs", "artifact", "download"])
 
 
-class RecordedWheel(NamedTuple):
-    file: str
-    sha256: str
-    from_index: bool
-
-    @property
-    def pinned(self) -> str:
-        """Its REF on the index, whatever `pypi:latest` means by now."""
-        name = WheelName.parse(self.file)
-        return f"pypi:{name.project}=={name.version}"
+def recorded_wheel(record: RunRecord) -> Subject | None:
+    """Return the wheel that `--wheel` chose. A second wheel's step is in a group."""
+    return next((s.verdict.subject for s in record.steps if s.name == "wheel" and s.verdict), None)
 
 
-def recorded_wheel(record: RunRecord) -> RecordedWheel | None:
-    """The step `wheel` has always named the file and its checksum in its verdict."""
-    summary = next((s.verdict.summary for s in record.steps if s.name == "wheel" and s.verdict), "")
-    found = re.match(r"(\S+\.whl), SHA-256 ([0-9a-f]{64})(, from the package index)?", summary)
-    return RecordedWheel(found[1], found[2], bool(found[3])) if found else None
+def _pinned(wheel: Subject) -> str:
+    """Return the wheel's REF on the index, whatever `pypi:latest` means by now."""
+    name = WheelName.parse(wheel.name)
+    return f"pypi:{name.project}=={name.version}"
 
 
-def how_to_get_wheel(tested: RecordedWheel | None, ref: str, fetch: list[list[str]]) -> str:
-    what = f"{tested.file} (SHA-256 {tested.sha256})" if tested else ref
+def how_to_get_wheel(tested: Subject | None, ref: str, fetch: list[list[str]]) -> str:
+    what = f"{tested.name} (SHA-256 {tested.sha256})" if tested else ref
     # A stranger wrote these, and the user may paste them.
     known = [argv for argv in fetch if any(argv[: len(each)] == each for each in _DOWNLOADS)]
     commands = "".join(f"\n    {command_line(argv)}" for argv in known)
@@ -320,11 +312,11 @@ def how_to_get_wheel(tested: RecordedWheel | None, ref: str, fetch: list[list[st
     )
 
 
-def check_recorded_wheel(path: Path, tested: RecordedWheel) -> None:
+def check_recorded_wheel(path: Path, tested: Subject) -> None:
     """Raise unless `path` is the tested wheel, or a folder or a zip that holds it."""
     if path.exists() and tested.sha256 not in _checksums(path):
         raise NoxyardError(
-            f"{path} is not the wheel of that run, {tested.file} with SHA-256 {tested.sha256}.",
+            f"{path} is not the wheel of that run, {tested.name} with SHA-256 {tested.sha256}.",
             "Download that run's artifact. To try another wheel, run the session itself.",
         )
 
