@@ -9,13 +9,12 @@ import pytest
 from noxyard import NoxyardError, pipeline
 from noxyard.core.actions import process
 from noxyard.core.environments.indexes import Indexes
-from noxyard.core.network.access import exposed_to, refuse_exposure
+from noxyard.core.network.access import Network, exposed_to, refuse_exposure
 from noxyard.core.network.download import Downloads, fetch
 from noxyard.core.network.git import Git, fetch_checkout
 from noxyard.core.store.backends import Refused, backend_for
 from noxyard.ort.bench.history import Clone, Remote
 from noxyard.ort.release.settings import Release
-from noxyard.tools import doctor
 from noxyard.tools.bisect import search
 from tests.ort.planning import plan_of
 from tests.support import packages
@@ -79,7 +78,7 @@ def test_loopback_is_refused_only_while_a_distant_proxy_would_carry_it(monkeypat
 @pytest.mark.parametrize(("url", "token"), [(FAR, "made-up"), (LOGIN, ""), (f"{FAR}?sig=x", "")])
 def test_the_cache_is_refused(far, url, token):
     with pytest.raises(NoxyardError, match=REFUSAL) as raised:
-        backend_for(url, token)
+        backend_for(url, token, Network())
     assert "made-up" not in str(raised.value)
 
 
@@ -87,7 +86,10 @@ def test_a_redirect_takes_no_login_from_netrc(far, netrc, tmp_path):
     far.script = [{"status": 302, "headers": {"Location": FAR}}] * 2
     with pytest.raises(NoxyardError, match=r"the login in \.netrc would travel"):
         download(tmp_path, far.url)
-    with pytest.raises(Refused, match="plain HTTP"), backend_for(far.origin, "").get("ac/x"):
+    with (
+        pytest.raises(Refused, match="plain HTTP"),
+        backend_for(far.origin, "", Network()).get("ac/x"),
+    ):
         pass
 
 
@@ -108,10 +110,10 @@ def test_s3_may_sign_with_a_key_but_sends_no_session_token(far, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "made-up")
     monkeypatch.setenv("AWS_ENDPOINT_URL", FAR)
-    assert backend_for("s3://team", "").url == FAR
+    assert backend_for("s3://team", "", Network()).url == FAR
     monkeypatch.setenv("AWS_SESSION_TOKEN", "made-up")
     with pytest.raises(NoxyardError, match=REFUSAL):
-        backend_for("s3://team", "")
+        backend_for("s3://team", "", Network())
 
 
 def test_a_release_is_not_uploaded_there():
@@ -153,17 +155,17 @@ def test_an_index_with_a_login_is_refused_before_uv_starts(far, desk, monkeypatc
     packages.only_these_sources(monkeypatch, PIP_INDEX_URL=LOGIN)
     assert "is plain HTTP" in desk.run(install)["env"].error
     with pytest.raises(NoxyardError, match=REFUSAL):
-        search._read(LOGIN, Downloads())
+        search._versions(LOGIN, "onnxruntime", Network())
     assert not far.requests
-    assert doctor._answers(LOGIN, {})
+    assert Network().answers(LOGIN)
 
-    Indexes(first=(f"corp={FAR}",)).refuse_exposed_logins()
+    Indexes(first=(f"corp={FAR}",)).refuse_exposed_logins(Network())
     monkeypatch.setenv("UV_INDEX_CORP_PASSWORD", "made-up")
     with pytest.raises(NoxyardError, match="UV_INDEX_CORP_PASSWORD"):
-        Indexes(first=(f"corp={FAR}",)).refuse_exposed_logins()
+        Indexes(first=(f"corp={FAR}",)).refuse_exposed_logins(Network())
 
 
 def test_a_container_gets_no_hub_token_for_a_plain_endpoint(far, tmp_path, monkeypatch):
     packages.only_these_sources(monkeypatch, HF_TOKEN="made-up", HF_ENDPOINT=FAR)
     with pytest.raises(NoxyardError, match=REFUSAL):
-        process.container_variables(plan_of(pipeline()(job), tmp_path), Mock())
+        process.container_variables(plan_of(pipeline()(job), tmp_path), Mock(), None)

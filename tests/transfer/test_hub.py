@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import close_session, constants
 
+from noxyard.core.network.access import Network
+from noxyard.core.network.download import Downloads
 from noxyard.errors import Cancelled, NoxyardError
 from noxyard.ml import hub
 from noxyard.pipelines.whisper import whisper
@@ -96,7 +98,7 @@ def asked(tmp_path, monkeypatch):
 
 def test_only_the_needed_files_come_and_they_are_copies(asked, tmp_path):
     step = Step()
-    assert hub.download_snapshot(step, "team/model", "main", tmp_path / "out") == COMMIT
+    assert hub.download_snapshot(step, "team/model", "main", tmp_path / "out", Network()) == COMMIT
     files = sorted((tmp_path / "out").iterdir())
     assert {file.name: file.read_bytes() for file in files} == {
         name: FILES[name] for name in ("config.json", "model.safetensors")
@@ -107,17 +109,17 @@ def test_only_the_needed_files_come_and_they_are_copies(asked, tmp_path):
 
 
 def test_the_hubs_cache_is_used_and_serves_offline(asked, tmp_path, monkeypatch):
-    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "first")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "first", Network())
     asked.clear()
-    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "second")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "second", Network())
     assert not [path for path in asked if "/resolve/" in path]
 
     asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "offline")
+    hub.download_snapshot(Step(), "team/model", COMMIT, tmp_path / "offline", Network())
     assert (tmp_path / "offline/model.safetensors").read_bytes() == FILES["model.safetensors"]
     with pytest.raises(NoxyardError, match="HF_HUB_OFFLINE is set"):
-        hub.download_snapshot(Step(), "team/other", COMMIT, tmp_path / "other")
+        hub.download_snapshot(Step(), "team/other", COMMIT, tmp_path / "other", Network())
     assert not asked
 
 
@@ -131,18 +133,18 @@ def sharded(monkeypatch):
 
 
 def test_every_shard_that_an_index_names_comes_or_the_fetch_fails(asked, tmp_path, sharded):
-    hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out")
+    hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out", Network())
     assert {file.name for file in (tmp_path / "out").iterdir()} == set(sharded)
     del sharded["part-b.safetensors"]
     with pytest.raises(NoxyardError, match="lacks part-b"):
-        hub.download_snapshot(Step(), "team/model", "main", tmp_path / "other")
+        hub.download_snapshot(Step(), "team/model", "main", tmp_path / "other", Network())
 
 
 def test_a_model_that_the_hubs_cache_has_in_part_is_not_fetched(
     asked, tmp_path, monkeypatch, sharded
 ):
     def again(step=None):
-        hub.download_snapshot(step or Step(), "team/model", COMMIT, tmp_path / "out")
+        hub.download_snapshot(step or Step(), "team/model", COMMIT, tmp_path / "out", Network())
 
     again()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -159,10 +161,12 @@ def test_a_model_that_the_hubs_cache_has_in_part_is_not_fetched(
 
 def test_a_gated_model_says_how_to_get_access(asked, tmp_path, monkeypatch):
     with pytest.raises(NoxyardError, match=r"gated.*huggingface.co/team/gated.*HF_TOKEN") as raised:
-        hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out")
+        hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out", Network())
     assert "stranger" not in str(raised.value)
     monkeypatch.setenv("HF_TOKEN", "granted")
-    assert hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out") == COMMIT
+    assert (
+        hub.download_snapshot(Step(), "team/gated", "main", tmp_path / "out", Network()) == COMMIT
+    )
 
 
 @pytest.mark.parametrize(
@@ -176,7 +180,7 @@ def test_a_gated_model_says_how_to_get_access(asked, tmp_path, monkeypatch):
 )
 def test_failures_name_their_cause(asked, tmp_path, model, revision, message):
     with pytest.raises(NoxyardError, match=message):
-        hub.download_snapshot(Step(), model, revision, tmp_path / "out")
+        hub.download_snapshot(Step(), model, revision, tmp_path / "out", Network())
 
 
 def test_a_branch_is_pinned_in_the_lock_on_first_use(asked, tmp_path):
@@ -185,7 +189,10 @@ def test_a_branch_is_pinned_in_the_lock_on_first_use(asked, tmp_path):
     pin, step = ("team/model", "", tmp_path / "noxyard.lock"), Step()
     for step.out in (tmp_path / "first", tmp_path / "second"):
         asked.clear()
-        assert fetch(step, *pin, ()).summary == f"team/model at revision {COMMIT}"
+        assert (
+            fetch(step, *pin[:2], (pin[2], Downloads()), ()).summary
+            == f"team/model at revision {COMMIT}"
+        )
         assert recheck(step.out / ".revision", *pin) == ""
     assert not [path for path in asked if "main" in path]
     pin[2].write_text(pin[2].read_text().replace(COMMIT, "0" * 40))
@@ -201,10 +208,13 @@ def test_the_token_stays_off_plain_http_to_another_host(asked, tmp_path, monkeyp
     close_session()  # A session reads the proxy's variables once.
     try:
         with pytest.raises(NoxyardError, match=r"hub's token would travel.*HF_ENDPOINT"):
-            hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out")
+            hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out", Network())
         assert not asked
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        assert hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out") == COMMIT
+        assert (
+            hub.download_snapshot(Step(), "team/model", "main", tmp_path / "out", Network())
+            == COMMIT
+        )
     finally:
         close_session()
 
@@ -215,7 +225,7 @@ def test_a_download_can_be_stopped(asked, tmp_path):
             raise Cancelled
 
     with pytest.raises(Cancelled):
-        hub.download_snapshot(Stopped(), "team/model", "main", tmp_path / "out")
+        hub.download_snapshot(Stopped(), "team/model", "main", tmp_path / "out", Network())
     assert not (tmp_path / "out").exists()
 
 

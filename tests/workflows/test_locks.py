@@ -1,5 +1,6 @@
 """The locks that CI jobs install from, and how pip's settings reach uv."""
 
+import os
 import re
 import sys
 
@@ -9,6 +10,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from noxyard.core.environments import indexes
+from noxyard.core.settings import Packages
 from noxyard.workflows import relock, uv_install
 from tests.workflows.project import ROOT, run
 
@@ -58,12 +60,12 @@ def test_uv_gets_the_mirror_that_pip_would_use(tmp_path, monkeypatch):
         f"extra-index-url =\n  {(tmp_path / 'gone').as_uri()}\n  https://example.com/more\n"
         "[install]\nindex-url = https://me:it's@example.com/simple\nfind-links = https://weak\n"
     )
-    for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST"):
-        monkeypatch.delenv(name, raising=False)
+    for name in [each for each in os.environ if re.match("PIP_|UV_.*INDEX", each)]:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_QUIET", "1")  # With it, `pip config list` prints nothing.
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PIP_FIND_LINKS", f"{tmp_path.as_uri()} https://example.com/wheels")
-    variables = uv_install.uv_variables(indexes.current_pip_settings())
+    variables = uv_install.uv_variables(indexes.Indexes.of(Packages()))
     assert {name: value for name, value in variables.items() if name.startswith("UV_")} == {
         "UV_DEFAULT_INDEX": "https://me:it's@example.com/simple",
         "UV_EXTRA_INDEX_URL": "https://example.com/more",

@@ -5,14 +5,17 @@ from __future__ import annotations
 import fnmatch
 import posixpath
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from noxyard.core.files import MIB, read_own_json, size_text, write_json
 from noxyard.core.network import lockfile
-from noxyard.core.network.access import refuse_exposure
+from noxyard.core.network.access import Network, refuse_exposure
+from noxyard.core.network.download import Downloads
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Ref, Unkeyed, input_ref
 from noxyard.core.secrets import silence_libraries
@@ -61,13 +64,16 @@ def fetch_model(plan: Plan, name: str, model: Location, patterns: Sequence[str] 
         )
     model_id = parsed["id"]
     revision = parsed["revision"] or REVISIONS.get(model_id, "")
-    pin = (model_id, revision, Unkeyed(plan.inputs.root / lockfile.NAME))
+    lock = plan.inputs.root / lockfile.NAME
     step = plan.call(
         name,
         _download,
-        *pin,
+        model_id,
+        revision,
+        # As one argument, because the arguments name the model's entry in a bundle.
+        Unkeyed((lock, plan.settings(Downloads))),
         tuple(patterns),
-        recheck=call(_pin_changed, OUT / _REVISION, *pin),
+        recheck=call(_pin_changed, OUT / _REVISION, model_id, revision, Unkeyed(lock)),
         fetches=f"the model {model_id}",
         shared=True,
         background=True,
@@ -98,11 +104,17 @@ def _entry(model_id: str, revision: str) -> str:
 
 
 def _download(
-    ctx: Context, model_id: str, revision: str, lock: Path, patterns: tuple[str, ...]
+    ctx: Context,
+    model_id: str,
+    revision: str,
+    local: tuple[Path, Downloads],
+    patterns: tuple[str, ...],
 ) -> Verdict:
+    lock, options = local
     pinned = _pinned(model_id, revision, lock)
     folder = ctx.out / model_id.rpartition("/")[2]
-    commit = download_snapshot(ctx, model_id, pinned or revision or "main", folder, patterns)
+    wanted = pinned or revision or "main"
+    commit = download_snapshot(ctx, model_id, wanted, folder, options.network(), patterns)
     if not pinned:
         try:
             lockfile.record_revision(lock, _entry(model_id, revision), commit)
@@ -130,7 +142,7 @@ _WEIGHTS = re.compile(
 
 
 def needed(names: Iterable[str], patterns: Sequence[str] = ()) -> list[str]:
-    """The files that transformers or diffusers would load, or else those that match `patterns`.
+    """Return the files that transformers or diffusers would load, or those that match `patterns`.
 
     A repository often holds the same weights five times over, for other frameworks and precisions.
     """
@@ -150,7 +162,12 @@ def needed(names: Iterable[str], patterns: Sequence[str] = ()) -> list[str]:
 
 
 def download_snapshot(
-    ctx: Context, model_id: str, revision: str, into: Path, patterns: Sequence[str] = ()
+    ctx: Context,
+    model_id: str,
+    revision: str,
+    into: Path,
+    network: Network,
+    patterns: Sequence[str] = (),
 ) -> str:
     """Put the model's files in `into`, and return the commit that `revision` stands for.
 
@@ -159,8 +176,8 @@ def download_snapshot(
     with _explained(model_id, revision):
         from huggingface_hub import hf_hub_download
 
-        _guard_client()
-        commit, names, private = _listing(ctx, model_id, revision, patterns)
+        _configure_client(network)
+        commit, names, private = _listing(ctx, model_id, revision, patterns, network)
         names = [name for name in names if not {"/", ".."} & set(PurePosixPath(name).parts)]
         files = needed(names, patterns)
         if not (files if patterns else any(_WEIGHTS.fullmatch(Path(f).name) for f in files)):
@@ -174,7 +191,6 @@ def download_snapshot(
                     f"{model_id} lacks {name}, which its index names, at {commit[:12]}.",
                     "If the hub did not answer, try again; or else choose another revision.",
                 )
-            _guard_client()
             cached = hf_hub_download(model_id, name, revision=commit, tqdm_class=_bar(ctx))
             _copy(ctx, Path(cached), into / name)
             files += [each for each in _shards(name, into / name) if each not in files]
@@ -184,23 +200,44 @@ def download_snapshot(
     return commit
 
 
-def _guard_client() -> None:
-    """Have the client check each request. After a broken connection it starts a new session."""
-    from huggingface_hub import get_session
-
-    hooks = get_session().event_hooks["request"]
-    if _check_request not in hooks:
-        hooks.insert(0, _check_request)
+_configuring = threading.Lock()
 
 
-def _check_request(request: Any) -> None:
+def _configure_client(network: Network) -> None:
+    """Make the hub's client use the network's certificates and proxy, and check each request."""
+    from huggingface_hub import constants
+
+    proxies = network.proxies(constants.ENDPOINT) if network.proxy else {}
+    with _configuring:
+        _set_client(network.certificates(), proxies.get("https"))
+
+
+@lru_cache(maxsize=1)  # Setting it again would close the client of another download.
+def _set_client(bundle: Path | None, proxy: str | None) -> None:
+    import ssl
+
+    from huggingface_hub import get_session, set_client_factory
+
+    client = get_session()
+    hooks = [each for each in client.event_hooks["request"] if not isinstance(each, partial)]
+    options: dict[str, Any] = {"follow_redirects": True, "timeout": None, "proxy": proxy}
+    options["event_hooks"] = {"request": [partial(_check_request, proxy), *hooks]}
+    if bundle:
+        options["verify"] = ssl.create_default_context()
+        options["verify"].load_verify_locations(bundle)
+    # The class is taken from the client, since the hub's releases use different HTTP libraries.
+    set_client_factory(partial(type(client), **options))
+
+
+def _check_request(proxy: str | None, request: Any) -> None:
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE or "Authorization" not in request.headers:
         return
     bearer = request.headers["Authorization"].startswith("Bearer")
     try:
-        refuse_exposure(str(request.url), "the hub's token" if bearer else "the URL's login")
+        credential = "the hub's token" if bearer else "the URL's login"
+        refuse_exposure(str(request.url), credential, {"http": proxy} if proxy else None)
     except NoxyardError as error:
         remedy = "Give HF_ENDPOINT an https:// address, or set HF_HUB_DISABLE_IMPLICIT_TOKEN=1."
         raise NoxyardError(error.message, remedy) from None
@@ -225,9 +262,9 @@ def _copy(ctx: Context, source: Path, target: Path) -> None:
 
 
 def _listing(
-    ctx: Context, model_id: str, revision: str, patterns: Sequence[str]
+    ctx: Context, model_id: str, revision: str, patterns: Sequence[str], network: Network
 ) -> tuple[str, list[str], str]:
-    """The commit, its files, and why they are private, if they are.
+    """Return the commit, its files, and why they are private, if they are.
 
     The hub's cache cannot tell which files it lacks, nor who may have them, so both are noted.
     """
@@ -235,7 +272,7 @@ def _listing(
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     try:
-        info = HfApi().model_info(model_id, revision=revision, timeout=60)
+        info = HfApi().model_info(model_id, revision=revision, timeout=max(network.timeout, 60))
     except (RepositoryNotFoundError, RevisionNotFoundError, NoxyardError):
         raise
     except Exception:

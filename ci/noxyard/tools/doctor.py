@@ -14,7 +14,6 @@ from typing import NamedTuple
 from noxyard import catalog
 from noxyard.core import run
 from noxyard.core.actions.base import action_of
-from noxyard.core.actions.process import ca_bundle
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.engine.decision import open_shared_cache
 from noxyard.core.engine.offline import to_fetch
@@ -22,7 +21,8 @@ from noxyard.core.environments import indexes
 from noxyard.core.facts import Facts
 from noxyard.core.files import size_text
 from noxyard.core.gpus import VISIBLE, Gpu
-from noxyard.core.network.lockfile import is_remote, shown
+from noxyard.core.network.download import Downloads
+from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.report import console, summary
@@ -47,9 +47,10 @@ class Reach:
         """One request to the package index and one to the model hub. No other host is asked."""
         url = next(iter(indexes.Indexes.for_plan(plan).urls), "")
         hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        asking = Task(lambda: not _on("HF_HUB_OFFLINE") and _answers(hub, {}))
+        network = plan.settings(Downloads).network()
+        asking = Task(lambda: not _on("HF_HUB_OFFLINE") and network.answers(hub))
         if is_remote(url):
-            index = not _on("UV_OFFLINE") and _answers(url, indexes.transport())
+            index = not _on("UV_OFFLINE") and indexes.package_network(network).answers(url)
         else:
             index = bool(url)
         return cls(index, asking.result(CancelToken()))
@@ -69,27 +70,6 @@ class Reach:
 
 def _on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
-
-
-def _answers(url: str, settings: dict[str, str]) -> bool:
-    """Any answer counts, even a refusal or an unknown certificate: those have other remedies."""
-    import requests
-
-    proxy, bundle = settings.get("HTTPS_PROXY"), ca_bundle()
-    proxies = {"http": proxy, "https": proxy} if proxy else None
-    try:
-        requests.head(
-            shown(url),
-            auth=lambda request: request,  # A refusal will do, so no login is sent.
-            timeout=5,
-            proxies=proxies,
-            verify=str(bundle) if bundle else True,
-        )
-    except requests.exceptions.SSLError:
-        return True
-    except (requests.RequestException, ValueError):
-        return False
-    return True
 
 
 _FIRST_TO_TRY = ("build_wheel_cpu", "smoke", "whisper")

@@ -8,51 +8,35 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
-from noxyard.core.environments.indexes import current_pip_settings
-from noxyard.core.network.access import file_url_path
+from noxyard.core.environments.indexes import Indexes, package_network, transport
+from noxyard.core.network.access import Network
+from noxyard.core.settings import Packages
 
 LOCKS = Path(__file__).with_name("locks")
 INSTALLER_LOCK = LOCKS / "installer.txt"
 DEPENDENCY_LOCK = LOCKS / "dependencies.txt"
 
-_UV_VARIABLES = {
-    "cert": "SSL_CERT_FILE",
-    "client-cert": "SSL_CLIENT_CERT",
-    "extra-index-url": "UV_EXTRA_INDEX_URL",
-    "find-links": "UV_FIND_LINKS",
-    "index-url": "UV_DEFAULT_INDEX",
-    "proxy": "ALL_PROXY",
-    "trusted-host": "UV_INSECURE_HOST",
-}
 
-
-def uv_variables(settings: Mapping[str, str]) -> dict[str, str]:
-    """pip's settings as uv's variables. A URL may hold a password, so none is an argument."""
-    found = {variable: settings.get(name, "") for name, variable in _UV_VARIABLES.items()}
-    for variable, separator in (("UV_EXTRA_INDEX_URL", " "), ("UV_FIND_LINKS", ",")):
-        found[variable] = separator.join(filter(_exists, found[variable].split()))
-    found["UV_INSECURE_HOST"] = " ".join(found["UV_INSECURE_HOST"].split())
-    return {variable: value for variable, value in found.items() if value}
-
-
-def _exists(location: str) -> bool:
-    """pip passes over a folder that is not there, where uv would stop."""
-    location = str(file_url_path(location) or location)
-    return "://" in location or Path(location).exists()
+def uv_variables(indexes: Indexes) -> dict[str, str]:
+    """Return the variables that send uv to the user's indexes, the way that pip would go."""
+    network = package_network(Network())
+    files = {name: str(file) for name, file in network.uv_files().items()}
+    sources = indexes.variables()
+    sources.pop("UV_INDEX_STRATEGY", None)  # With hashes, any index will do.
+    return transport(network) | files | sources
 
 
 def main() -> int:
-    settings = current_pip_settings()
+    indexes = Indexes.of(Packages())
     argv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
-    # A repository's [tool.uv] is for its own project. With hashes, any index will do.
+    # A repository's [tool.uv] is for its own project.
     argv += ["--no-config", "--system-certs", "--index-strategy", "unsafe-first-match"]
-    if settings.get("no-index", "").lower() in ("1", "on", "t", "true", "y", "yes"):
+    if indexes.no_index:
         argv.append("--no-index")
     argv += ["--link-mode", "copy", "--no-deps", "--require-hashes", "-r", str(DEPENDENCY_LOCK)]
-    return subprocess.call(argv, env={**uv_variables(settings), **os.environ})
+    return subprocess.call(argv, env={**os.environ, **uv_variables(indexes)})
 
 
 if __name__ == "__main__":

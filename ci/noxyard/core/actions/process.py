@@ -16,17 +16,23 @@ from urllib.parse import quote
 from noxyard import catalog
 from noxyard.core.actions.paths import StepPaths
 from noxyard.core.environments import indexes as index_settings
-from noxyard.core.environments.indexes import Indexes, current_pip_settings
+from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import GIB, shipped_data
 from noxyard.core.gpus import VISIBLE
 from noxyard.core.network import git
-from noxyard.core.network.access import OFFLINE_VARIABLES, refuse_exposure
+from noxyard.core.network.access import (
+    CA_VARIABLES,
+    OFFLINE_VARIABLES,
+    Network,
+    first_file,
+    refuse_exposure,
+)
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref, output_of
 from noxyard.core.runners.images import DEFAULT_PATH
 from noxyard.core.runners.protocol import Mount, ProcessSpec
 from noxyard.core.secrets import asked_variable, is_secret
-from noxyard.core.settings import Docker, absolute
+from noxyard.core.settings import Docker
 from noxyard.core.store.backends import cache_credentials
 from noxyard.errors import NoxyardError
 
@@ -108,7 +114,7 @@ class _Process:
         if not step.needs.image_user:
             self.env |= {"HOME": self.place(TMP), "USER": "noxyard"}
         if step.needs.online and self.argv:
-            self.hidden |= container_variables(self.plan, mounts)
+            self.hidden |= container_variables(self.plan, mounts, self._scratch())
         if step.python:
             self._share_pythons(mounts, writable=UV in self.argv or UV in step.refs)
 
@@ -145,9 +151,10 @@ class _Process:
         named = [file for flag, file in pairwise(self.argv) if flag in flags]
         files = [Path(on_host(self.step.cwd or TMP), on_host(file)) for file in named]
         indexes = indexes or Indexes.for_plan(self.plan).and_those_of(files)
+        network = index_settings.package_network(_network(self.plan))
         if not self.plan.inputs.offline:
-            indexes.refuse_exposed_logins()
-        self.hidden |= uv_variables(indexes, self.mounts)
+            indexes.refuse_exposed_logins(network)
+        self.hidden |= uv_variables(network, indexes, self.mounts, self._scratch())
         self.unset += dropped_variables()
         self.env |= uv_settings_file(indexes, self.mounts)
         self.env["UV_CACHE_DIR"] = self.place(self.paths.uv_cache)
@@ -206,6 +213,11 @@ class _Process:
             shm_gib=docker.shm_gib or step.needs.shm_gib or (_SHM_GIB if for_models else 0),
             unlabelled=plan.facts.system == "linux" and _SELINUX.exists(),
         )
+
+    def _scratch(self) -> Path | None:
+        """Return a folder for files to mount. A Docker engine in a VM may not see the system's."""
+        folder = self.paths.path(TMP)
+        return folder if self.mounts and not self.paths.preview and folder.is_dir() else None
 
     def _share_pythons(self, mounts: Mounts, *, writable: bool) -> None:
         """A Python that uv downloads must outlive the container."""
@@ -348,39 +360,39 @@ def _matches_in(file: Path, pattern: str) -> list[str]:
 
 # What uv and a container need to reach the network as the user does.
 
-_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
 # Those that name a folder of the host would mean nothing inside.
 _PASSED = re.compile(r"(HTTPS?|ALL|NO)_PROXY|HF_(TOKEN|ENDPOINT|HUB_(?!CACHE)\w+)", re.IGNORECASE)
-_PIP_AS_IT_IS = ("trusted-host", "proxy", "timeout", "default-timeout", "retries")
 
 
-def ca_bundle() -> Path | None:
-    """The user's own certificates, under whichever tool's name they are set."""
-    variables = (os.environ.get(name, "") for name in _BUNDLES)
-    return _first_file(*variables, current_pip_settings().get("cert", ""))
+def _network(plan: Plan) -> Network:
+    from noxyard.core.network.download import Downloads
+
+    return plan.settings(Downloads).network()
 
 
-def container_variables(plan: Plan, mounts: Mounts) -> dict[str, str]:
+def container_variables(plan: Plan, mounts: Mounts, scratch: Path | None) -> dict[str, str]:
     """For a step that downloads: the user's proxies, certificates, logins and pip's settings."""
     variables = {
         name: value
         for name, value in os.environ.items()
         if _PASSED.fullmatch(name) or index_settings.ANYWHERE.fullmatch(name)
     }
-    if bundle := ca_bundle():
+    network = index_settings.package_network(_network(plan))
+    variables |= _network(plan).proxy_variables() | network.pip_variables()
+    if bundle := network.certificates(scratch):
         mounts.add(bundle.resolve(), "/noxyard/ca.pem")
-        variables |= dict.fromkeys(_BUNDLES, "/noxyard/ca.pem")
-    if logins := _first_file(os.environ.get("NETRC", ""), "~/.netrc", "~/_netrc"):
+        variables |= dict.fromkeys((*CA_VARIABLES, "GIT_SSL_CAINFO", "PIP_CERT"), "/noxyard/ca.pem")
+    if logins := first_file(os.environ.get("NETRC"), "~/.netrc", "~/_netrc"):
         mounts.add(logins.resolve(), "/noxyard/netrc")
         variables["NETRC"] = "/noxyard/netrc"
-    indexes, pip = Indexes.for_plan(plan), current_pip_settings()
+    indexes = Indexes.for_plan(plan)
     if not plan.inputs.offline:
-        indexes.refuse_exposed_logins()
+        indexes.refuse_exposed_logins(network)
         if variables.get("HF_TOKEN") and not variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
-            refuse_exposure(variables.get("HF_ENDPOINT", ""), "HF_TOKEN")
+            hub = variables.get("HF_ENDPOINT", "")
+            refuse_exposure(hub, "HF_TOKEN", _network(plan).proxies(hub))
     seen = _sources(indexes, mounts)
     for_pip = {
-        **{name: pip.get(name) for name in _PIP_AS_IT_IS},
         "index-url": re.sub(r"^[\w.-]+=", "", seen.get("UV_DEFAULT_INDEX", "")),
         "extra-index-url": seen.get("UV_EXTRA_INDEX_URL"),
         "find-links": seen.get("UV_FIND_LINKS", "").replace(",", " "),
@@ -391,19 +403,13 @@ def container_variables(plan: Plan, mounts: Mounts) -> dict[str, str]:
     }
 
 
-def uv_variables(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
-    pip = current_pip_settings()
-    variables = {**index_settings.transport(), **_sources(indexes, mounts)}
-    files = {
-        "SSL_CERT_FILE": _first_file(pip.get("cert", "")) or ca_bundle(),
-        "SSL_CLIENT_CERT": _first_file(
-            os.environ.get("SSL_CLIENT_CERT", ""), pip.get("client-cert", "")
-        ),
-    }
-    for name, file in files.items():
-        if file:
-            variables[name] = f"/noxyard/{name.lower()}.pem" if mounts else str(file)
-        if file and mounts:
+def uv_variables(
+    network: Network, indexes: Indexes, mounts: Mounts | None, scratch: Path | None
+) -> dict[str, str]:
+    variables = {**index_settings.transport(network), **_sources(indexes, mounts)}
+    for name, file in network.uv_files(scratch).items():
+        variables[name] = f"/noxyard/{name.lower()}.pem" if mounts else str(file)
+        if mounts:
             mounts.add(file.resolve(), variables[name])
     return variables
 
@@ -424,8 +430,3 @@ def _sources(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
     for folder in indexes.folders():
         mounts.in_place(folder)
     return indexes.variables(lambda folder: f"file://{quote(mounts.in_place(folder))}")
-
-
-def _first_file(*names: str) -> Path | None:
-    files = (absolute(name, Path.cwd()) for name in names if name)
-    return next((file for file in files if os.access(file, os.R_OK) and file.is_file()), None)

@@ -72,7 +72,7 @@ class PackageRequest:
         users = plan.settings(Packages).overrides
         install = dataclasses.replace(install, overrides=_over(install.overrides, users))
         extra = (*indexes.extra, *install.extra_indexes)
-        return cls(paths, install, dataclasses.replace(indexes, extra=extra))
+        return cls(paths, install, indexes._replace(extra=extra))
 
     def but(self, **changes: object) -> PackageRequest:
         return dataclasses.replace(self, install=dataclasses.replace(self.install, **changes))  # type: ignore[arg-type]

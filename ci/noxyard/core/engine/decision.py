@@ -62,9 +62,11 @@ def open_shared_cache(
     if inputs.offline and not (cfg.remote.path or file_url_path(cfg.remote)):
         warn("--offline leaves cache.remote unused.")
         return None
+    from noxyard.core.network.download import Downloads
     from noxyard.core.store.shared import SharedCache
 
-    return SharedCache(cfg, options.call.secrets, CancelToken(options.cancelled), warn)
+    network = inputs.config.apply(Downloads()).network()
+    return SharedCache(cfg, network, options.call.secrets, CancelToken(options.cancelled), warn)
 
 
 def matching(plan: Plan, pattern: str) -> list[str]:

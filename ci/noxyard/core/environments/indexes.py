@@ -2,28 +2,29 @@
 
 A `uv.toml`, or a variable such as `UV_OVERRIDE`, would change what a pin means without changing
 any key. So uv reads no settings file, and keeps only the variables on reaching an index.
+
+A CI job imports this before the dependencies are installed, so it needs none of them to load.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from noxyard.core.environments.venvs import find_links, option_values
 from noxyard.core.files import parse_toml, read_own_json, read_text, shipped_folder, write_json
-from noxyard.core.network.access import file_url_path, login_of, refuse_exposure
+from noxyard.core.network.access import Network, file_url_path, login_of, refuse_exposure
 from noxyard.core.network.lockfile import entry_name, is_remote
-from noxyard.core.plan import Plan
 from noxyard.core.settings import Location, Packages, absolute
 from noxyard.errors import NoxyardError
+
+if TYPE_CHECKING:
+    from noxyard.core.plan import Plan
 
 PYPI = "https://pypi.org/simple"
 ANYWHERE = re.compile(
@@ -46,8 +47,9 @@ _TRANSPORT_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Indexes:
+class Indexes(NamedTuple):
+    """The package indexes and the folders of links that uv is given."""
+
     default: str = ""
     extra: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
@@ -93,7 +95,7 @@ class Indexes:
 
     @classmethod
     def fingerprint(cls, plan: Plan, files: Sequence[Path] = ()) -> list[Any]:
-        """For a key: no password and no folder's place, but the files that each folder holds."""
+        """Describe the sources for a key: without passwords, and each folder by its files."""
         found = cls.for_plan(plan, remembered_pip_settings(plan.inputs.cache_dir)).and_those_of(
             files
         )
@@ -107,29 +109,29 @@ class Indexes:
 
     def and_those_of(self, files: Sequence[Path]) -> Indexes:
         """uv lets a mirror beat a requirements file's own `-i`, and pip does the opposite."""
+        from noxyard.core.environments.venvs import find_links, option_values
+
         default, extra = self.default, self.extra
         for own in option_values(files, "--index-url", "-i")[-1:]:
             if own != default:
                 default, extra = own, (*filter(None, [default]), *extra)
         extra += tuple(option_values(files, "--extra-index-url"))
         links = (*self.find_links, *find_links(files))
-        return dataclasses.replace(self, default=default, extra=extra, find_links=links)
+        return self._replace(default=default, extra=extra, find_links=links)
 
     @property
     def urls(self) -> list[str]:
         every = (*self.first, self.default or PYPI, *self.extra)
         return [] if self.no_index else [re.sub(r"^[\w.-]+=", "", each) for each in every]
 
-    def refuse_exposed_logins(self) -> None:
-        proxy = transport().get("HTTP_PROXY")
+    def refuse_exposed_logins(self, network: Network) -> None:
         indexes = () if self.no_index else (*self.first, self.default, *self.extra)
         for each in (*indexes, *self.find_links):
             if found := re.fullmatch(r"(?:([\w.-]+)=)?(http://.*)", each, re.IGNORECASE):
                 name, url = re.sub(r"\W", "_", found[1] or "").upper(), found[2]
                 variables = (f"UV_INDEX_{name}_{part}" for part in ("PASSWORD", "USERNAME"))
                 login = next(filter(os.environ.get, variables), "") or login_of(url)
-                direct = not proxy or _bypasses_proxy(url)
-                refuse_exposure(url, login, None if direct else {"http": str(proxy)})
+                refuse_exposure(url, login, network.proxies(url))
 
     def folders(self) -> list[Path]:
         indexes = [path for each in self.urls if (path := local(each))]
@@ -139,7 +141,7 @@ class Indexes:
         return [*indexes, *filter(Path.is_dir, beside), *links]
 
     def variables(self, spell: Callable[[Path], str] = Path.as_uri) -> dict[str, str]:
-        """As variables, since a URL may hold a password and an argument list is public.
+        """Return these as uv's variables, since a URL may hold a password and argv is public.
 
         `spell` gives a folder's URL. A path could hold the space or comma that parts a list.
         """
@@ -168,7 +170,7 @@ def local(location: str) -> Path | None:
 
 
 def listing(path: Path) -> list[tuple[str, int, int]]:
-    """What tells that a folder of wheels, or one wheel, has changed."""
+    """Return the name, size and time of a wheel, or of each file in a folder."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     stats = [(file.name, file.stat()) for file in files if file.is_file()]
     return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
@@ -180,34 +182,20 @@ def dropped_variables() -> tuple[str, ...]:
     return tuple(name for name in own if not (ANYWHERE.fullmatch(name) or _ON_HOST.fullmatch(name)))
 
 
-def transport() -> dict[str, str]:
-    """pip's and uv.toml's settings on how to reach an index, as uv's variables."""
-    pip, own = current_pip_settings(), _uv_settings()
-    variables = {
+def package_network(network: Network) -> Network:
+    """Return the way to the package indexes: `network`, with pip's settings on top."""
+    return network.with_pip(current_pip_settings())
+
+
+def transport(network: Network) -> dict[str, str]:
+    """Return the variables that tell uv how to reach an index, those of uv.toml included."""
+    own = _uv_settings()
+    configured = {
         name: " ".join(value) if isinstance(value, list) else str(value).replace("True", "1")
         for key, name in _TRANSPORT_KEYS.items()
         if (value := own.get(key))
     }
-    timeout = pip.get("timeout") or pip.get("default-timeout", "")
-    from_pip = {
-        "UV_HTTP_TIMEOUT": timeout.partition(".")[0].lstrip("0"),
-        "UV_HTTP_RETRIES": pip.get("retries"),
-        "UV_KEYRING_PROVIDER": "subprocess" if pip.get("keyring-provider") == "subprocess" else "",
-    }
-    variables |= {name: value for name, value in from_pip.items() if value}
-    variables |= {name: os.environ[name] for name in variables if name in os.environ}
-    if trusted := pip.get("trusted-host"):
-        before = variables.get("UV_INSECURE_HOST") or os.environ.get("UV_INSECURE_HOST", "")
-        variables["UV_INSECURE_HOST"] = " ".join(f"{before} {trusted}".split())
-    if proxy := pip.get("proxy"):
-        variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy)
-    return variables
-
-
-def _bypasses_proxy(url: str) -> bool:
-    from requests.utils import should_bypass_proxies
-
-    return bool(should_bypass_proxies(url, None))
+    return network.uv_variables(configured)
 
 
 def _spelled(index: Mapping[str, Any]) -> str:
@@ -242,8 +230,7 @@ _TRANSPORT = (
 _HOMES = ("HOME", "USERPROFILE", "APPDATA", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS")
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Answer(NamedTuple):
     values: dict[str, str]
     files: dict[str, str]
     """The files that pip looked for, and the state of each."""
@@ -257,7 +244,7 @@ _answers: dict[str, _Answer] = {}
 
 
 def current_pip_settings() -> dict[str, str]:
-    """The settings that have a value. Asking costs a process, so it is done once."""
+    """Return pip's settings that have a value. pip is asked again only if its files change."""
     return _answer().values
 
 

@@ -1,4 +1,4 @@
-"""Fetching a file, and holding it to its checksum."""
+"""Downloads a file through cuts, stalls and servers that resume badly, and verifies it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,16 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from noxyard.core.files import MIB, size_text
 from noxyard.core.network import lockfile
-from noxyard.core.network.access import file_url_path, guarded_session, login_of
+from noxyard.core.network.access import (
+    RETRIES,
+    TIMEOUT_S,
+    Network,
+    NetworkError,
+    TransientError,
+    file_url_path,
+    login_of,
+)
 from noxyard.core.network.lockfile import shown
-from noxyard.core.secrets import silence_libraries
 from noxyard.core.settings import Settings
 from noxyard.core.verdict import Context
 from noxyard.errors import NoxyardError
@@ -26,22 +33,27 @@ if TYPE_CHECKING:
 
 
 class Downloads(Settings, table="downloads"):
-    """How files are downloaded."""
+    """How noxyard reaches the network: for files, packages, models and the shared cache."""
 
     require_checksum: bool = False
     """Refuse a download that has no checksum, instead of recording one in noxyard.lock."""
 
     ca_bundle: Path | None = None
-    """Certificates to trust. Unset: REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE, SSL_CERT_FILE, certifi."""
+    """Certificates to trust besides those of REQUESTS_CA_BUNDLE and the like, or certifi's."""
 
     proxy: str = ""
-    """A proxy's URL. Unset: HTTPS_PROXY, HTTP_PROXY and NO_PROXY (best for a password)."""
+    """A proxy's URL. Unset: HTTPS_PROXY and HTTP_PROXY (best for a password). NO_PROXY holds."""
 
-    timeout: float = 30.0
+    timeout: float = TIMEOUT_S
     """Seconds that a server may stay silent before the download is tried again."""
 
-    retries: int = 5
+    retries: int = RETRIES
     """How often to try again without getting further. The wait doubles from one second."""
+
+    def network(self) -> Network:
+        if self.timeout <= 0:
+            raise NoxyardError("downloads.timeout must be more than 0.", "Give it in seconds.")
+        return Network(self.ca_bundle, self.proxy, self.timeout, self.retries)
 
 
 def fetch(
@@ -55,8 +67,7 @@ def fetch(
         raise NoxyardError(f"{name!r} is not a file name.", f"Name the file from {shown(url)}.")
     if sha256 and not lockfile.SHA256.fullmatch(sha256):
         raise NoxyardError(f"{sha256!r} is not a SHA-256.", "Give 64 hexadecimal digits.")
-    if options.timeout <= 0:
-        raise NoxyardError("downloads.timeout must be more than 0.", "Give it in seconds.")
+    network = options.network()
     remote = lockfile.is_remote(url)
     expected = sha256.lower() if sha256 else lockfile.known_sha256(lock_file, url)
     if remote and not expected and options.require_checksum:
@@ -68,7 +79,7 @@ def fetch(
     partial = ctx.out / f".{name}.partial"
     try:
         if remote:
-            found, with_login = _download(ctx, url, name, partial, options, expected)
+            found, with_login = _download(ctx, url, name, partial, network, expected)
         else:
             with partial.open("wb") as file:
                 found, with_login = _copy(ctx, _local_path(url), file), False
@@ -92,16 +103,16 @@ def fetch(
 
 
 def _download(
-    ctx: Context, url: str, name: str, partial: Path, options: Downloads, expected: str | None
+    ctx: Context, url: str, name: str, partial: Path, network: Network, expected: str | None
 ) -> tuple[str, bool]:
-    """The file's SHA-256, and whether a login was used.
+    """Download the file. Return its SHA-256, and whether a login was used.
 
-    A file that is not the expected one has come twice alike, with a marked end.
+    On a mismatch, download it again, and raise unless both copies were complete and equal.
     """
     seen: list[str] = []
     for afresh in (False, True):
         with partial.open("wb") as file:
-            download = Receiver(ctx, url, name, file, options, bool(expected), afresh)
+            download = _Receiver(ctx, url, name, file, network, bool(expected), afresh)
             found = download.run()
         # A server may call a .tar.gz "encoded", or may really have packed a plain file.
         if download.packed and found != expected and (expected or not name.endswith("gz")):
@@ -169,22 +180,12 @@ def _copy(ctx: Context, source: Path, file: BinaryIO) -> str:
     return digest.hexdigest()
 
 
-# Receiving one file over HTTP, through cuts, stalls and servers that resume badly.
-
 _WORTH_RETRYING = {408, 425, 429, 500, 502, 503, 504}
 _LONGEST_WAIT = 60
 
 
-class _Interrupted(Exception):
-    """A fault that may pass."""
-
-    def __init__(self, cause: str, wait: int = 0) -> None:
-        super().__init__(cause)
-        self.wait = wait
-
-
-class Receiver:
-    """One file, over as many requests as it takes."""
+class _Receiver:
+    """Receives one file over HTTP, in as many requests as it takes."""
 
     def __init__(
         self,
@@ -192,12 +193,12 @@ class Receiver:
         url: str,
         name: str,
         file: BinaryIO,
-        options: Downloads,
+        network: Network,
         verified: bool,
         afresh: bool,
     ) -> None:
-        """`afresh` asks past any proxy's cache, and resumes nothing."""
-        self.ctx, self.url, self.name, self.file, self.options = ctx, url, name, file, options
+        """With `afresh`, it bypasses any proxy's cache and never resumes."""
+        self.ctx, self.url, self.name, self.file, self.network = ctx, url, name, file, network
         self.verified, self.afresh = verified, afresh
         self.packed = False
         self.with_login = bool(login_of(url))
@@ -214,15 +215,15 @@ class Receiver:
             try:
                 self._attempt()
                 break
-            except _Interrupted as fault:
+            except NetworkError as fault:
                 failures = 1 if self.done > furthest else failures + 1
                 furthest = max(furthest, self.done)
-                if failures > self.options.retries:
-                    raise self._error(
-                        str(fault), "Check the network, and the settings under [downloads]."
-                    ) from None
+                if not isinstance(fault, TransientError) or failures > self.network.retries:
+                    message = f"Cannot download {shown(self.url)}: {fault.cause}."
+                    raise NoxyardError(message, fault.remedy) from None
                 wait = min(max(2 ** (failures - 1), fault.wait), _LONGEST_WAIT)
-                self.ctx.log(f"After {size_text(self.done)}, {fault}. Trying again in {wait} s.")
+                so_far = size_text(self.done)
+                self.ctx.log(f"After {so_far}, {fault.cause}. Trying again in {wait} s.")
                 self.ctx.sleep(wait)
         if not (self.end_is_marked or self.verified):
             self.ctx.warn(
@@ -238,14 +239,14 @@ class Receiver:
                 self.done += len(chunk)
                 self.ctx.progress(self.done, self.total, "bytes")
         if self.total is not None and self.done < self.total:
-            raise _Interrupted("the server sent only a part")
+            raise TransientError("the server sent only a part")
 
     def _receive(self) -> Generator[bytes, None, None]:
         import requests
         import urllib3
 
         try:
-            with guarded_session(self.url) as session, self._request(session) as response:
+            with self.network.session(self.url) as session, self._request(session) as response:
                 self._accept(response)
                 hops = (*response.history, response)
                 self.with_login |= any("Authorization" in hop.request.headers for hop in hops)
@@ -254,12 +255,11 @@ class Receiver:
                     self.file.write(chunk)
                     yield chunk
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
-            raise self._explain(error) from None
+            raise self.network.explain(error) from None
 
     def _request(self, session: requests.Session) -> requests.Response:
         import requests
 
-        silence_libraries()
         headers = {"Accept-Encoding": "identity"}
         # With neither a checksum nor a version, halves of two different files could be joined.
         if self.afresh:
@@ -268,24 +268,10 @@ class Receiver:
             headers["Range"] = f"bytes={self.done}-"
             if self.version:
                 headers["If-Range"] = self.version
-        proxy = self.options.proxy
         login = requests.utils.get_auth_from_url(self.url)  # Or .netrc would outrank it.
         return session.get(
-            self.url,
-            headers=headers,
-            auth=login if any(login) else None,
-            proxies={"http": proxy, "https": proxy} if proxy else None,
-            verify=self._certificates(),
-            timeout=self.options.timeout,
-            stream=True,
+            self.url, headers=headers, auth=login if any(login) else None, stream=True
         )
-
-    def _certificates(self) -> str | bool:
-        variables = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"))
-        bundle = self.options.ca_bundle or next(filter(None, variables), None)
-        if bundle and not Path(bundle).exists():
-            raise self._error(f"the CA bundle {bundle} is missing", "Set downloads.ca_bundle.")
-        return str(bundle) if bundle else True
 
     def _accept(self, response: requests.Response) -> None:
         """Decide where in the file this response's body belongs."""
@@ -293,9 +279,9 @@ class Receiver:
         answer = f"the server answered {status}"
         if status in _WORTH_RETRYING:
             wait = headers.get("Retry-After", "")
-            raise _Interrupted(answer, int(wait) if wait.isdecimal() else 0)
+            raise TransientError(answer, int(wait) if wait.isdecimal() else 0)
         if status in (401, 403, 407):
-            raise self._error(answer, "Check the credentials, in the URL or in .netrc.")
+            raise NetworkError(answer, "Check the credentials, in the URL or in .netrc.")
         # Some servers label a slice 200: they give its place, or only the length of the rest.
         rest = self.done and self.total and response.raw.length_remaining == self.total - self.done
         placed = not re.fullmatch(r"(bytes 0-.*)?", headers.get("Content-Range", ""))
@@ -304,11 +290,11 @@ class Receiver:
             same = not self.version or _version(response) in ("", self.version)
             if not (part and int(part[1]) == self.done and same):
                 self._start_over()
-                raise _Interrupted("the server could not resume")
+                raise TransientError("the server could not resume")
             self.total = int(part[2])
             return
         if status != 200:
-            raise self._error(answer, "Check the URL.")
+            raise NetworkError(answer, "Check the URL.")
         if not self.verified:
             self._refuse_untrustworthy(response)
         self._start_over()
@@ -318,13 +304,13 @@ class Receiver:
         self.packed = headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
 
     def _refuse_untrustworthy(self, response: requests.Response) -> None:
-        """What is fetched first becomes the truth, so it is held to more."""
+        """Check a download that has no checksum, since all later ones will have to match it."""
         hops = [each.url.lower() for each in (*response.history, response)]
         if hops[0].startswith("https:") and any(hop.startswith("http:") for hop in hops):
-            raise self._error("it redirects to plain HTTP", "Give its checksum, or another URL.")
+            raise NetworkError("it redirects to plain HTTP", "Give its checksum, or another URL.")
         is_page = response.headers.get("Content-Type", "").lower().startswith("text/html")
         if is_page and not self.name.lower().endswith((".html", ".htm")):
-            raise self._error(
+            raise NetworkError(
                 "the server sent a web page, perhaps to sign in on",
                 "Use the file's own URL; if this is it, give its checksum.",
             )
@@ -334,42 +320,6 @@ class Receiver:
         self.file.truncate()
         self.digest, self.done, self.version = hashlib.sha256(), 0, ""
 
-    def _explain(self, error: Exception) -> Exception:
-        """In our own words, since those of requests quote the URL with its secrets."""
-        import socket
-        import ssl
-
-        import requests
-
-        causes: list[BaseException] = [error]
-        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            causes.append(cause)
-        for cause in causes:
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                return self._error(
-                    f"its certificate is not trusted ({cause.verify_message})",
-                    "For a private authority, set downloads.ca_bundle.",
-                )
-            if isinstance(cause, ssl.SSLError) and cause.library == "X509":
-                return self._error("the CA bundle cannot be read", "It must be a PEM file.")
-        if isinstance(error, requests.TooManyRedirects):
-            return self._error("it redirects without end", "Check the URL.")
-        if isinstance(error, ValueError):
-            return self._error("the URL, a redirect or the proxy is not valid", "Check them.")
-        peer = "the proxy" if isinstance(error, requests.exceptions.ProxyError) else "the server"
-        for kind, what in (
-            (TimeoutError, f"{peer} was silent for {self.options.timeout:g} s"),
-            (socket.gaierror, f"{peer}'s name was not found"),
-            (ConnectionRefusedError, f"{peer} refused the connection"),
-            (ssl.SSLError, f"the TLS connection to {peer} failed"),
-        ):
-            if any(isinstance(cause, kind) for cause in causes):
-                return _Interrupted(what)
-        return _Interrupted(f"the connection to {peer} broke")
-
-    def _error(self, cause: str, remedy: str) -> NoxyardError:
-        return NoxyardError(f"Cannot download {shown(self.url)}: {cause}.", remedy)
-
 
 def _version(response: requests.Response) -> str:
     tag = response.headers.get("ETag", "")
@@ -377,7 +327,7 @@ def _version(response: requests.Response) -> str:
 
 
 def _ahead(source: Generator[bytes, None, None]) -> Generator[bytes, None, None]:
-    """The chunks of `source`, read on a thread; while none comes, an empty one now and then."""
+    """Yield the chunks of `source`, read on a thread. While it stalls, yield empty ones."""
     waiting: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=8)
     abandoned = threading.Event()
 
@@ -421,17 +371,13 @@ LOCKED_FILE = ".locked"
 def download(
     ctx: Context, url: str | Path, name: str, sha256: str | None, lock: Path, options: Downloads
 ) -> None:
-    from noxyard.core.network.lockfile import known_sha256, shown
-
     if fetch(ctx, str(url), name, sha256, lock, options):
         ctx.keep_private(f"{shown(str(url))}, which was downloaded with a login")
     if not sha256 and isinstance(url, str):
-        (ctx.out / LOCKED_FILE).write_text(known_sha256(lock, url) or "")
+        (ctx.out / LOCKED_FILE).write_text(lockfile.known_sha256(lock, url) or "")
 
 
 def lock_changed(locked: Path, url: str, lock: Path) -> str:
     """The first download writes the lock's entry, so that cannot be part of the key."""
-    from noxyard.core.network.lockfile import known_sha256
-
-    same = locked.read_text() == known_sha256(lock, url)
+    same = locked.read_text() == lockfile.known_sha256(lock, url)
     return "" if same else f"{lock.name} does not have this file's checksum"

@@ -16,7 +16,15 @@ from typing import IO, TYPE_CHECKING, Any, Protocol, cast
 
 from noxyard.core.config import Config, variable_name
 from noxyard.core.files import MIB, move, read_own_json
-from noxyard.core.network.access import file_url_path, guarded_session, login_of, refuse_exposure
+from noxyard.core.network.access import (
+    Network,
+    NetworkError,
+    TimedOut,
+    TransientError,
+    file_url_path,
+    login_of,
+    refuse_exposure,
+)
 from noxyard.core.network.lockfile import is_remote, shown, split_url
 from noxyard.core.secrets import Secrets, asked_variable
 from noxyard.core.settings import CacheSettings
@@ -29,14 +37,16 @@ if TYPE_CHECKING:
     )
 
 
-# Where a shared cache keeps its files: in a folder, on a web server, or in S3.
-
 CONNECT_S, READ_S, UPLOAD_S = 3, 5, 120
 _DENIED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 class Unreachable(Exception):
     """The cache did not answer, or not properly. It may next time."""
+
+
+class Silent(Unreachable):
+    """The cache made the run wait, and gave no answer."""
 
 
 class Refused(Exception):
@@ -54,11 +64,11 @@ class Backend(Protocol):
         """Store the file, so that a reader gets all of it or nothing."""
 
 
-def backend_for(remote: str, token: str) -> Backend:
+def backend_for(remote: str, token: str, network: Network) -> Backend:
     if is_remote(remote):
-        return WebServer(remote, token)
+        return WebServer(remote, token, network)
     if remote.lower().startswith("s3://"):
-        return Bucket(remote)
+        return Bucket(remote, network)
     if "://" in remote and not file_url_path(remote):
         raise NoxyardError(
             f"cache.remote is {shown(remote)}, which noxyard cannot use.",
@@ -128,10 +138,10 @@ class Folder:
 class WebServer:
     """Any server that takes GET and PUT. A login comes from the URL, `.netrc` or a token."""
 
-    def __init__(self, url: str, token: str) -> None:
-        refuse_exposure(url, TOKEN if token else login_of(url))
-        self.url, self._parts = url, split_url(url)
-        self._session = guarded_session(url, TOKEN if token else "")
+    def __init__(self, url: str, token: str, network: Network) -> None:
+        refuse_exposure(url, TOKEN if token else login_of(url), network.proxies(url))
+        self.url, self._parts, self._network = url, split_url(url), network
+        self._session = network.session(url, TOKEN if token else "")
         self._session.headers["Accept-Encoding"] = "identity"
         if token:
             self._session.auth = lambda request: _with_token(request, token)
@@ -160,7 +170,7 @@ class WebServer:
                     raise _by_status(status)
                 yield response
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise Unreachable(type(error).__name__) from None  # Its text would quote the URL.
+            raise _unreachable(self._network.explain(error)) from None
         except NoxyardError as error:  # A redirect led to where no credential may go.
             raise Refused(error.message.rstrip(".")) from None
 
@@ -168,7 +178,7 @@ class WebServer:
 class Bucket:
     """S3, or a server like it, with the credentials and endpoint that the AWS tools would use."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, network: Network) -> None:
         try:
             import boto3
         except ImportError:
@@ -177,11 +187,15 @@ class Bucket:
         from botocore import UNSIGNED
         from botocore.config import Config
         from botocore.credentials import RefreshableCredentials
+        from botocore.session import get_session
 
         self._bucket, _, prefix = url[len("s3://") :].partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        self._network = network
         with self._errors():
-            session = boto3.Session()
+            own = get_session()
+            session = boto3.Session(botocore_session=own)
+            bundle = own.get_config_variable("ca_bundle") or network.certificates()
             keys = session.get_credentials()
             config = Config(
                 connect_timeout=CONNECT_S,
@@ -189,15 +203,20 @@ class Bucket:
                 request_checksum_calculation="when_required",  # Not every server knows the others.
                 signature_version=None if keys else UNSIGNED,
             )
+            self.url: str = session.client("s3", config=config).meta.endpoint_url
+            proxies = network.proxies(self.url)
             self._reader, self._writer = (
-                session.client("s3", config=config.merge(Config(read_timeout=seconds)))
+                session.client(
+                    "s3",
+                    verify=str(bundle) if bundle else None,
+                    config=config.merge(Config(read_timeout=seconds, proxies=proxies)),
+                )
                 for seconds in (READ_S, UPLOAD_S)
             )
-        self.url: str = self._reader.meta.endpoint_url
         # A key only signs requests, but a session token is sent as it is. A role always has one,
         # and asking for it would already fetch it.
         if isinstance(keys, RefreshableCredentials) or (keys and keys.token):
-            refuse_exposure(self.url, "the AWS session token")
+            refuse_exposure(self.url, "the AWS session token", proxies)
 
     @contextlib.contextmanager
     def get(self, name: str) -> Iterator[IO[bytes] | None]:
@@ -217,15 +236,26 @@ class Bucket:
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         import urllib3
-        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+        from botocore.exceptions import ConnectionError as NoConnection
 
         try:
             yield
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             raise _by_status(status, error.response["Error"].get("Code", "")) from None
-        except (BotoCoreError, urllib3.exceptions.HTTPError) as error:
-            raise Unreachable(type(error).__name__) from None
+        except (HTTPClientError, NoConnection, urllib3.exceptions.HTTPError) as error:
+            raise _unreachable(self._network.explain(error)) from None
+        except BotoCoreError as error:
+            raise Unreachable(type(error).__name__) from None  # Its text may quote a secret.
+
+
+def _unreachable(error: NetworkError) -> Unreachable:
+    if isinstance(error, TimedOut):
+        return Silent("no answer in time")
+    if isinstance(error, TransientError):
+        return Unreachable(error.cause)
+    return Unreachable(f"{error.cause}. {error.remedy}".rstrip("."))
 
 
 def _by_status(status: int, code: str = "") -> Exception:
@@ -255,7 +285,7 @@ _AWS = (
 
 
 def cache_credentials(config: Config) -> list[str]:
-    """Their names, whether or not this run opens the cache."""
+    """Return the names of the cache's secret variables, whether or not this run opens it."""
     names = [TOKEN, PRIVATE_KEY]
     if config.apply(CacheSettings()).remote.lower().startswith("s3://"):
         names += _AWS

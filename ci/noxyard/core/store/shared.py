@@ -21,7 +21,7 @@ from typing import IO, Any, TypeVar, cast
 
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import GIB, MIB, read_own_json
-from noxyard.core.network.access import exposed_to
+from noxyard.core.network.access import Network, exposed_to
 from noxyard.core.network.lockfile import shown
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings
@@ -31,6 +31,7 @@ from noxyard.core.store.backends import (
     Backend,
     Folder,
     Refused,
+    Silent,
     Unreachable,
     backend_for,
     check_keys,
@@ -47,7 +48,12 @@ LOOK_UP_S = 8
 
 class SharedCache:
     def __init__(
-        self, cfg: CacheSettings, secrets: Secrets, cancel: CancelToken, warn: Callable[[str], None]
+        self,
+        cfg: CacheSettings,
+        network: Network,
+        secrets: Secrets,
+        cancel: CancelToken,
+        warn: Callable[[str], None],
     ) -> None:
         self.name = shown(cfg.remote)
         self.from_fork = cfg.push and _is_forks_pull_request()
@@ -66,12 +72,13 @@ class SharedCache:
         for name in [n for n in os.environ if n.startswith("AWS_") and not _credential(n)]:
             del os.environ[name]  # boto3 would take the placeholder for a credential.
         try:
-            backend = backend_for(cfg.remote, token)
+            backend = backend_for(cfg.remote, token, network)
         except (Unreachable, Refused) as error:
             raise NoxyardError(
                 f"The shared cache {self.name} cannot be set up: {error}.", "Check its credentials."
             ) from None
-        if not cfg.public_key and (host := exposed_to(backend.url)):
+        url = backend.url
+        if url and not cfg.public_key and (host := exposed_to(url, network.proxies(url))):
             warn(
                 f"The shared cache {self.name} is unsigned and reached over plain HTTP, so anybody "
                 f"on the way to {host} can forge its results. "
@@ -91,7 +98,7 @@ class SharedCache:
         return self._found[key]
 
     def fetch(self, entry: CacheEntry, output: Path, what: str) -> bool:
-        """Whether the output has arrived whole."""
+        """Unpack the entry's output as `output`, and return whether all of it arrived."""
         if self._tries_left > 0:
             with self._as_miss(what):
                 self.store.fetch(entry, output, self._cancel.check)
@@ -156,7 +163,7 @@ class SharedCache:
             return Task(work).result(CancelToken(self._cancel.cancelled, LOOK_UP_S))
         except Cancelled:
             self._cancel.check()
-            raise Unreachable(f"no answer in {LOOK_UP_S} s") from None
+            raise Silent(f"no answer in {LOOK_UP_S} s") from None
 
     @contextlib.contextmanager
     def _as_miss(self, what: str) -> Iterator[None]:
@@ -173,8 +180,7 @@ class SharedCache:
 
     def _count_failure(self, error: Unreachable) -> None:
         """Give the cache up after a few quick failures, or after one that made the run wait."""
-        waited = re.search("Timeout|no answer", str(error))
-        self._tries_left = 0 if waited else self._tries_left - 1
+        self._tries_left = 0 if isinstance(error, Silent) else self._tries_left - 1
         self._warn(f"The shared cache {self.name} is out of reach ({error}); steps run without it.")
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
-from urllib.parse import unquote
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+from urllib.parse import unquote, urlsplit
 
-from packaging.version import InvalidVersion, Version
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
 
+from noxyard.core.environments.indexes import package_network
 from noxyard.core.files import read_own_json, write_json
-from noxyard.core.network.access import file_url_path, guarded_session
+from noxyard.core.network.access import Network, NetworkError, file_url_path
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import Git, GitError, commit_of
 from noxyard.core.network.lockfile import shown
@@ -25,6 +25,9 @@ from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import RESULT_FILE
 from noxyard.ort.wheel.choice import IndexRequest, parse_index_ref
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
 
 # The search of `bisect`, over any history: a line of releases, or commits with merges.
 
@@ -120,7 +123,8 @@ class ReleaseRange:
             raise NoxyardError("The two ends are of different projects.", "Name the same in both.")
         name = names.pop()
         pages = [*(f"{each.rstrip('/')}/{name}/" for each in indexes), *find_links]
-        listed = {each for page in pages for each in _versions(_read(page, options), name)}
+        network = package_network(options.network())
+        listed = {each for page in pages for each in _versions(page, name, network)}
         ends = [_listed_as(each, listed) for each in requests]
         # A release candidate counts only for someone who has named one.
         previews = any(each.is_prerelease for each in ends)
@@ -150,40 +154,56 @@ def _listed_as(request: IndexRequest, listed: set[Version]) -> Version:
     raise NoxyardError(f"The package index does not list {request.requirements[0]}.", newest)
 
 
-def _versions(page: str, project: str) -> set[Version]:
-    """The versions in the names of the project's files, which HTML and JSON pages both have."""
-    name = re.sub("-", "[-_.]", project)
+def _versions(page: str, project: str, network: Network) -> set[Version]:
+    """Return the project's versions on an index's page, or in a folder of links."""
     found = set()
-    pattern = rf"(?i)(?<![\w.-]){name}-(\d[\w.!+]*?)(?:-[\w.-]+\.whl|\.tar\.gz)"
-    for text in re.findall(pattern, unquote(page)):
-        with contextlib.suppress(InvalidVersion):
-            found.add(Version(text))
+    for file in _file_names(page, project, network):
+        with contextlib.suppress(ValueError):  # It is neither a wheel nor an sdist.
+            parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
+            name, version, *_ = parse(file)
+            if name == canonicalize_name(project):
+                found.add(version)
     return found
 
 
-def _read(page: str, options: Downloads) -> str:
-    """A page of an index, or the names in a folder. One that does not exist is empty."""
+def _file_names(page: str, project: str, network: Network) -> list[str]:
+    """Return the files that a page links to or a folder holds. A missing one has none."""
+    from pypi_simple import ACCEPT_HTML_PREFERRED, ProjectPage, UnsupportedRepoVersionError
+
     if folder := Path(page) if Path(page).is_absolute() else file_url_path(page):
         files = [each for each in (folder, folder / "index.html") if each.is_file()]
-        names = [each.name for each in folder.glob("*")]
-        return "\n".join([*names, *(each.read_text("utf-8", "replace") for each in files)])
+        html = [each.read_bytes() for each in files if each.suffix in (".html", ".htm")]
+        links = [link for each in html for link in ProjectPage.from_html(project, each).packages]
+        return [each.name for each in (*files, *folder.glob("*"))] + list(map(_file_name, links))
     try:
-        response = guarded_session(page).get(
-            page,
-            proxies={"http": options.proxy, "https": options.proxy} if options.proxy else None,
-            verify=str(options.ca_bundle or os.environ.get("SSL_CERT_FILE", "")) or True,
-            timeout=options.timeout,
-        )
-    except (OSError, ValueError) as error:  # Its own words would quote the URL with its password.
-        cause = type(error).__name__
-    else:
-        if response.ok or response.status_code == 404:
-            return response.text if response.ok else ""
-        cause = f"status {response.status_code}"
-    raise NoxyardError(
-        f"Cannot list the releases at {shown(page)}: {cause}.",
-        "Check the network and the [packages] settings.",
-    )
+        with network.session(page) as session:
+            response = session.get(page, headers={"Accept": ACCEPT_HTML_PREFERRED})
+    except NetworkError as error:
+        raise _cannot_list(page, error.cause, error.remedy) from None
+    except (OSError, ValueError) as error:
+        failure = network.explain(error)
+        raise _cannot_list(page, failure.cause, failure.remedy) from None
+    if response.status_code == 404:
+        return []
+    if not response.ok:
+        raise _cannot_list(page, f"status {response.status_code}")
+    try:
+        if "json" in response.headers.get("Content-Type", ""):
+            return [each.filename for each in ProjectPage.from_json_data(response.json()).packages]
+        return list(map(_file_name, ProjectPage.from_html(project, response.content).packages))
+    except (ValueError, UnsupportedRepoVersionError):
+        raise _cannot_list(page, "it is not a package index's page") from None
+
+
+def _file_name(link: DistributionPackage) -> str:
+    """Return the name in the link's address: a web server's listing shortens the link's text."""
+    return unquote(urlsplit(link.url).path.rpartition("/")[2])
+
+
+def _cannot_list(
+    page: str, cause: str, remedy: str = "Check the network and the [packages] settings."
+) -> NoxyardError:
+    return NoxyardError(f"Cannot list the releases at {shown(page)}: {cause}.", remedy)
 
 
 class CommitRange:
