@@ -50,7 +50,7 @@ HINTS = (
 
 
 def check_checkout(plan: Plan, source: Checkout) -> None:
-    """Fail preflight when a script or a submodule is missing, or a folder's name will not do."""
+    """Fail preflight if a script or a submodule is missing, or a folder's name breaks the build."""
     if plan.runner == "host":
         folders = (source.path, plan.inputs.workdir, plan.inputs.cache_dir)
         refuse_characters(":;", "PATH, LD_LIBRARY_PATH or CMake would split it there", *folders)
@@ -77,14 +77,14 @@ def check_checkout(plan: Plan, source: Checkout) -> None:
 
 
 def torch_requirement(source: Checkout) -> str:
-    """The checkout's pin of torch as a requirement, or "" if it has none."""
+    """Return the checkout's pin of torch as a requirement, or "" if it has none."""
     text = source.read_text("torch_pin.py") or ""
     pin = re.search(r"""(?m)^TORCH_VERSION\s*=\s*["']([\w.]+)""", text)
     return f"torch=={pin[1]}" if pin else ""
 
 
 def pythons(source: Checkout) -> str:
-    """The versions of Python that the checkout accepts, as a specifier."""
+    """Return the versions of Python that the checkout accepts, as a specifier."""
     text = source.read_text("pyproject.toml") or ""
     stated = re.search(r"""(?m)^requires-python\s*=\s*["']([^"']+)""", text)
     return stated[1] if stated else ">=3.10"
@@ -96,7 +96,7 @@ def users_path(plan: Plan, variable: str) -> Path | None:
 
 
 def users_dawn(plan: Plan) -> Ref | None:
-    """The folder that DAWN_PREBUILT_DIR names. The script downloads into it if it has no Dawn."""
+    """Return the folder that DAWN_PREBUILT_DIR names. It is writable if Dawn is yet to come."""
     folder = users_path(plan, "DAWN_PREBUILT_DIR")
     if folder is None:
         return None
@@ -106,7 +106,7 @@ def users_dawn(plan: Plan) -> Ref | None:
 
 
 def overridden_pins(plan: Plan) -> dict[str, str]:
-    """The pins that the user's variables replace, as the script lets them."""
+    """Return the pins that the user has replaced through environment variables."""
     names = (*DAWN_PINS, *SWIFTSHADER_PINS)
     return {name: value for name in names if (value := plan.facts.variable(name))}
 
@@ -114,7 +114,7 @@ def overridden_pins(plan: Plan) -> dict[str, str]:
 def pinned_cache(
     plan: Plan, source: Checkout, name: str, pins: tuple[str, ...], built_in: object = None
 ) -> Ref:
-    """A cache for each value of `pins`. The script reuses any folder, whatever it came from."""
+    """Return a cache folder that is named after `pins`, since the script reuses any folder."""
     script = source.read_text(DEPS) or ""
     values = [overridden_pins(plan).get(pin) or _default(script, pin) or script for pin in pins]
     digest = hashlib.sha256(repr((values, built_in)).encode()).hexdigest()
@@ -122,13 +122,13 @@ def pinned_cache(
 
 
 def _default(script: str, variable: str) -> str:
-    """The literal value in `NAME=value` or `NAME="${NAME:-value}"`."""
+    """Return the literal value in `NAME=value` or `NAME="${NAME:-value}"`."""
     assignment = rf"""(?m)^\s*(?:export )?{variable}="?(?:\$\{{{variable}:-)?([\w.+-]+)\}}?"?\s"""
     return " ".join(re.findall(assignment, script))
 
 
 def caches_gone(caches: Mapping[str, Path]) -> str:
-    """Why the `deps` step must run again, or "". Its remembered exports point into `caches`."""
+    """Return why the `deps` step must run again, or "". Its exports point into `caches`."""
     gone = [name for name, cache in caches.items() if not (cache / "complete").exists()]
     return f"the cache has no {' or '.join(gone)}" if gone else ""
 
@@ -202,7 +202,7 @@ class _Run:
 
 
 def _reason(said: str) -> str:
-    """A skip's own words, without the `SKIP:` or the `FILE:LINE: Skipped` before them."""
+    """Return a skip's reason, without the `SKIP:` or the `FILE:LINE: Skipped` before it."""
     return " ".join(re.split(r"(?m)\ASKIP\S* |: Skipped$", said, maxsplit=1)[-1].split())
 
 
@@ -340,14 +340,14 @@ DAWN_HINTS = (
 
 
 def dawn_python(plan: Plan) -> str:
-    """The Python for `PACKAGES` on the host: nox's own if it fits, or else one on the PATH."""
+    """Return the host's Python for `DAWN_PACKAGES`: nox's own if it fits, or one on the PATH."""
     fitting = sorted(DAWN_PYTHONS, key=lambda version: version != plan.facts.python)
     found = (version for version in fitting if plan.facts.which(f"python{version}"))
     return plan.fixed_python or next(found, fitting[0])
 
 
 def vulkan_driver(plan: Plan, chosen: Path | None) -> Path | None:
-    """The manifest of the driver to use. None leaves the choice to the system."""
+    """Return the manifest of the driver to use, or None to leave the choice to the system."""
     if chosen:
         refuse_characters(":", "the Vulkan loader would split it there", chosen)
         if not _library_name(chosen):
@@ -362,7 +362,7 @@ def vulkan_driver(plan: Plan, chosen: Path | None) -> Path | None:
 
 
 def driver_library(manifest: Path) -> Path | None:
-    """The driver itself, unless the manifest leaves it to the system's search path."""
+    """Return the driver's library, or None if the manifest leaves it to the search path."""
     file = manifest.parent / _library_name(manifest)
     return file if file.is_file() else None
 
@@ -373,7 +373,7 @@ def _library_name(manifest: Path) -> str:
 
 
 def judge_dawn(file: Path) -> Verdict:
-    """Every node ran on WebGPU, and every model agrees with NumPy."""
+    """Pass if every node ran on WebGPU, and every model agrees with NumPy."""
     models = read_findings(file, "models")["models"]
     errors = tuple(
         Measure(f"{model['name']} error", model["error"], at_most=TOLERANCE) for model in models

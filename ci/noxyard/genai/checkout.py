@@ -45,7 +45,7 @@ class BuildPackage:
     """The staged folders that also get all that lies beside their required members."""
 
     def url(self, version: str) -> str:
-        """Where Microsoft publishes `version`."""
+        """Return the address at which Microsoft publishes `version`."""
         place = _NUGET
         if self is PACKAGES["ort"] and "-" in version:
             place = _NIGHTLY
@@ -79,7 +79,7 @@ PACKAGES = {
 
 
 def pinned_version(source: Checkout, key: str) -> str:
-    """The version of `PACKAGES[key]` that the checkout's CMake or its workflow names, or ""."""
+    """Return the version of `PACKAGES[key]` that the checkout's CMake or workflow names, or ""."""
     cmake, workflow = (
         re.sub(r"(?m)^\s*#.*", "", source.read_text(name) or "") for name in (_ORTLIB, _WORKFLOW)
     )
@@ -109,7 +109,7 @@ def stage_packages(ctx: Context, archives: Mapping[str, Path]) -> None:
 
 
 def _members(archive: Archive, package: BuildPackage) -> dict[str, str]:
-    """Each member to unpack, with its staged name."""
+    """Return each member to unpack, with its staged name."""
     members: dict[str, str] = {}
     for wanted, folder in package.required.items():
         found = archive.find(wanted)
@@ -153,7 +153,7 @@ _WHEELS = ("wheel/onnxruntime_genai*.whl",)
 
 
 def directml_requirements(source: Checkout) -> tuple[str, ...]:
-    """The newer layout's files if the checkout has any of them, or else the older one's."""
+    """Return the newer layout's requirements files if the checkout has any, or the older one's."""
     newer, older = _DIRECTML_REQUIREMENTS
     return tuple(filter(source.exists, newer)) or older
 
@@ -170,12 +170,12 @@ class BuildCommands:
 
 
 def uses_build_py(source: Checkout) -> bool:
-    """Older trees have build.py too, but their own DirectML workflow goes through the presets."""
+    """Return whether to build with build.py. Older trees have it too, but use their presets."""
     return source.exists("build.py") and not source.exists("CMakePresets.json")
 
 
 def build_requirements(source: Checkout) -> tuple[str, ...]:
-    """The requirements files to install first. Newer trees run their packages while building."""
+    """Return the requirements files to install first. Newer trees need some of them to build."""
     with_build_py = uses_build_py(source) and source.exists("requirements-dev.txt")
     return (REQUIREMENTS, "requirements-dev.txt") if with_build_py else (REQUIREMENTS,)
 
@@ -219,7 +219,7 @@ def _python_defines(prefix: str, python: Ref) -> tuple[Arg, ...]:
 
 
 def _cached(build: Path, variable: str) -> str:
-    """A variable's value in CMake's cache; "" if it or the cache is missing."""
+    """Return a variable's value in CMake's cache, or "" if it or the cache is missing."""
     try:
         cache = (build / "CMakeCache.txt").read_text("utf-8", "replace")
     except OSError:
@@ -229,7 +229,7 @@ def _cached(build: Path, variable: str) -> str:
 
 
 def for_directml(build: Path) -> Verdict:
-    """CMake was configured with USE_DML. Without it, the same tests build and pass on the CPU."""
+    """Pass if CMake was configured with USE_DML. Without it, the same tests pass on the CPU."""
     value = _cached(build, "USE_DML")
     if value.upper() in ("ON", "TRUE", "YES", "Y", "1"):
         return Verdict(True, "Configured for DirectML.")
@@ -241,7 +241,7 @@ def for_directml(build: Path) -> Verdict:
 
 
 def not_configured(build: Path, ort_home: Path) -> str:
-    """Why CMake must configure again, or "". Anyone may delete or reuse the build folder."""
+    """Return why CMake must configure again, or "". Anyone may delete or reuse the build folder."""
     if not for_directml(build).passed:
         return f"{BUILD_FOLDER} is gone, or is not configured for DirectML"
     same = Path(_cached(build, "ORT_HOME")).resolve() == ort_home.resolve()
@@ -249,7 +249,7 @@ def not_configured(build: Path, ort_home: Path) -> str:
 
 
 def not_built(build: Path) -> str:
-    """Why a build step must run again, or "" if the build's products are still there."""
+    """Return why a build step must run again, or "" if the build's products are still there."""
     built = _newest(build, _PROGRAMS) and _newest(build, _WHEELS)
     return "" if built else "what it built is gone"
 
@@ -287,6 +287,6 @@ def list_files(ctx: Context, build: Path) -> None:
 
 
 def _newest(build: Path, patterns: tuple[str, ...]) -> Path | None:
-    """The newest matching file, as a build of another version may have left one too."""
+    """Return the newest matching file, as a build of another version may have left one too."""
     found = [file for pattern in patterns for file in build.glob(pattern)]
     return max(found, key=lambda file: file.stat().st_mtime_ns, default=None)

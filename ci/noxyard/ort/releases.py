@@ -49,7 +49,7 @@ TOOLKITS = {
 
 
 def toolkit_for(cuda: str, gpus: Sequence[Gpu] = ()) -> CudaToolkit:
-    """The toolkit to run a wheel with: the oldest of the wheel's major version that is no older."""
+    """Return the oldest toolkit of the same major version that can run a wheel built for `cuda`."""
     wanted = Version(cuda)
     if wanted.major == 12 and any((gpu.architecture or 0) >= 100 for gpu in gpus):  # Blackwell.
         wanted = max(wanted, Version("12.8"))
@@ -85,9 +85,9 @@ class ReleaseRow(msgspec.Struct, frozen=True):
     date: str
     """The day on which it was published."""
     wheel_pythons: tuple[str, ...]
-    """Those that it is published for. A `t` marks a build with no GIL, which only Linux has."""
+    """The Pythons that it is published for. A `t` marks a free-threaded one, on Linux only."""
     pythons: tuple[str, ...]
-    """Those for which the release and all of its pins have wheels. The first has been tried."""
+    """The Pythons for which it and all of its pins have wheels. The first has been tested."""
     pins: tuple[str, ...]
     """What the lite sessions install for this release's tools, besides the common packages."""
     published_cuda: str
@@ -174,12 +174,12 @@ OLDEST, NEWEST = RELEASES[0], RELEASES[-1]
 
 
 def row_for(version: Version | Minor) -> ReleaseRow:
-    """The row of a release. One outside the table gets the nearest row."""
+    """Return a release's row, or the nearest row if the table has none for it."""
     return next((row for row in reversed(RELEASES) if row.minor <= minor_of(version)), OLDEST)
 
 
 def outside_table(version: Version | Minor) -> str:
-    """A sentence for the summary when `version` has no row of its own, and else an empty one."""
+    """Return a sentence for the summary if `version` has no row of its own, or else ""."""
     minor, row = minor_of(version), row_for(version)
     if minor == row.minor:
         return ""
@@ -203,7 +203,7 @@ _DECLARATION = re.compile(r"""add_argument\(\s*((?:["']-[\w-]+["']\s*,?\s*(?:#.*
 
 
 def version(plan: Plan, source: Checkout) -> str:
-    """The checkout's VERSION_NUMBER. A plan that has no checkout yet says what it assumed."""
+    """Return the checkout's VERSION_NUMBER. With no checkout yet, assume one and add a note."""
     text = source.read_text("VERSION_NUMBER")
     if text is None:
         plan.note(f"There is no checkout to read yet, so this plan assumes {ASSUMED_VERSION}.")
@@ -228,7 +228,7 @@ def parser_text(source: Checkout) -> str:
 
 
 def known_flags(source: Checkout) -> set[str]:
-    """The options that build.py declares. They are read from its text: none of it is run."""
+    """Return the options that build.py declares. They are read from its text, which is not run."""
     return {
         flag
         for names in _DECLARATION.findall(parser_text(source))

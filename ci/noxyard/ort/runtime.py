@@ -175,7 +175,7 @@ def cuda_packages(plan: Plan, wheel: Wheel) -> tuple[str, ...]:
 def runtime_image(
     plan: Plan, image: Image, tested: Wheel, system_packages: Sequence[str] = ()
 ) -> Step | None:
-    """The image that the settings name; or else ours, on a base with the CUDA of the wheel."""
+    """Add the image that the settings name, or else ours on a base with the wheel's CUDA."""
     if image.name or image.dockerfile:
         return plan.image("image", image)
     if tested.image and not image.base:
@@ -191,7 +191,7 @@ def runtime_image(
 
 
 def judge_provider(file: Path, wanted: str) -> Verdict:
-    """Passes when the inference sessions ran on `wanted`, such as CUDAExecutionProvider.
+    """Pass if the inference sessions ran on `wanted`, such as CUDAExecutionProvider.
 
     `file` is the launcher's record. What a wheel lists as available proves nothing: when CUDA's
     libraries do not load, ONNX Runtime warns, takes the CPU and exits 0.
@@ -217,7 +217,10 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
 
 
 def fell_back(file: Path, wanted: str) -> str:
-    """Why the step must run again: mending a provider changes no key, so a fallback is retried."""
+    """Return why the step must run again, or "" if the provider ran last time.
+
+    Repairing a provider changes no key, so a step that fell back must never be skipped.
+    """
     try:
         return "" if judge_provider(file, wanted).passed else f"{wanted} did not run last time"
     except NoxyardError as error:
@@ -242,7 +245,7 @@ _HINTS = (
 def smoke_steps(
     clean: Environment, provider: Provider = "cpu", **options: Unpack[StepOptions]
 ) -> list[Step]:
-    """Add the steps, and return the gates. `clean` has the wheel, and only what that requires."""
+    """Add the smoke test and return its gates. `clean` has only the wheel and what it requires."""
     python = Launcher(environment=clean, provider=PROVIDERS[provider])
     options = {"timeout_s": 600, "hints": _HINTS, **options}
     ran = python.run(

@@ -86,7 +86,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
 
 
 def _base_wheel(plan: Plan, cfg: Compare, tested: ort.Wheel) -> ort.Wheel:
-    """Both wheels go over one environment, so that nothing else differs between them."""
+    """Get the base wheel. It must fit the tested wheel's environment, so nothing else differs."""
     try:
         with plan.group("base"):
             base = under_test(

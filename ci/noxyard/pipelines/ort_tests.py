@@ -41,7 +41,7 @@ def ort_tests(plan: Plan, cfg: OrtTests) -> None:
 
 
 def _on_a_build(plan: Plan, chosen: Suites, cfg: OrtTests, needs: Needs) -> None:
-    """The tree is the build sessions' own, unless their settings leave the tests out of it."""
+    """Test a build of the checkout. It shares the build sessions' tree if that has the tests."""
     settings, recipe = plan.settings(Build), CUDA if cfg.provider == "cuda" else CPU
     if chosen.programs and (settings.deps == "system" or UNIT_TESTS in settings.defines):
         settings = replace(settings, defines={**settings.defines, UNIT_TESTS: "ON"})
@@ -86,7 +86,7 @@ def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
 
 
 def _last_failures(plan: Plan) -> tuple[str, list[str]]:
-    """The newest run that got as far as its cases, and those that failed there."""
+    """Return the id of the newest run that reached its cases, and the cases that failed in it."""
     files = sorted(plan.inputs.workdir.glob("runs/*/run.json"), reverse=True)
     for record in readable_runs(files, plan.note):
         for step in record.steps if record.session == plan.session else ():

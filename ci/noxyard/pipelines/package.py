@@ -43,7 +43,7 @@ def package(plan: Plan, cfg: Package) -> None:
 
 
 def _departures(cfg: Package, build: Build) -> list[str]:
-    """A `[build]` table meant for a desk must not shape a release unnoticed."""
+    """Return the settings that change the build, so that none shapes a release unnoticed."""
     names = [n for n in ("deps", "args", "defines") if getattr(build, n) != getattr(Build(), n)]
     own = [name for name in ("without_flags", "targets") if getattr(cfg, name)]
     return [*(f"build.{name}" for name in names), *(f"package.{name}" for name in own)]

@@ -22,7 +22,7 @@ OIDC_URL, OIDC_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST
 def release_check(plan: Plan, cfg: Release) -> None:
     """Check that the release wheels are whole and sound."""
     release = ReleaseSteps(plan, cfg)
-    if replay := plan.inputs.replay:  # Its settings may be a stranger's, and its checkout old.
+    if replay := plan.inputs.replay:  # A replay may have untrusted settings and an old checkout.
         plan.note(f"{replay} neither approves a release nor withdraws an approval.")
         release.check()
     else:

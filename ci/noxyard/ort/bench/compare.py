@@ -14,7 +14,7 @@ from noxyard.ort.bench.detail import BenchCase
 from noxyard.ort.bench.history import History, ResultName, StoredRun
 from noxyard.ort.bench.settings import Bench
 
-# Where one case's latency stands, how much it wavers, and at which runs it moved.
+# Finds one case's usual latency, its noise, and the runs at which it changed.
 #
 # Values are natural logarithms of milliseconds, so that a difference is a ratio.
 
@@ -43,14 +43,14 @@ class Band:
     noise_runs: int
 
     def width(self, floor: float) -> float:
-        """How far a run may lie from the centre and still be noise."""
+        """Return how far a run may lie from the centre and still be noise."""
         # Both estimates are uncertain, the more so the fewer runs they rest on.
         doubt = (1 + 2.5 / self.noise_runs) * math.sqrt(1 + 1 / self.runs)
         rounding = -math.log(max(0.5, 1 - _RESOLUTION_MS / math.exp(self.centre)))
         return max(floor, rounding, _SIGMAS * doubt * self.noise)
 
     def side(self, value: float, floor: float) -> int:
-        """1 for slower than the band, -1 for faster, 0 for inside it."""
+        """Return 1 if the value is slower than the band, -1 if faster, and 0 if inside it."""
         offset = value - self.centre
         return 0 if abs(offset) <= self.width(floor) else 1 if offset > 0 else -1
 
@@ -86,7 +86,7 @@ class Walk:
     _side: int = 0
 
     def band(self) -> Band | None:
-        """The band of the present level; None before the first value."""
+        """Return the band of the present level, or None before the first value."""
         indexes = sorted(self._level[-2 * WINDOW :] + self._between)
         if not indexes:
             return None
@@ -96,7 +96,7 @@ class Walk:
         return band
 
     def excursion(self, side: int) -> list[int]:
-        """The latest values that lie beyond the band on `side` and are not yet a level."""
+        """Return the latest values that lie beyond the band on `side`, and are not yet a level."""
         return self._away if side == self._side else []
 
     def add(self, index: int) -> None:
@@ -143,7 +143,10 @@ class Walk:
 
 
 def _band(values: list[float], floor: float) -> Band:
-    """Leaves out wild runs, the wildest first. Past one run in five, they are the noise itself."""
+    """Return the band of the newest values, after dropping the worst outliers.
+
+    At most one value in five is dropped. If more lie far out, they are the noise itself.
+    """
     for _ in range(max(1, min(len(values), WINDOW) // 5)):
         middle = median(values[-WINDOW:])
         distances = [abs(value - middle) for value in values[-WINDOW:]]
@@ -247,7 +250,7 @@ class Comparison:
         return f"{text}; during this run {self.run.busy}" if self.run.busy else text
 
     def side_by_side(self) -> tuple[list[str], list[list[Finding | None]]]:
-        """The runtimes, and a row of their findings for each model and shape."""
+        """Return the runtimes, and a row of their findings for each model and shape."""
         runtimes = sorted({finding.case.runtime for finding in self.findings})
         rows: dict[tuple[object, ...], list[Finding | None]] = {}
         taken: Counter[tuple[object, ...]] = Counter()
@@ -302,7 +305,7 @@ def percent(ratio: float | None) -> str:
 
 
 def _missing(runs: list[StoredRun]) -> list[BenchCase]:
-    """Cases that the newest run lacks, and the one before it or most recent ones had."""
+    """Return the cases that the newest run lacks, but the one before or most recent ones had."""
     recent = runs[-1 - _RECENT_RUNS : -1]
     seen = Counter(case for run in recent for case in run.latencies)
     return [
@@ -395,7 +398,7 @@ def _badness(finding: Finding) -> tuple[object, ...]:
 
 
 def _labels(findings: list[Finding]) -> dict[BenchCase, str]:
-    """Short names, made longer only where two cases would share one."""
+    """Return a short name for each case, made longer only where two cases would share one."""
     alike: dict[str, list[BenchCase]] = {}
     for finding in findings:
         alike.setdefault(finding.case.label, []).append(finding.case)

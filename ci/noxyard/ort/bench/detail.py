@@ -1,4 +1,4 @@
-"""The detail CSV of ONNX Runtime's benchmark, as the tool writes it or a spreadsheet saves it."""
+"""Reads the detail CSV of ONNX Runtime's benchmark, also after a spreadsheet has saved it."""
 
 from __future__ import annotations
 
@@ -94,14 +94,14 @@ class Reader:
         self._by_meaning: dict[BenchCase, BenchCase] = {}
 
     def latencies(self, path: Path) -> dict[BenchCase, float]:
-        """Milliseconds for each case; the median, where a file has timed a case several times."""
+        """Return each case's milliseconds. A case that was timed several times gets the median."""
         found: dict[BenchCase, list[float]] = {}
         for row in self.rows(path):
             found.setdefault(row.case, []).append(row.latency)
         return {case: statistics.median(values) for case, values in found.items()}
 
     def rows(self, path: Path) -> list[Row]:
-        """Every measurement. Anything that may be a damaged one is an error with its line."""
+        """Return every measurement. For a row that may be damaged, raise with its line number."""
         text = read_text(path, SIZE_LIMIT)
         separator = _separator(text)
         table = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -173,7 +173,7 @@ class Reader:
 
 
 def to_csv(rows: Iterable[Mapping[str, object]]) -> str:
-    """The 21 columns under one header."""
+    """Return the rows as the text of a detail CSV."""
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore")
     writer.writeheader()
@@ -195,12 +195,12 @@ _BY_LETTERS = {_letters(name): name for name in COLUMNS}
 
 @functools.lru_cache(maxsize=4096)
 def _column(cell: str) -> str:
-    """The column that a header cell names, in any letter case and spacing, or nothing."""
+    """Return the column that a header cell names, in any letter case and spacing, or ""."""
     return _BY_LETTERS.get(_letters(cell[:80]), "")
 
 
 def _separator(text: str) -> str:
-    """Sniffed from the header alone: other lines may be a title, or have decimal commas."""
+    """Detect the separator from the header alone, since other lines may have decimal commas."""
     header = re.search(r"(?im)^(?=.*latency)([^,;\t|\n]*[,;\t|]){4}.*", text)
     sniffer = csv.Sniffer()
     sniffer.preferred = []  # Or one comma in a heading would outweigh twenty semicolons.
@@ -224,7 +224,7 @@ def _header(cells: list[str]) -> list[str]:
 
 
 def _is_decoration(cells: list[str], header: list[str]) -> bool:
-    """An empty row, a ruler, a comment, a row of units or a row of totals."""
+    """Return whether a row is empty, a ruler, a comment, a row of units or a row of totals."""
     first = next((cell.strip() for cell in cells if cell.strip(" \t\xa0-=_")), "")
     model_at = header.index("model_name")
     model = cells[model_at].strip() if model_at < len(cells) else ""
@@ -299,7 +299,7 @@ class _Numbers:
 
 
 def _read(text: str, mark: str) -> float | None:
-    """`text` as a number whose decimal mark is `mark`, if it can be one."""
+    """Parse `text` with `mark` as its decimal mark. Return None if it is no such number."""
     group = "," if mark == "." else "."
     digits = rf"([0-9]*|[1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+)"
     if not re.fullmatch(rf"\+?(?=.?[0-9]){digits}([{mark}][0-9]*)?([eE][-+]?[0-9]{{1,2}})?", text):

@@ -56,7 +56,7 @@ class ResultName:
         return f"{self.prefix}{self}{suffix}"
 
     def from_here(self) -> Iterator[ResultName]:
-        """This name, then each later name of the same minute."""
+        """Yield this name, and then each later name of the same minute."""
         return (ResultName(self.minute, number, self.prefix) for number in count(self.number))
 
 
@@ -122,7 +122,7 @@ def add(folder: Path, wanted: ResultName, note: str, table: bytes | None = None)
 
 
 def strays(folder: Path) -> list[Path]:
-    """Files that look like results and are not read, such as a copy or a workbook."""
+    """Return the files that look like results but are not read, such as a copy or a workbook."""
     return [
         path
         for path in _listing(folder)
@@ -142,7 +142,7 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def read(found: Mapping[ResultName, Entry]) -> History:
-    """Every entry, or an error that names the damaged files."""
+    """Read every entry. Raise one error that names all the damaged files."""
     reader, history, damaged = Reader(), History([], set()), []
     for name in sorted(found, reverse=True):  # The newest spelling of a model is the one shown.
         files = found[name]
@@ -164,7 +164,7 @@ def read(found: Mapping[ResultName, Entry]) -> History:
 
 
 def acceptance(levels: Iterable[tuple[BenchCase, ResultName]]) -> str:
-    """The text of a file that accepts each case's level from the run named."""
+    """Return the text of a file that accepts each case's level, from the given run onwards."""
     listed = [{"from_run": str(name), "case": case._asdict()} for case, name in levels]
     return json.dumps({"format": FORMAT, "levels": listed}, indent=2) + "\n"
 
@@ -213,7 +213,7 @@ class Provenance:
 def describe_run(
     origin: Provenance, found: Sequence[Path], versions: dict[str, str]
 ) -> dict[str, Any]:
-    """A run's note. `found` are the JSON files in which its steps wrote versions and commits."""
+    """Return a run's note. `found` are the JSON files with its steps' versions and commits."""
     note: dict[str, Any] = {
         "format": FORMAT,
         "time": origin.time,
@@ -234,7 +234,7 @@ def describe_run(
 
 
 def describe_load(files: Sequence[Path], busy_above: float) -> dict[str, Any]:
-    """A note's `load` and `busy`, from the files in which each step wrote what other work took."""
+    """Return a note's `load` and `busy`, from each step's record of other work on the machine."""
     found = [read_own_json(file) for file in files]
     shares = {
         part: max(known)
@@ -246,7 +246,7 @@ def describe_load(files: Sequence[Path], busy_above: float) -> dict[str, Any]:
 
 
 def hardware(origin: Provenance) -> dict[str, object]:
-    """What decides a machine's speed. Its name is left out: CI machines get a new one each run."""
+    """Describe the CPU and the GPUs. The host's name is left out, as CI changes it on each run."""
     model = re.search(r"^(?:model name|CPU part)\s*: (.*)", _text(_CPU_INFO), re.MULTILINE)
     return {
         "cpu": " ".join(
@@ -258,7 +258,7 @@ def hardware(origin: Provenance) -> dict[str, object]:
 
 
 def amd_gpus(nodes: Path) -> list[str]:
-    """Each GPU in the kernel driver's topology, where a node without SIMD units is a CPU."""
+    """List the GPUs in the kernel driver's topology. A node without SIMD units is a CPU."""
     gpus = []
     for file in nodes.glob("*/properties"):
         numbers = {
@@ -270,7 +270,7 @@ def amd_gpus(nodes: Path) -> list[str]:
 
 
 def commit_of(folder: Path) -> str | None:
-    """The checked-out commit, marked when files differ from it; None where git knows none."""
+    """Return the checked-out commit, with `-dirty` if files differ, or None if there is none."""
     found = checkout_origin(folder)
     return f"{found['commit']}-dirty" if found["dirty"] else found["commit"]
 
@@ -338,7 +338,7 @@ class Clone:
         raise NoxyardError(f"Other runs pushed first {_ATTEMPTS} times in a row.")
 
     def _catch_up(self) -> bool:
-        """Move to the branch's tip. False when that has not moved."""
+        """Check out the branch's tip. Return False if it has not moved."""
         tip = self.git("ls-remote", "origin", self._ref).partition("\t")[0]
         if tip in ("", self._tip):
             return False
@@ -375,7 +375,7 @@ class Outbox:
 def place(
     own: dict[ResultName, Entry], shared: dict[ResultName, Entry]
 ) -> dict[ResultName, ResultName]:
-    """The name that each own entry has in the shared folder, or will get there."""
+    """Return the name that each own entry has in the shared folder, or will get there."""
     places: dict[ResultName, ResultName] = {}
     taken: set[ResultName] = set()
     for name in sorted(own):
@@ -388,7 +388,7 @@ def place(
 
 
 def copy_entries(own: dict[ResultName, Entry], folder: Path) -> dict[ResultName, ResultName]:
-    """Add entries to a clone's folder, never over another. Returns their names there."""
+    """Copy entries to a clone's folder without overwriting any, and return their names there."""
     shared = entries(folder)
     places = place(own, shared)
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The part of the plan that measures: with our own scripts, or with a team's."""
+"""Adds the steps that measure, with our own scripts or a team's, and checks that they did."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Grid:
 
 
 def complete(out: Path, grid: Grid) -> Verdict:
-    """The step's detail CSV has a row for every case."""
+    """Pass if the step's detail CSV has a row for every case."""
     if not (out / DETAIL_FILE).is_file():
         return NO_ROWS
     timed = {case[:3] for case in Reader().latencies(out / DETAIL_FILE)}
@@ -64,7 +64,7 @@ def complete(out: Path, grid: Grid) -> Verdict:
 
 
 def check_measured(out: Path, grid: Grid, provider: str) -> Verdict:
-    """Every case was timed, and on `provider`. The CSV only names the one that was asked for."""
+    """Pass if every case was timed on `provider`. The CSV only says which one was asked for."""
     rows, record = complete(out, grid), out / PROVIDERS_FILE
     found = read_findings(record, "available", "sessions")
     if not (out / DETAIL_FILE).is_file() and provider not in found["available"]:
@@ -81,7 +81,7 @@ def check_measured(out: Path, grid: Grid, provider: str) -> Verdict:
 
 
 def check_standalone(out: Path, grid: Grid) -> Verdict:
-    """Turns the driver's rows into a detail CSV, which has to be complete if there is a driver."""
+    """Write migraphx-driver's rows as a detail CSV, and fail if a case is missing."""
     found = read_findings(out / "standalone.json", "driver", "version", "rows")
     if not found["driver"]:
         return Verdict(True, "Not timed: there is no migraphx-driver here.")
@@ -104,7 +104,7 @@ _UNFUSED = (
 
 
 def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
-    """ONNX Runtime's benchmark on each provider, then MIGraphX alone."""
+    """Add the steps that run ONNX Runtime's benchmark on each provider, and then MIGraphX alone."""
     if plan.profile == "full":
         image = _daily_image(plan, cfg, Image(dockerfile=shipped_dockerfile("migraphx")))
         launcher = Launcher(environment=Environment(plan, image, ()), provider="")
@@ -153,7 +153,7 @@ def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
 
 
 def team_benchmark(plan: Plan, cfg: Bench, token: Secret) -> list[Step]:
-    """The script repository's benchmark, in its own image."""
+    """Add the steps that run the benchmark of `bench.script_repo`, in its own image."""
     scripts, folder = _scripts(plan, cfg), cfg.script_repo.path
     if folder and not cfg.script_ref and not (folder / "HEAD").is_file():  # Not a bare repository.
         if not folder.is_dir():
@@ -250,7 +250,7 @@ def _daily_image(plan: Plan, cfg: Bench, image: Image, scripts: Ref | None = Non
 
 
 def _base(plan: Plan, version: str, *, own: bool) -> str:
-    """The base image of a ROCm release, for our `own` Dockerfile or for a team's."""
+    """Return the base image of a ROCm release, for our `own` Dockerfile or for a team's."""
     version = version or (list(_BASES)[-1] if own else "5.2")
     if own and version not in _BASES and plan.runner == "docker":
         plan.lack(
@@ -382,7 +382,7 @@ def collect_team_results(
 
 
 def _new_output(result_path: Path) -> dict[str, bytes]:
-    """What was added to the CSVs and their logs since the last call. Two runs may share them."""
+    """Return what was added to the CSVs and logs since the last call. Runs may share a file."""
     seen, now, new = read_own_json(result_path / _SEEN_FILE).get("files", {}), {}, {}
     try:
         for file in sorted(

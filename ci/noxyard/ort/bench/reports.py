@@ -136,7 +136,7 @@ _FIELDS = {
 
 
 def write_workbook(path: Path, comparison: Comparison) -> None:
-    """Three sheets: the verdicts, the providers side by side, and the newest runs."""
+    """Write three sheets: the verdicts, the providers side by side, and the newest runs."""
     import xlsxwriter
 
     labels, findings = comparison.labels, comparison.findings
@@ -174,7 +174,7 @@ def write_workbook(path: Path, comparison: Comparison) -> None:
 
 
 def _sheet(book: Any, name: str, columns: dict[str, str], rows: Sequence[Sequence[object]]) -> Any:
-    """A table under a frozen header. `columns` maps each heading to its number format."""
+    """Add a sheet with a frozen header. `columns` maps each heading to its number format."""
     sheet = book.add_worksheet(name)
     for column, (title, pattern) in enumerate(columns.items()):
         text = any(isinstance(cells[column], str) for cells in rows)
@@ -200,7 +200,7 @@ def _sheet(book: Any, name: str, columns: dict[str, str], rows: Sequence[Sequenc
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str) -> None:
-    """`write` would make a formula or a link, and `write_string` takes `<r>...</r>` for XML."""
+    """Write plain text: `write` would make formulas, and `write_string` reads `<r>` as XML."""
     if text.startswith("<r>"):
         sheet.write_rich_string(row, column, text[0], text[1], text[2:])
     else:

@@ -129,7 +129,7 @@ LITE = Bench(
 
 
 def model_names(models: tuple[Location, ...]) -> list[str]:
-    """What each model is called in the results: the last part of its id or its path."""
+    """Return each model's name in the results: the last part of its id or its path."""
     names = [
         each.path.name if each.path else each.partition("@")[0].rstrip("/").rpartition("/")[2]
         for each in models
@@ -144,7 +144,7 @@ def model_names(models: tuple[Location, ...]) -> list[str]:
 
 
 def git_url(cfg: Bench, key: str) -> str:
-    """The setting `key`, which names a repository, checked before it can reach a plan or a log."""
+    """Return the repository that the setting `key` names, checked before a plan or log shows it."""
     from noxyard.core.network.git import checked_url
 
     location: Location = getattr(cfg, key)

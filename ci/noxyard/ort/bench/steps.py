@@ -166,7 +166,7 @@ def _compare(ctx: Context, where: ResultStore, floor: float, stored: Path | None
 
 
 def verdicts(file: Path, fail_on: Sequence[str]) -> Verdict:
-    """The changed cases, worst first. Fails when any has one of the verdicts `fail_on`."""
+    """List the changed cases, worst first. Fail if any has one of the verdicts `fail_on`."""
     found = read_findings(file, "summary", "counts", "cases")
     shown = {"regressed", "missing", "improved", *fail_on}
     rows = [

@@ -52,7 +52,7 @@ class Compare(Settings, table="compare", shorthand="base"):
 
 
 def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
-    """Add the steps that export `bench.models`. Each has a case for each batch size and length."""
+    """Export `bench.models`, and return the cases to time when the user names no model."""
     cfg = plan.settings(LITE)
     # The lite model sessions' environment, so that torch is installed once.
     exporter = plan.environment(
@@ -118,7 +118,7 @@ def _ms(value: float) -> str:
 
 
 def judge_speed(file: Path, fail_on: Sequence[str]) -> Verdict:
-    """Fails for a verdict that is in `fail_on`, and for a case that could not be measured."""
+    """Fail if a case has a verdict that is in `fail_on`, or could not be measured."""
     cases = _cases(file)
     errors = [f"{case['name']}: {case['error']}" for case in cases if "error" in case]
     timed = [case for case in cases if "error" not in case]
@@ -152,7 +152,7 @@ def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
 
 
 def judge_operators(ctx: Context, file: Path) -> Verdict:
-    """Time by operator: a chart of each case, and a table of the one that changed most."""
+    """Show the time by operator: a chart for each case, and a table for the most changed one."""
     cases = _cases(file)
     if lacking := [case["name"] for case in cases if case["ratio"] and not case.get("operators")]:
         ctx.warn(f"The profiler gave no times for {', '.join(lacking)}: see the log of measure.")

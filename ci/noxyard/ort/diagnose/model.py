@@ -65,7 +65,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
         return self.seed is not None or bool(self.dims or self.shapes)
 
     def tolerances(self) -> list[Arg]:
-        """The options of scripts/run_model/run.py that say when two outputs agree."""
+        """Return the options of scripts/run_model/run.py that say when two outputs agree."""
         given = {"rtol": self.rtol, "atol": self.atol}
         return [f"--{name}={value}" for name, value in given.items() if value is not None]
 
@@ -83,7 +83,7 @@ class ModelCase:
 
 
 def users_model(plan: Plan, cfg: RunModel, *, most_sets: int | None = None) -> ModelCase:
-    """The model of `run_model.file`, with up to `most_sets` of its data sets."""
+    """Return the model of `run_model.file`, with up to `most_sets` of its data sets."""
     assert cfg.file is not None
     model = _model_file(cfg.file)
     sets = [] if cfg.seeded else _data_sets(cfg.data, model)[:most_sets]
@@ -155,7 +155,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def external_files(model: Path) -> list[str]:
-    """The weight files that `model` names and that exist, relative to its folder.
+    """Return the weight files that `model` names and that exist, relative to its folder.
 
     A damaged model has none. The runtime then says what is wrong with it, or what is missing.
     """
@@ -168,7 +168,7 @@ def external_files(model: Path) -> list[str]:
 
 
 def _inside(name: str) -> bool:
-    """The runtime refuses a file outside the model's folder, so no container may get it either."""
+    """Return whether a file lies in the model's folder. No other may be mounted in a container."""
     path = PureWindowsPath(name)
     return not path.anchor and ".." not in path.parts
 
@@ -185,7 +185,7 @@ def _locations(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[
 
 
 def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number, start and end of each field of a message that holds bytes or another message."""
+    """Yield the number, start and end of each length-delimited field of a protobuf message."""
     while at < end:
         key, at = _varint(data, at)
         if key & 7 in _FIXED_SIZES:
@@ -214,7 +214,7 @@ _ROWS = 12
 
 
 def model_ran(result: Path) -> Verdict:
-    """Passes when the model loaded and ran. Otherwise it quotes the runtime."""
+    """Pass if the model loaded and ran. Otherwise fail with the runtime's own error."""
     found = read_findings(result, "version", "error")
     if found["error"]:
         return Verdict(False, found["error"])
@@ -233,7 +233,7 @@ def outputs_match(result: Path) -> Verdict:
 
 
 def compared_outputs(compared: list[dict[str, Any]], reference: str) -> Verdict:
-    """The verdict on outputs that were compared with `reference`, naming the wrong ones."""
+    """Pass if every output matched `reference`, and list those that did not."""
     wrong = [each for each in compared if each["problem"]]
     measures = (
         Measure("outputs that differ", len(wrong), at_most=0),

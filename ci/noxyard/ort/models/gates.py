@@ -36,7 +36,7 @@ _UNSPACED = re.compile("([\u3040-\u30ff\u3400-\u9fff])")
 
 
 def words(text: str, exact: bool) -> list[str]:
-    """What is compared. Spacing never counts; case and punctuation do only when `exact`."""
+    """Split text into the words to compare. Case and punctuation are kept only if `exact`."""
     text = strip_ansi(text)  # It may have been captured from a terminal.
     text = "".join(each for each in text if unicodedata.category(each) != "Cf")
     if exact:
@@ -61,7 +61,7 @@ def expected_words(file: Path, exact: bool) -> list[str]:
 
 
 def align(expected: list[str], heard: list[str]) -> list[tuple[str, str]]:
-    """Pairs of words with the fewest differences between them; a gap is an empty word."""
+    """Pair up the words with the fewest differences. A missing word is an empty string."""
     cost = [list(range(len(heard) + 1))]
     for row, word in enumerate(expected, 1):
         above, line = cost[-1], [row]
@@ -97,7 +97,7 @@ def word_diff(pairs: list[tuple[str, str]]) -> str:
 
 
 def same_words(transcript: Path, expected: Path, exact: bool, max_error_rate: float = 0) -> Verdict:
-    """The gate. The error rate counts changed, missing and added words, per word expected."""
+    """Pass if the share of changed, missing and added words is within `max_error_rate` percent."""
     wanted = expected_words(expected, exact)
     text = read_text(transcript)
     pairs = align(wanted, words(text, exact)[: 2 * MAX_WORDS])
@@ -128,7 +128,7 @@ _SHIPPED = {"audio": "speech.wav", "expected": "speech.txt"}
 def check_speech(
     plan: Plan, audio: Path | None, expected: Path | None
 ) -> tuple[Path | Ref, Path | Ref]:
-    """The recording and its text: the user's, or else the profile's."""
+    """Return the recording and its text: the user's files, or else the profile's."""
     if audio and not expected:
         plan.note("whisper.audio is set, but whisper.expected is still the text of the usual clip.")
     return _file(plan, "audio", audio), _file(plan, "expected", expected)
@@ -149,7 +149,7 @@ def _file(plan: Plan, setting: str, given: Path | None) -> Path | Ref:
 
 
 def whisper_inputs(ctx: Context, weights: Path, expected: Path, exact: bool) -> None:
-    """Refuse in plain words what would fail later with a traceback, or after the conversion."""
+    """Check the model and the expected text now, so that a mistake fails before the conversion."""
     remedy = "Set whisper.model to a Whisper model as transformers saves it."
     for name in ("config.json", "preprocessor_config.json"):
         if not (weights / name).is_file():
@@ -177,7 +177,7 @@ def whisper_converted(out: Path) -> Verdict:
 
 
 def whisper_parity(result: Path, limit: float) -> Verdict:
-    """The scores are PyTorch's, and the search took the best of them at each step."""
+    """Pass if the tokens score as in PyTorch, and the search took the best one at each step."""
     found = read_findings(result, "tokens", "largest_difference", "largest_regret")
     measures = (
         Measure("largest log-probability difference", found["largest_difference"], at_most=limit),
@@ -196,7 +196,7 @@ _MIN_AGREEMENT = 0.9  # Not 1: two almost equally likely tokens may swap places.
 
 
 def llama_name(model: Location) -> str:
-    """What the converter is told the model is called. It names its output after that."""
+    """Return the model's name for the converter, which names its output after it."""
     return model.path.name if model.path else model.strip().partition("@")[0].rstrip("/")
 
 
@@ -215,7 +215,7 @@ def note_missing_patches(plan: Plan, python: Runtime) -> None:
 def llama_converted(
     log: Path, out: Path, precision: str, random_cache_counts: bool = True
 ) -> Verdict:
-    """The converter exits 0 when it wrote nothing, and whatever its parity checks find."""
+    """Judge the converter by its files and its log, since it exits 0 whatever happened."""
     if not any(out.glob(f"*_{precision}*.onnx")):
         return Verdict(
             False,
@@ -244,7 +244,10 @@ def llama_converted(
 
 
 def llama_parity(file: Path, rounded: bool, max_divergence: float) -> Verdict:
-    """`file` is what scripts/llama/compare.py measured, against `rounded` weights or not."""
+    """Judge the distances from PyTorch that scripts/llama/compare.py wrote to `file`.
+
+    `rounded` says that PyTorch ran with its weights rounded to int4.
+    """
     reference = "PyTorch with its weights rounded to int4" if rounded else "PyTorch"
     found = read_findings(file, *_PASSES, "bytes", "tokens_per_second")
     measures, wrong = [], []
@@ -318,7 +321,7 @@ def _pair(image: Path, label: str, other: Path) -> tuple[Picture, ...]:
 
 
 def _score(log: Path, status: int) -> float:
-    """The checker exits 1 both for a wrong image and for a crash: only its words tell which."""
+    """Return the checker's score. It exits 1 for a wrong image and for a crash, so read its log."""
     text = log.read_text(encoding="utf-8", errors="replace")
     score = re.search(r"similarity Score:\s*\{?(-?\d+(?:\.\d+)?|nan)", text)
     refused = status == 1 and re.search("are different|incorrect image", text)
@@ -335,7 +338,7 @@ def _score(log: Path, status: int) -> float:
 
 
 def like_pytorch(errors: Path, image: Path, references: Path, min_psnr: float) -> Verdict:
-    """`errors` is what scripts/diffusion/compare.py measured between `image` and `references`."""
+    """Judge the errors that scripts/diffusion/compare.py found between `image` and `references`."""
     found = read_findings(errors, "same-seed", "other-seed")
     same = Measure("PSNR, same seed", _psnr(found["same-seed"]), at_least=min_psnr, unit="dB")
     other = Measure(

@@ -1,4 +1,4 @@
-"""What the model sessions share: the wheel under test, an environment for it, and the tools."""
+"""The model sessions' environment: ONNX Runtime's model tools and the packages that they need."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ _COMMON = (
 
 
 def lite_pins(version: Version) -> tuple[str, ...]:
-    """All that the lite sessions install for the model tools of that release."""
+    """Return all the packages that the lite sessions install for that release's model tools."""
     return (*releases.row_for(version).pins, *_COMMON)
 
 
@@ -166,7 +166,7 @@ def _pythons_of_the_pins(plan: Plan, version: Version) -> Sequence[str]:
 
 
 def _unless_overridden(plan: Plan, pins: Sequence[str]) -> tuple[str, ...]:
-    """The pins belong together, so a user's override of one of them takes the place of all."""
+    """Return `pins`, or none of them if the user overrides any: they only work together."""
     overridden = set(map(project_name, plan.settings(Packages).overrides))
     return () if overridden & set(map(project_name, pins)) else tuple(pins)
 
@@ -217,7 +217,7 @@ AGED_PINS = (
 
 
 def cut_off_date(plan: Plan) -> str:
-    """The date as of which to resolve them: that of the checkout's commit, or of its release."""
+    """Return the date as of which to resolve the requirements: the commit's, or the release's."""
     source = plan.checkout(ONNXRUNTIME)
     date = source.commit_date or releases.row_for(checkout_version(plan)).date
     if not plan.settings(Packages).exclude_newer:
@@ -231,7 +231,7 @@ def cut_off_date(plan: Plan) -> str:
 def _replaced_requirements(
     plan: Plan, files: Sequence[str], python: str, torch_backend: str
 ) -> list[str]:
-    """Overrides for the pins in the checkout's `files` that cannot be installed as they are."""
+    """Return overrides for the pins in the checkout's `files` that can no longer be installed."""
     source = plan.checkout(ONNXRUNTIME)
     lines = {
         re.sub(r"#.*|\s", "", line).lower()

@@ -39,7 +39,7 @@ class Binary:
 
 
 def identify(head: bytes) -> Binary | None:
-    """None for what is not an ELF, PE or Mach-O file."""
+    """Return a binary's format and processors, or None if it is no ELF, PE or Mach-O file."""
     for name, read in (("ELF", _elf), ("PE", _pe), ("Mach-O", _mach_o)):
         try:
             found = read(head)
@@ -105,7 +105,7 @@ _ON_MACOS = ("/usr/lib/", "/System/Library/")
 
 
 def read_needs(path: Path, binary_format: str) -> LibraryNeeds | None:
-    """What a binary of any of the three formats loads; None when it is damaged."""
+    """Return the libraries that a binary loads, or None if it is damaged."""
     if binary_format == "ELF":
         with path.open("rb") as file:
             return LibraryNeeds.read(file)
@@ -140,7 +140,7 @@ def _mach_o_imports(path: Path) -> list[str] | None:
 
 
 def unmet_needs(needs: LibraryNeeds, system: str, bundled: Collection[str]) -> Iterator[str]:
-    """The libraries that neither the wheel nor the system has. `bundled` has bare file names."""
+    """Yield the needed libraries that are neither in the system nor among the files `bundled`."""
     for library in needs.libraries:
         if system == "windows":
             held = library.lower() in map(str.lower, bundled)
@@ -153,7 +153,7 @@ def unmet_needs(needs: LibraryNeeds, system: str, bundled: Collection[str]) -> I
             yield library
 
 
-# Whether a Linux library keeps a manylinux tag's promise. Unlike auditwheel, it runs anywhere.
+# Checks a Linux library against its manylinux tag. Unlike auditwheel, this runs on any system.
 
 CUDA_LIBRARIES = (
     "cuda", "cublas", "cublasLt", "cudart", "cudnn", "cufft", "cufftw", "cupti", "curand",
@@ -179,7 +179,7 @@ class LibraryNeeds:
 
     @classmethod
     def read(cls, file: IO[bytes]) -> LibraryNeeds | None:
-        """None when the file is damaged."""
+        """Read what an ELF file loads. Return None if it is damaged."""
         from elftools.elf.elffile import ELFFile
 
         try:
@@ -204,7 +204,7 @@ class LibraryNeeds:
 def manylinux_breaches(
     needs: LibraryNeeds, platform: Platform, bundled: Collection[str]
 ) -> Iterator[str]:
-    """What the binary asks for that a system of that tag need not have."""
+    """Yield each library or symbol version that the binary needs and its tag does not promise."""
     policy = _policy(platform)
     tag = f"manylinux_2_{platform.glibc}"
     if policy is None:

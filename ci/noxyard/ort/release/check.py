@@ -1,4 +1,4 @@
-"""Whether a folder of wheels is the whole release, and sound."""
+"""Checks that a folder of wheels is a complete and sound release, and records the approval."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the settings call for."""
+    """What the settings require of the release."""
 
     legs: tuple[Leg, ...]
     rules: WheelRules
@@ -252,7 +252,7 @@ def _requirements(wheels: list[_Wheel]) -> Iterator[WheelFinding]:
 
 
 def _disagreements(wheels: Mapping[str, Mapping[str, str]]) -> Iterator[tuple[str, Fault]]:
-    """The wheels, by file name, whose requirements differ from those of most others.
+    """Yield a fault for each wheel whose requirements differ from those of most others.
 
     Extras are compared within a project, since only the GPU project has those for CUDA.
     """
@@ -334,7 +334,7 @@ class Origin:
 
     @classmethod
     def of(cls, wheel: Path, sha256: str, top: Path) -> Origin:
-        """From the nearest manifest that lists it, in its folder or one above, up to `top`."""
+        """Read the nearest manifest that lists the wheel, in its folder or above, up to `top`."""
         for folder in wheel.parents[: len(wheel.relative_to(top).parts)]:
             if not (folder / MANIFEST_NAME).exists():
                 continue
@@ -371,7 +371,7 @@ class Origin:
         return {"commit": found.commit, "run": found.run, "built_with": found.about}
 
 
-# What `release_check` has approved and withdrawn, and whether the wheels are still those.
+# Approvals: which wheels `release_check` has approved, and which it has withdrawn.
 
 SUMS_FILE = "SHA256SUMS"
 MANIFEST = "release-manifest.json"
@@ -404,7 +404,7 @@ class Approvals:
         return self.workdir / "approvals"
 
     def find(self, version: str, dist: Path | None) -> Path | None:
-        """The SHA256SUMS that approves this version: here, or else among the wheels."""
+        """Return the SHA256SUMS that approves this version, from the work folder or from `dist`."""
         beside = [each.parent for each in sorted(dist.rglob(MANIFEST))] if dist else []
         # The outputs of old steps hold the same files.
         beside = [each for each in beside if self.workdir / "steps" not in each.parents]
@@ -414,7 +414,7 @@ class Approvals:
         return None
 
     def withdrawn(self) -> set[str]:
-        """The digests of the wheels whose last `release_check` did not pass."""
+        """Return the digests of the wheels whose last `release_check` did not pass."""
         found = {each.name for each in (self._kept / "withdrawn").glob("*")}
         if self._failed_afterwards():
             with contextlib.suppress(FileNotFoundError):
@@ -422,7 +422,7 @@ class Approvals:
         return found
 
     def _failed_afterwards(self) -> bool:
-        """Whether a later step, such as a team's own gate, failed the last check that passed."""
+        """Return whether the last run failed in a later step, such as a team's own gate."""
         for file in sorted(self.workdir.glob("runs/*-release_check/run.json"), reverse=True):
             try:
                 run = RunRecord.read(file)
@@ -450,7 +450,7 @@ class Approvals:
                     write_atomically(self._kept / version / name, file.read_bytes())
 
     def passed(self, version: str, digests: Sequence[str]) -> None:
-        """Clear these wheels, and drop the approval of their version that they supersede."""
+        """Lift these wheels' withdrawal, and delete the earlier approval of their version."""
         write_atomically(self._kept / "last-passed", "\n".join(digests))
         for name in reversed(_FILES):
             (self._kept / version / name).unlink(missing_ok=True)
@@ -461,9 +461,10 @@ class Approvals:
 def suspend(
     ctx: Context, approvals: Approvals, folders: Sequence[Path], withdrawn: Sequence[str]
 ) -> None:
-    """Withdraw the wheels until their check passes, so that it counts however it fails.
+    """Withdraw the wheels' approval before their check, so that even a crash leaves it withdrawn.
 
-    `withdrawn` is what was so before this run, part of which only a run's record says.
+    `withdrawn` holds the earlier withdrawals. They are written again, since some are known only
+    from a run's record.
     """
     approvals.create()
     approvals.withdraw(withdrawn)
@@ -479,7 +480,7 @@ def suspend(
 
 
 def left_by_publish(folder: Path) -> bool:
-    """Earlier versions of `publish` left the files of an approval, which nobody had given."""
+    """Return whether an older `publish` wrote this folder, which only looks like an approval."""
     return (folder / MANIFEST_NAME).exists() and Manifest.read(folder).session == "publish"
 
 
@@ -489,12 +490,12 @@ def _approved_version(folder: Path) -> str:
 
 
 def sums_text(sums: Mapping[str, str]) -> str:
-    """The text of a SHA256SUMS, which is the same for the same wheels."""
+    """Return the text of a SHA256SUMS. It is sorted, so the same wheels give the same text."""
     return "".join(f"{sums[name]}  {name}\n" for name in sorted(sums))
 
 
 def find_sums(place: Path) -> Path:
-    """The file itself, or the one SHA256SUMS at any depth of a folder."""
+    """Return `place` if it is a file, or else the only SHA256SUMS below it."""
     found = [place] if place.is_file() else sorted(place.rglob(SUMS_FILE))
     if len(found) != 1:
         many = f"{len(found)} files named {SUMS_FILE}" if found else f"no {SUMS_FILE}"
@@ -503,7 +504,7 @@ def find_sums(place: Path) -> Path:
 
 
 def read_sums(file: Path) -> dict[str, str]:
-    """Each wheel's digest, by its file name."""
+    """Return each wheel's digest, by its file name."""
     sums: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, read_text(file).splitlines()), 1):
         if not line or line.startswith("#"):

@@ -1,4 +1,4 @@
-"""Whether a wheel holds all of ONNX Runtime, and nothing else."""
+"""Checks that a wheel holds all of ONNX Runtime, and nothing else."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class ParsedModule:
 
 @functools.lru_cache(2048)  # A release's wheels share nearly all of their source.
 def parse(source: bytes, system: str) -> ParsedModule | str:
-    """The module, or why it is no Python."""
+    """Return a module's imports and names, or the error's text if it cannot be parsed."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -113,7 +113,7 @@ def _is_import_error(node: ast.expr) -> bool:
 
 
 def _holds_on(test: ast.expr, system: str) -> bool | None:
-    """The value of a test such as `platform.system() == "Windows"`; None for any other."""
+    """Evaluate a test such as `platform.system() == "Windows"`. Return None for any other test."""
     match test:
         case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=str(name))]):
             if any(name in names for names in _SYSTEM_NAMES.values()):
@@ -143,7 +143,7 @@ class WheelModules:
         return name in self._files or name in self._others
 
     def parsed(self, name: str) -> ParsedModule | str | None:
-        """None for a module that has no source."""
+        """Parse a module as `parse` does. Return None if it has no source file."""
         if name not in self._files:
             return None
         source = self._archive.read(self._files[name])
@@ -151,7 +151,7 @@ class WheelModules:
             return parse(source, self._system)
 
     def faults(self, requirements: Collection[str]) -> Iterator[Fault]:
-        """What would stop `import onnxruntime` where only `requirements` are installed."""
+        """Yield what would break `import onnxruntime` with only `requirements` installed."""
         reached = [PACKAGE]
         for name in reached:
             if isinstance(module := self.parsed(name), str):
@@ -175,7 +175,7 @@ class WheelModules:
                         yield Fault("imports", text, top)
 
     def gaps_in_tools(self) -> list[str]:
-        """What any module imports from the wheel in vain, or cannot import since it is damaged."""
+        """Return the wheel's own modules and names that are imported, but missing or damaged."""
         gaps = set()
         for name in self._files:
             if isinstance(module := self.parsed(name), str):
@@ -280,7 +280,7 @@ def licences(archive: Archive) -> Iterator[Fault]:
 
 
 def identity(modules: WheelModules, name: WheelName) -> Iterator[Fault]:
-    """Whether the package reports the version and the project of the wheel's name."""
+    """Check that the package reports the project and the version in the wheel's name."""
     if (package := modules.parsed(PACKAGE)) is None:
         yield Fault("package", f"has no {PACKAGE}/__init__.py", "__init__.py")
     elif isinstance(package, ParsedModule):
@@ -299,7 +299,7 @@ def identity(modules: WheelModules, name: WheelName) -> Iterator[Fault]:
 
 
 def native_module(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
-    """Whether the module is ONNX Runtime's, of this release, for this Python."""
+    """Check that the native module is ONNX Runtime's, of this release and for this Python."""
     python, release = f"3.{name.abi[3:].rstrip('t')}", f"{name.version.major}.{name.version.minor}"
     for path, member in members.items():
         if (marks := member.marks) is None:
@@ -336,7 +336,10 @@ def providers(
 
 
 def libraries(members: Mapping[str, Member], system: str) -> Iterator[Fault]:
-    """What a Windows or macOS binary needs in vain. The manylinux check does this for Linux."""
+    """Check that each library that a Windows or macOS binary loads will be there.
+
+    The manylinux check does this for Linux.
+    """
     bundled = {path.rpartition("/")[2] for path in members}
     for path, member in members.items():
         if member.binary and (member.binary.format, system) in (
@@ -352,7 +355,7 @@ def libraries(members: Mapping[str, Member], system: str) -> Iterator[Fault]:
 
 
 def strays(names: Collection[str]) -> Iterator[Fault]:
-    """A fault for each stray file, or for a stray folder as a whole."""
+    """Return a fault for each stray file, or one for a stray folder as a whole."""
     found = {}
     for parts in (name.split("/") for name in names):
         if not _OWN_FOLDER.fullmatch(parts[0]):

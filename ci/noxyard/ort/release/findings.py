@@ -52,7 +52,7 @@ def _parts(waiver: str) -> tuple[str, str]:
 
 
 def _fits(text: str, pattern: str) -> bool:
-    """Only `*` is special, since names hold brackets and question marks."""
+    """Match a pattern in which only `*` is special, since names hold `[` and `?`."""
     form = ".*".join(map(re.escape, pattern.split("*")))
     return bool(re.fullmatch(form, text, re.IGNORECASE))
 
@@ -65,7 +65,7 @@ def _fits_leg(leg: str, pattern: str) -> bool:
 def waive(
     findings: Iterable[WheelFinding], waivers: Mapping[str, str]
 ) -> tuple[list[WheelFinding], dict[str, list[WheelFinding]]]:
-    """The findings that stand, and those that each waiver excuses."""
+    """Return the findings that no waiver excuses, and those that each waiver does."""
     findings = sorted(set(findings))
     waived = {name: [each for each in findings if each.is_waived_by(name)] for name in waivers}
     excused = {each for found in waived.values() for each in found}
@@ -77,7 +77,7 @@ def idle_waivers(
     standing: Sequence[WheelFinding],
     left_out: Sequence[str],
 ) -> Iterator[WheelFinding]:
-    """A finding for each waiver that excuses nothing, unless it names a leg that is `left_out`."""
+    """Yield a finding for each waiver that excuses nothing, unless its leg is `left_out`."""
     for waiver, found in waived.items():
         leg, name = _parts(waiver)
         elsewhere = any(_fits_leg(each, leg) for each in left_out)
@@ -89,7 +89,7 @@ def idle_waivers(
 
 
 def table(findings: Iterable[WheelFinding]) -> Table:
-    """A row for each finding, or one row for a fault that many wheels share."""
+    """Return a table of the findings. A fault that many wheels share takes one row."""
     places = defaultdict(list)
     for each in findings:
         places[each.fault].append(each.where)
@@ -102,12 +102,12 @@ def table(findings: Iterable[WheelFinding]) -> Table:
 
 
 def abridged(names: Sequence[str]) -> Sequence[str]:
-    """A few names as they are; many as one entry that has the first and counts the rest."""
+    """Return a few names unchanged, or many as the one entry "FIRST and N more"."""
     return names if len(names) <= _MOST_LISTED else [f"{names[0]} and {len(names) - 1} more"]
 
 
 def listed(lead: str, names: Sequence[str]) -> Iterator[str]:
-    """One sentence that names the first few, or none when there are no names."""
+    """Yield one sentence that lists the first few names, or nothing if there are none."""
     if names:
         more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
         yield f"{lead} {', '.join(names[:_MOST_LISTED])}{more}"

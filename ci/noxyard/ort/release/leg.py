@@ -45,7 +45,7 @@ _TOO_NEW = Hint(
 
 
 def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> None:
-    """Leave the artifact `wheel-LEG`. `nightly` is the build number, or empty for a release."""
+    """Add the steps that make the artifact `wheel-LEG`. `nightly` is the build number, or ""."""
     target, release = leg.target, matrix.minor(version)
     sdks = {setting: _sdk(plan, leg, cfg, setting) for setting in target.sdks}
     env = toolchain_variables(target, release)
@@ -87,7 +87,7 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
 
 
 def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str) -> ort.Build:
-    """The user's `[build]` table, less the choices for their desk, which the matrix makes here."""
+    """Return the user's `[build]` table, with the values that the matrix decides replaced."""
     target, user = leg.target, plan.settings(ort.Build(timeout_minutes=360, nvcc_threads=1))
     image, python = user.image, leg.python
     if target.os == "linux" and plan.runner == "docker":
@@ -215,7 +215,7 @@ def _repair(
 def check_leg(
     ctx: Context, wheel: Path, leg: Leg, version: str, rules: WheelRules, waivers: Mapping[str, str]
 ) -> Verdict:
-    """What `release_check` would find in this wheel, while its builder is still at hand."""
+    """Run `release_check`'s checks on one wheel, so that a fault fails the job that built it."""
     name = WheelName.of(wheel.name)
     if name is None or leg_of(name, [leg]) is None or name.version != Version(version):
         wanted = f"{leg.target.project} {version} for Python {leg.python} on {leg.target.arch}"
@@ -230,7 +230,7 @@ def check_leg(
 
 
 def _choices(cfg: Package, settings: ort.Build, recipe: ort.Recipe) -> dict[str, Any]:
-    """How the wheel was built, for its manifest."""
+    """Describe how the wheel was built, for its manifest."""
     return {
         "build_type": settings.config,
         "flags": [*recipe.flags, *settings.args],
@@ -302,12 +302,12 @@ _CMAKE_FOR_2026 = "cmake==4.2.1"  # The generator came with CMake 4.2.
 
 
 def _cuda_parts(cuda: str) -> CudaParts:
-    """A row holds until the next row's version. The first also serves older ones."""
+    """Return the newest row that is no newer than `cuda`, or else the oldest row."""
     return _CUDA[max((key for key in _CUDA if key <= releases.release(cuda)), default=min(_CUDA))]
 
 
 def toolchain_variables(target: Target, release: releases.Minor) -> dict[str, str]:
-    """The environment of a target's build, and of the steps that pack and repair its wheel."""
+    """Return the variables for building, packing and repairing a target's wheel."""
     if target.os != "macos":
         return dict(target.env)
     # A tag names only the major version. These are the minor ones in the published binaries.
@@ -333,7 +333,7 @@ def _cuda_architectures(plan: Plan, target: Target, cuda: str) -> str:
 
 
 def _leg_image(leg: Leg, cfg: Package, cuda: str) -> Image:
-    """The image of a Linux leg: the user's, with a pinned base unless they named one."""
+    """Return a Linux leg's image: the user's, with a pinned base unless they named one."""
     target = leg.target
     chosen: Image = cfg.target(target.name).image or getattr(cfg, target.image_setting)
     if chosen.name:
@@ -353,7 +353,7 @@ def _leg_image(leg: Leg, cfg: Package, cuda: str) -> Image:
 
 
 def _base(leg: Leg) -> str:
-    """PyPA's image for the leg's manylinux, or else the one for 2_28."""
+    """Return PyPA's image for the leg's manylinux, or else the one for 2_28."""
     machine = machine_name(leg.target.arch)
     name = f"{leg.target.manylinux}_{machine}"
     name = name if name in IMAGE_DIGESTS else f"2_28_{machine}"
@@ -362,9 +362,9 @@ def _base(leg: Leg) -> str:
 
 
 def visual_studio(plan: Plan, cfg: Package, source: Checkout) -> str:
-    """The year of the oldest Visual Studio that the builder has and that build.py accepts.
+    """Return the year of the oldest Visual Studio that the builder has and build.py accepts.
 
-    The oldest, since CUDA and each release's warnings are known to fit it.
+    The oldest is chosen because CUDA and each release's warnings are known to work with it.
     """
     parser = releases.parser_text(source)
     accepted = [year for year, (_, name) in _VISUAL_STUDIOS.items() if name in parser]
@@ -391,7 +391,7 @@ def cmake_generator(year: str) -> str:
 
 
 def _tools_for(year: str, tools: tuple[str, ...]) -> tuple[str, ...]:
-    """The build's Python packages, with a CMake that knows that Visual Studio."""
+    """Return the build's Python packages, with a CMake that knows that Visual Studio."""
     if year == "2022":
         return tools
     return tuple(_CMAKE_FOR_2026 if each.startswith("cmake==3.") else each for each in tools)

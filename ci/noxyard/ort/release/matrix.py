@@ -157,9 +157,9 @@ TARGETS = (
 
 
 def targets_of(cfg: Package, release: tuple[int, int]) -> dict[str, Target]:
-    """Every target as it would be in that release, with the team's changes.
+    """Return every target as it would be in that release, with the team's changes.
 
-    Those that the release does not have are among them: ask `Target.is_in`.
+    This includes targets that the release does not have. `Target.is_in` tells them apart.
     """
     built_in: dict[str, Target] = {}
     for row in TARGETS:
@@ -171,7 +171,7 @@ def targets_of(cfg: Package, release: tuple[int, int]) -> dict[str, Target]:
 
 
 def machines(cfg: Package) -> list[str]:
-    """The builders that any release's legs can ask CI for."""
+    """Return the builders that the legs of any release can ask CI for."""
     # A row differs from release to release, but never in its builder.
     return list(dict.fromkeys(each.machine for each in targets_of(cfg, (1, 21)).values()))
 
@@ -226,7 +226,7 @@ class Leg:
 
     @property
     def exists(self) -> bool:
-        """Unless a target lists its Pythons, free-threaded wheels are made for Linux alone."""
+        """Whether the target is built for this Python. By default, 3.13t is for Linux only."""
         if self.target.pythons:
             return self.python in self.target.pythons
         minor = int(self.python.rstrip("t").partition(".")[2])
@@ -235,9 +235,9 @@ class Leg:
 
 
 def release_version(plan: Plan, folders: Sequence[Path] = ()) -> tuple[str, str]:
-    """The version that chooses the matrix, and a sentence that says where it comes from.
+    """Return the version that chooses the matrix, and a sentence that says where it comes from.
 
-    The wheels that count are those in `release.dist`, or else in `folders`.
+    With no checkout, it is that of the wheels in `release.dist`, or else in `folders`.
     """
     cfg = plan.settings(Release)
     files = (
@@ -268,7 +268,7 @@ class Matrix:
 
     @classmethod
     def of(cls, cfg: Package, facts: Facts, version: str = releases.ASSUMED_VERSION) -> Matrix:
-        """The legs of that version. It refuses settings that name what the version lacks."""
+        """Return that version's matrix. Raise if the settings name what the version lacks."""
         _check_without_flags(cfg, version)
         for pattern in cfg.legs:
             _must_match(pattern, cfg, version)
@@ -283,7 +283,7 @@ class Matrix:
 
     @classmethod
     def select(cls, cfg: Package, facts: Facts, version: str) -> Matrix:
-        """The legs of that version that the settings ask for, which may be none."""
+        """Return the legs of that version that the settings ask for, even if there are none."""
         enabled = [leg for leg in _legs(cfg, version) if getattr(cfg, leg.target.toggle)]
         picked = [leg for leg in enabled if not cfg.legs or any(_fits(leg, p) for p in cfg.legs)]
         legs = [leg for leg in picked if not cfg.this_machine_only or runs_on(leg.target, facts)]
@@ -300,7 +300,7 @@ class Matrix:
 
 
 def whole(cfg: Package, version: str) -> list[Leg]:
-    """Every leg of the version. Only `package.targets` changes what that means."""
+    """Return every leg of the version, whatever the settings turn off except `package.targets`."""
     return _legs(replace(cfg, python=()), version)
 
 
@@ -321,7 +321,7 @@ def minor(version: str) -> releases.Minor:
 
 
 def _check_distinct(legs: Iterable[Leg]) -> None:
-    """A wheel's name is all that ties it to its leg."""
+    """Raise if two legs would make wheels of one name: only its name ties a wheel to its leg."""
     seen: dict[tuple[str, ...], Leg] = {}
     for leg in legs:
         target = leg.target
@@ -345,7 +345,7 @@ def _check_without_flags(cfg: Package, version: str) -> None:
 
 
 def runs_on(target: Target, facts: Facts) -> bool:
-    """A Linux leg runs wherever a Docker engine of its processor does."""
+    """Return whether this machine can build the target. For Linux, a Docker engine is enough."""
     machine = facts.machine
     if target.os == "linux" and facts.system != "linux":
         if facts.docker is None or facts.docker.system != "linux":
@@ -391,7 +391,7 @@ def is_nightly(cfg: Package, facts: Facts) -> bool:
 
 
 def build_number(cfg: Package, facts: Facts) -> str:
-    """The number of a nightly, which every leg has to be given; empty for a release."""
+    """Return the number that all legs of a nightly share, or "" for a release."""
     if not is_nightly(cfg, facts):
         return ""
     number = cfg.build_number or facts.variable("BUILD_BUILDNUMBER") or f"{facts.now:%Y%m%d}"
@@ -400,7 +400,7 @@ def build_number(cfg: Package, facts: Facts) -> str:
 
 
 def dev_number(number: str) -> int:
-    """What setup.py puts after `.dev`. Three digits for the run keep nightlies in order."""
+    """Return the number that setup.py puts after `.dev`: the date, and the run in three digits."""
     match = re.fullmatch(r"([0-9]{8})(?:\.?([0-9]{1,3}))?", number)
     try:
         datetime.strptime(match[1] if match else "", "%Y%m%d")
@@ -429,12 +429,12 @@ def leg_of(name: WheelName, legs: Sequence[Leg]) -> Leg | None:
 
 
 def common_version(wheels: Iterable[Path]) -> str:
-    """The version that most of the wheels have; empty when there are none."""
+    """Return the version that most of the wheels have, or "" if there are none."""
     versions = Counter(name.version for path in wheels if (name := WheelName.of(path.name)))
     return str(versions.most_common(1)[0][0]) if versions else ""
 
 
 def find_wheels(folder: Path) -> list[Path]:
-    """The wheels at any depth, less the `._` twins that macOS leaves on other systems' disks."""
+    """Return the wheels below `folder`, without the `._` files that macOS adds to a copy."""
     found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return sorted(p for p in found if p.suffix.lower() == ".whl" and not p.name.startswith("._"))

@@ -37,7 +37,7 @@ class Outline:
 
     @classmethod
     def read(cls, path: Path) -> Outline:
-        """Unpacks only METADATA."""
+        """Read a wheel's outline. Only its METADATA is unpacked."""
         with open_zip(path) as archive, zipfile.ZipFile(path) as zipped:
             metadata = [name for name in archive.names if name.endswith(".dist-info/METADATA")]
             return cls(
@@ -49,7 +49,7 @@ class Outline:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Outline:
-        """From what scripts/release/outline.py wrote."""
+        """Read an outline that scripts/release/outline.py wrote."""
         return cls(
             data["file"], data["size"], data["members"], wheel_requirements(data["metadata"])
         )
@@ -134,7 +134,7 @@ def _by_leg(outlines: Sequence[Outline], legs: Sequence[Leg]) -> dict[Leg, Outli
 
 
 def _platform_change(leg: Leg, new: Sequence[Leg], old: Sequence[Leg], came: bool) -> ReleaseChange:
-    """A leg that only one release has: either its Python or its platform came or went."""
+    """Describe a leg that only one release has, as a Python or a platform that came or went."""
     what, target = "came" if came else "went", leg.target
 
     def place(each: Leg) -> tuple[str, str, str]:
@@ -176,7 +176,7 @@ def _sizes(before: int, now: int) -> str:
 
 
 def _files(wheel: Outline) -> dict[str, int]:
-    """The members' sizes, under names without the version or auditwheel's digests."""
+    """Return the members' sizes, under names without the version or auditwheel's digests."""
     files = {}
     for name, size in wheel.members.items():
         name = re.sub(r"^[^/]*\.(dist-info|data)/", r"\1/", name.replace("\\", "/"))

@@ -39,7 +39,7 @@ class ListedWheel:
 def bill_of_materials(
     wheels: Sequence[ListedWheel], commit: str | None, deps: Path | None
 ) -> dict[str, Any]:
-    """The same wheels and checkout give the same document, so it has no timestamp."""
+    """Return the SBOM. It has no timestamp, so the same wheels and checkout give the same one."""
     version = str(wheels[0].name.version)
     sources = _sources(deps) if deps else []
     required = {key: range_ for wheel in wheels for key, range_ in wheel.requirements.items()}

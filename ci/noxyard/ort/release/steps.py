@@ -49,7 +49,7 @@ class ReleaseSteps:
         self.approvals = Approvals(plan.inputs.workdir)
 
     def approve(self) -> Step:
-        """The check that approves the wheels, or withdraws their approval."""
+        """Add the check that approves the wheels, or withdraws their approval."""
         places = [self.plan.folder(folder) for folder in self.folders]
         arguments = (Unkeyed(self.approvals), places, sorted(self.approvals.withdrawn()))
         self.plan.guard(self.plan.call("suspend", check.suspend, *arguments, remember=False))
@@ -58,7 +58,7 @@ class ReleaseSteps:
         return self.check(approvals=self.approvals)
 
     def approved(self) -> dict[str, str]:
-        """The digests of the wheels that may go up. Preflight fails if none may."""
+        """Return the digests of the wheels that may be published. Fail preflight if none may."""
         plan, cfg = self.plan, self.cfg
         version = common_version(self.wheels.values())
         if self.lacking and cfg.partial:
@@ -92,7 +92,11 @@ class ReleaseSteps:
         return sums
 
     def _lacking(self) -> tuple[str, ...]:
-        """The wheels decide, since a waiver or another version's checkout can hide a gap too."""
+        """Return the legs of the whole matrix that have no wheel.
+
+        This goes by the wheels and not by the settings, since a waiver or another version's
+        checkout can hide a gap too.
+        """
         if not (version := common_version(self.wheels.values())):
             return ()
         whole = matrix.whole(self.package, version)
@@ -152,7 +156,7 @@ class ReleaseSteps:
         return built
 
     def _deps(self) -> Ref | None:
-        """The checkout's list of sources, if it can be that of these wheels."""
+        """Return the checkout's deps.txt, if the checkout has the version of these wheels."""
         plan, version = self.plan, common_version(self.wheels.values()) or self.version
         if plan.has_checkout(ONNXRUNTIME):
             source = plan.checkout(ONNXRUNTIME)
@@ -202,7 +206,10 @@ def _base(version: str) -> str:
 
 
 def index_matches(sums: Path, uploaded: Path, listed: Path) -> Verdict:
-    """`uploaded` and `listed` are what the upload program wrote, by file name."""
+    """Pass if the index lists every wheel of `sums`, with the same digest.
+
+    `uploaded` and `listed` are the JSON files that scripts/release/upload.py wrote.
+    """
     done, there = (json.loads(each.read_bytes()) for each in (uploaded, listed))
     rows, good = [], 0
     for name, sha256 in read_sums(sums).items():

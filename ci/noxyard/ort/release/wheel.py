@@ -52,14 +52,14 @@ class WheelRules:
 class Inspection:
     faults: list[Fault] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
-    """The modules that the model tools import in vain."""
+    """The modules that the model tools import, and the wheel lacks."""
     requirements: dict[str, str] | None = None
     """None when METADATA cannot be read."""
     libraries: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each binary."""
 
     def add(self, check: str, found: Iterable[Fault | str]) -> None:
-        """Keep what a check finds, and as a fault too the error that ends it."""
+        """Add a check's faults. An error that ends the check becomes a fault too."""
         try:
             for each in found:
                 self.faults.append(each if isinstance(each, Fault) else Fault(check, each))
@@ -147,7 +147,7 @@ def _scan(archive: Archive, name: str, copy: Path, tick: Callable[[], object]) -
 
 
 def _badly_stored(path: Path, archive: Archive) -> Iterator[str]:
-    """What `Archive` forgives in other zips, and an installer would trip over."""
+    """Yield the repeated and badly named members, which `Archive` accepts but installers do not."""
     with zipfile.ZipFile(path) as zipped:
         stored = Counter(name for name in zipped.namelist() if not name.endswith("/"))
     yield from listed("holds more than one", [name for name in stored if stored[name] > 1])
@@ -274,10 +274,10 @@ _LONGEST_URL_LABEL = 32
 
 
 def _index_faults(data: bytes, licences: Collection[str], pypi: bool) -> Iterator[Fault]:
-    """Why an index would refuse the wheel. `licences` are its files in `.dist-info/licenses`.
+    """Yield the reasons for which an index would refuse the wheel's METADATA.
 
-    Private indexes exist for local versions and `Private ::` classifiers, so those count only
-    with `pypi`.
+    `licences` are its files in `.dist-info/licenses`. Private indexes accept local versions and
+    `Private ::` classifiers, so those are faults only with `pypi`.
     """
     try:
         metadata = Metadata.from_email(data)
@@ -333,7 +333,7 @@ def _is_web_address(url: str) -> bool:
 
 @functools.lru_cache(8)
 def _rst_problem(description: str) -> str:
-    """What `twine check` does. Markdown and plain text cannot fail."""
+    """Render a description as `twine check` does, and return the first error or ""."""
     from readme_renderer import rst
 
     messages = io.StringIO()
@@ -343,9 +343,9 @@ def _rst_problem(description: str) -> str:
 
 
 def wheel_requirements(data: bytes | str) -> dict[str, str]:
-    """The version range of each requirement, by its name and marker. Python is among them.
+    """Return each requirement's version range, by its name and marker. Python is among them.
 
-    All are in one spelling, since each platform's setuptools writes them in its own way.
+    All are normalised, since each platform's setuptools writes them in its own way.
     """
 
     fields, _ = parse_email(data)

@@ -1,4 +1,4 @@
-"""Chooses the wheel that fits, and takes it from a file or from the package index."""
+"""Reads wheels' names, chooses the wheel that fits, and takes it from a file or an index."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ class WheelName:
             return False
 
     def misfit(self, target: InstallTarget) -> str:
-        """Why this wheel cannot be the one; empty when it can."""
+        """Return why this wheel cannot be tested on `target`, or "" if it can."""
         if not _is_onnxruntime(self.project):
             return "is not an ONNX Runtime wheel"
         tags = {tag.platform for tag in self.tags}
@@ -160,7 +160,7 @@ class WheelName:
 
 
 def _is_onnxruntime(project: str) -> bool:
-    """The runtime in any flavour; not the packages that are built on it."""
+    """Return whether this is ONNX Runtime in any flavour, and not a package built on it."""
     others = "extensions|genai|tools|ep"
     return bool(re.fullmatch(rf"(onnxruntime|ort-nightly)(-(?!({others})\b).+)?", project))
 
@@ -171,7 +171,7 @@ def _either(versions: Sequence[str]) -> str:
 
 
 def choose(paths: Iterable[str], target: InstallTarget, place: str) -> tuple[str, WheelName]:
-    """The one of `paths` that fits. Of one build for several Pythons, that is the best Python's."""
+    """Return the one of `paths` that fits. If they differ only in Python, prefer the target's."""
     fitting, misfits = [], []
     for path in sorted(paths):
         try:
@@ -207,7 +207,7 @@ def _listed(lines: Sequence[str], most: int = 8) -> str:
 
 
 def wheels_under(folder: Path) -> Iterator[str]:
-    """Each wheel in `folder` at any depth, relative to it. What is hidden does not count."""
+    """Yield the relative path of each wheel below `folder`. Hidden names are passed over."""
     seen = 0
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -227,7 +227,7 @@ _BUILD_INFO = "onnxruntime/capi/build_and_package_info.py"
 
 @dataclass(frozen=True)
 class Expected:
-    """What the plan took the wheel to be, and chose its environment by."""
+    """What the plan assumed about the wheel when it chose the environment."""
 
     target: InstallTarget
     release: releases.Minor | None
@@ -238,14 +238,14 @@ class Expected:
 
 
 def cuda_of(wheel: Archive) -> str:
-    """The CUDA version that a wheel says it was built with, if it does."""
+    """Return the CUDA version that a wheel was built with, or "" if it does not say."""
     info = wheel.read(_BUILD_INFO).decode(errors="replace") if _BUILD_INFO in wheel.names else ""
     found = re.search(r"""cuda_version\s*=\s*["'](\d+\.\d+)""", info)
     return found[1] if found else ""
 
 
 def take_file(ctx: Context, source: Path, member: str, expected: Expected) -> Verdict:
-    """From a wheel, or from a zip: its `member`, or else the one in it that fits."""
+    """Copy a wheel to the output. From a zip, take `member`, or else the wheel that fits."""
     if source.suffix.lower() == ".whl":
         name = choose([source.name], expected.target, expected.origin)[1]
         shutil.copyfile(source, ctx.out / name.file)
@@ -309,9 +309,10 @@ class IndexRequest:
 
 
 def parse_index_ref(text: str, project: str) -> IndexRequest:
-    """What follows `pypi:`, which is `latest`, `VERSION` or `NAME==VERSION`.
+    """Parse what follows `pypi:`, which is `latest`, `VERSION` or `NAME==VERSION`.
 
-    `project` is for the first two. There, a version without a patch number means the newest patch.
+    The first two forms name a release of `project`. In the second, a version without a patch number
+    means the newest patch.
     """
     name, named, number = (each.strip() for each in text.rpartition("=="))
     if named:
@@ -336,7 +337,7 @@ def parse_index_ref(text: str, project: str) -> IndexRequest:
 
 
 def nearest_release(version: Version, project: str) -> IndexRequest:
-    """The wheel for a checkout: its own release, or else the newest before its next minor one."""
+    """Request a checkout's own release, or else the newest one before its next minor release."""
     specifiers = (f"=={version}", f"<{version.major}.{version.minor + 1}")
     moving = releases.minor_of(version) > releases.NEWEST.minor
     description = f"the published {project} {version}, or the nearest if that is unreleased"
@@ -376,7 +377,7 @@ def take(
 def _look_up(
     ctx: Context, uv: Path, requirements: Sequence[str], target: InstallTarget
 ) -> dict[str, Any]:
-    """The package's entry in a pylock.toml. uv knows the user's indexes, and which file fits."""
+    """Return the package's entry in a pylock.toml. uv knows the user's indexes and what fits."""
     wanted, found = ctx.tmp / "wanted.txt", ctx.tmp / "pylock.toml"
     argv: list[str | Path] = [uv, "pip", "compile", "--quiet", "--no-deps", "--no-build"]
     argv += ["--python", sys.executable, "--python-version", target.pythons[0]]

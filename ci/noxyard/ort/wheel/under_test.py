@@ -91,7 +91,7 @@ def under_test(
 
 
 def _named_by(reference: str, finder: _Finder) -> Wheel:
-    """The wheel that a `--wheel` value names."""
+    """Add the steps that get the wheel that a `--wheel` value names."""
     reference = reference.strip()
     scheme, _, rest = reference.partition(":")
     if not reference:
@@ -112,19 +112,23 @@ def _named_by(reference: str, finder: _Finder) -> Wheel:
 
 
 def checkout_version(plan: Plan) -> Version:
-    """The checkout's release, without any suffix."""
+    """Return the checkout's release, without any suffix."""
     text = releases.version(plan, plan.checkout(ONNXRUNTIME))
     return Version(re.split(r"(?<=\d)(?!\.?\d)", text)[0])
 
 
 def _any_python(version: Version) -> Sequence[str]:
-    """Every Python version, starting with those that the release is published for."""
+    """Return every Python version, starting with those that the release's pins support."""
     return tuple(dict.fromkeys((*releases.row_for(version).pythons, *_ANY_PYTHON)))
 
 
 @dataclass(frozen=True)
 class _Finder:
-    """`pythons` gives those that will do for a release, and `role` names the wheel in notes."""
+    """Adds the steps that get a wheel. It has a method for each place that one can come from.
+
+    `pythons` returns the Pythons that are acceptable for a release, and `role` is what the notes
+    call the wheel.
+    """
 
     plan: Plan
     cuda: bool
@@ -268,7 +272,11 @@ class _Finder:
         *,
         assumed: bool = False,
     ) -> Wheel:
-        """`origin` joins the step's key. `full_origin`, for the summary, may be a whole path."""
+        """Add the step that copies the wheel and checks it against the plan's assumptions.
+
+        `origin` joins the step's key, so it must hold no absolute path. `full_origin` goes only
+        into the summary, and may.
+        """
         cuda = (cuda or releases.row_for(version).published_cuda) if self.cuda else ""
         expected = self._expected(version, python, cuda, origin, assumed)
         step = self.plan.call("wheel", take_file, source, member, expected)
@@ -284,7 +292,7 @@ class _Finder:
         return Expected(target, release, cuda, origin)
 
     def _choose(self, paths: list[str], place: str) -> tuple[str, WheelName]:
-        """Which Pythons will do depends on the release, and that on the wheel that is chosen."""
+        """Choose twice: first to learn the release, then among the Pythons that it accepts."""
         anything = self._target(None)
         try:
             version = choose(paths, anything, place)[1].version
@@ -301,7 +309,7 @@ class _Finder:
         return next((each for each in fitting if each in known), fitting[0])
 
     def _assumed_version(self) -> Version:
-        """The release to plan for when no file name says: the checkout's, or else the oldest."""
+        """Return the release to assume when no file name says: the checkout's, or the oldest."""
         if self.plan.has_checkout(ONNXRUNTIME):
             return checkout_version(self.plan)
         return releases.OLDEST.version
@@ -310,7 +318,7 @@ class _Finder:
         return name.python or self._target(name.version).pythons[0]
 
     def _target(self, version: Version | None) -> InstallTarget:
-        """A Python that is there already comes first, since uv would have to download another."""
+        """Return where the wheel must run. An installed Python is preferred to a download."""
         if self.plan.runner == "docker":
             system, present = "linux", "3.10" if self.cuda else "3.11"
         else:
@@ -324,7 +332,7 @@ class _Finder:
 
 
 def _built_from(wheel: Path) -> str:
-    """The commit, if the wheel still lies in the artifact of its build."""
+    """Return a phrase that names the wheel's commit, if its build's manifest lies beside it."""
     from noxyard.core.records import MANIFEST_NAME, Manifest
 
     if not (wheel.parent / MANIFEST_NAME).is_file():
