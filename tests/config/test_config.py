@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from noxyard import Image, Location, NoxyardError, Settings
 from noxyard.cli import options
-from noxyard.core.config import Config
+from noxyard.core.config import Config, load_table
 from noxyard.core.request import Request, setting_variables
 
 
@@ -26,6 +26,16 @@ class Sample(Settings, table="sample"):
     model: Location = Location("org/model")
     labels: Mapping[str, str] = field(default_factory=dict)
     base_image: Image = Image(base="ours")
+
+
+@pytest.mark.parametrize("name", ["cache", "sources", "whisper"])
+def test_a_teams_table_cannot_take_a_built_in_name(name):
+    with pytest.raises(SystemExit, match=rf'Theirs .*\[{name}\].* built in.*table="our_{name}"'):
+
+        class Theirs(Settings, table=name):
+            remote: int = 0
+
+    assert load_table(name).__module__.startswith("noxyard.")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Puts in a run's folder what it takes to run it again elsewhere, and no secret."""
+"""Records the settings and files that it takes to repeat a run elsewhere, and never a secret."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _SCRIPT = r".*\.(py|sh|cmake|dockerfile)|dockerfile|(requirements|constraints).*
 def describe_inputs(
     plan: Plan, wheel: str | None, secrets: Secrets, run_folder: Path
 ) -> dict[str, Any]:
-    """The record's `inputs`. Small tracked files that settings name are copied to `run_folder`."""
+    """Return the record's `inputs`. Copy small tracked files that settings name to `run_folder`."""
     for name in {secret.variable for step in plan.steps.values() for secret in step.secrets}:
         secrets.add(os.environ.get(name, ""))
     now: dict[str, Any] = {}
@@ -98,7 +98,7 @@ class _Copier:
         return bool(usable) and self._tracked.has_content(file, data)
 
     def entries(self, named: set[Path]) -> Iterator[dict[str, Any]]:
-        """One for each path that a setting names, and for each other file that a step reads."""
+        """Yield an entry for each path that a setting names, and each other file a step reads."""
         plan, root = self._plan, self._plan.inputs.root
         places = (ref.root for step in plan.steps.values() for ref in step.refs)
         inputs = {each.input_path for each in places if each.input_path}
@@ -138,6 +138,48 @@ class _Copier:
         return {**member, "sha256": sha256}
 
 
+# Which settings and files belong to a run.
+
+_NEVER = r"(^|[._])(push|publish|upload|sign|deploy|trust)(es|ing|s)?([._]|$)"
+_DATA_SUFFIXES = {
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".wav", ".flac", ".mp3", ".ogg", ".png"),
+    *(".jpg", ".jpeg", ".npy", ".npz", ".pb", ".data"),
+    *(suffix for upstream in catalog.upstreams() for suffix in upstream.data_suffixes),
+}
+_MODEL_SUFFIXES = {suffix for upstream in catalog.upstreams() for suffix in upstream.model_suffixes}
+
+
+def belongs_to_the_run(key: str) -> bool:
+    """Return whether a record may hold and set a setting, whose table has been imported.
+
+    Settings of the machine, and those that send results anywhere, do not belong to a run.
+    """
+    table, _, name = key.partition(".")
+    if not (is_a_teams(key) or settings.TABLES.get(table, Settings)._recorded):
+        return False
+    left_out = any(fnmatchcase(name, pattern) for pattern in declared_for(key).without)
+    return not left_out and not re.search(_NEVER, name)
+
+
+def is_a_teams(key: str) -> bool:
+    """Return whether a setting is in a table that a team declared."""
+    table = settings.TABLES.get(key.partition(".")[0])
+    return table is not None and not table._is_built_in()
+
+
+def declared_for(key: str) -> Recorded:
+    """Return what a setting's table declares about records. A team's table declares nothing."""
+    table = settings.TABLES.get(key.partition(".")[0], Settings)
+    return (table._is_built_in() and table._recorded) or Recorded()
+
+
+def is_data(name: str) -> bool:
+    """Return whether a file's name shows that it holds data, and no code or list of packages."""
+    file = PurePosixPath(name.lower())
+    lists_packages = re.search(r"requirements|constraints|cmakelists|^package\.json", file.name)
+    return file.suffix in _DATA_SUFFIXES and not lists_packages
+
+
 # Settings as JSON data that means the same in another folder, and back as `--set` options.
 
 ROOT = "<root>"
@@ -145,13 +187,13 @@ ROOT = "<root>"
 
 
 def typed_values(table: Settings) -> dict[str, Any]:
-    """Each setting of a table, by its dotted key."""
+    """Return each setting of a table, by its dotted key."""
     keys = (key for key, _ in leaves(type(table), table._table))
     return {key: functools.reduce(getattr, key.split(".")[1:], table) for key in keys}
 
 
 def portable(value: Any, root: Path) -> Any:
-    """A setting's value as JSON data, with marks for the project's folder and noxyard's own."""
+    """Return a value as JSON data, with marks for the project's folder and noxyard's own."""
 
     def marked(path: Path) -> str:
         ours = {f"<noxyard {name}>": shipped_folder(name) for name in ("docker", "scripts")}
@@ -164,7 +206,7 @@ def portable(value: Any, root: Path) -> Any:
 
 
 def plain(value: Any, place: Callable[[Path], str]) -> Any:
-    """A setting's value as JSON data. `place` gives the text of each path."""
+    """Return a setting's value as JSON data. `place` gives the text of each path."""
     if path := value.path if isinstance(value, Location) else isinstance(value, Path) and value:
         return place(path)
     if isinstance(value, Settings | Mapping):
@@ -176,7 +218,7 @@ def plain(value: Any, place: Callable[[Path], str]) -> Any:
 
 
 def texts(value: Any) -> list[str]:
-    """Every text in JSON data, without the keys."""
+    """Return every text in JSON data, without the keys."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return [text for each in items for text in texts(each)]
@@ -184,7 +226,7 @@ def texts(value: Any) -> list[str]:
 
 
 def assignment(key: str, value: Any, place: Callable[[str], str] = str) -> str:
-    """The argument of `--set`. `place` turns each recorded text into its meaning here."""
+    """Return the argument of `--set`. `place` turns each recorded text into its meaning here."""
 
     def inline(each: Any) -> str:
         if isinstance(each, list):
@@ -199,7 +241,7 @@ def assignment(key: str, value: Any, place: Callable[[str], str] = str) -> str:
     return f"{key}={'' if value is None else inline(value)}"
 
 
-# What decides whether a user's file may leave this machine, in the reports or with `--on`.
+# Deciding whether a user's file may leave this machine, in the reports or with `--on`.
 
 _SEARCHED = 16 * MIB
 """How much of a file is searched for a secret. Anything longer is a model or a data set."""
@@ -213,7 +255,7 @@ _CREDENTIAL_FILES = (
 
 
 def looks_secret(file: Path, secrets: Secrets) -> bool:
-    """Whether a file, or what it links to, is named like a secret or holds a known one."""
+    """Return whether a file, or what it links to, is named like a secret or holds a known one."""
     for path in {file, Path(os.path.realpath(file))}:
         end = PurePosixPath(path.parent.name.lower(), path.name.lower())
         if is_secret_name(path.stem) or any(map(end.match, _CREDENTIAL_FILES)):
@@ -282,44 +324,3 @@ def _read_index(top: Path) -> dict[str, str]:
         elif (top / name / ".git").exists():  # --recurse-submodules would need git 2.36.
             index |= {f"{name}/{inner}": each for inner, each in _read_index(top / name).items()}
     return index
-
-
-# Which settings and files belong to a run.
-
-_NEVER = r"(^|[._])(push|publish|upload|sign|deploy|trust)(es|ing|s)?([._]|$)"
-_DATA_SUFFIXES = {
-    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".wav", ".flac", ".mp3", ".ogg", ".png"),
-    *(".jpg", ".jpeg", ".npy", ".npz", ".pb", ".data"),
-    *(suffix for upstream in catalog.upstreams() for suffix in upstream.data_suffixes),
-}
-_MODEL_SUFFIXES = {suffix for upstream in catalog.upstreams() for suffix in upstream.model_suffixes}
-
-
-def belongs_to_the_run(key: str) -> bool:
-    """Return whether a record may hold and set a setting, whose table has been imported.
-
-    Settings of the machine, and those that send results anywhere, do not belong to a run.
-    """
-    table, _, name = key.partition(".")
-    if not (is_a_teams(key) or settings.TABLES.get(table, Settings)._recorded):
-        return False
-    left_out = any(fnmatchcase(name, pattern) for pattern in declared_for(key).without)
-    return not left_out and not re.search(_NEVER, name)
-
-
-def is_a_teams(key: str) -> bool:
-    """Return whether a setting is in a table that a team declared."""
-    table = settings.TABLES.get(key.partition(".")[0])
-    return table is not None and not table._is_built_in()
-
-
-def declared_for(key: str) -> Recorded:
-    """Return what a setting's table declares about records. A team's table declares nothing."""
-    table = settings.TABLES.get(key.partition(".")[0], Settings)
-    return (table._is_built_in() and table._recorded) or Recorded()
-
-
-def is_data(name: str) -> bool:
-    file = PurePosixPath(name.lower())
-    lists_packages = re.search(r"requirements|constraints|cmakelists|^package\.json", file.name)
-    return file.suffix in _DATA_SUFFIXES and not lists_packages

@@ -25,7 +25,7 @@ _OTHER_TORCH = "Use a torch that has: Blackwell needs a build for CUDA 12.8 or l
 
 
 def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
-    """Preflight checks the CUDA version. The architectures are read once the wheel is there."""
+    """Check a wheel's CUDA version in preflight, and its architectures once it is there."""
     code = GpuCode(what, cuda, remedy=_OTHER_WHEEL)
     plan.gpu_code.append(code)
     if gpu := _gpu_to_check(plan):
@@ -33,7 +33,7 @@ def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
 
 
 def check_build(plan: Plan, architectures: Sequence[str], cuda: str, *, adds_ptx: bool) -> None:
-    """`architectures` are CMake's. With `adds_ptx`, one with no suffix gets PTX too."""
+    """Check a build's CMake `architectures`. With `adds_ptx`, one with no suffix gets PTX too."""
     named = [re.fullmatch(r"(\d+)[af]?(-real|-virtual)?", each) for each in architectures]
     found = [each for each in named if each] if all(named) else []
     machine_code = (int(each[1]) for each in found if each[2] != "-virtual")
@@ -43,7 +43,7 @@ def check_build(plan: Plan, architectures: Sequence[str], cuda: str, *, adds_ptx
 
 
 def check_torch(environment: Environment, backend: str) -> None:
-    """Preflight checks a `backend` such as `cu126`. Any torch is asked once it is installed."""
+    """Check a `backend` such as `cu126` in preflight, and any torch once it is installed."""
     plan = environment.plan
     if found := re.fullmatch(r"cu(\d+)(\d)", backend):
         # Until CUDA 12.8 nvcc knows no GPU after Hopper, and PyTorch's wheels carry no PTX.
@@ -58,7 +58,7 @@ def check_torch(environment: Environment, backend: str) -> None:
 
 
 def _gpu_to_check(plan: Plan) -> Gpu | None:
-    """The default GPU, less what would change a step's key from run to run."""
+    """Return the default GPU, without the fields that would change a step's key on each run."""
     if not plan.facts.gpus or not plan.settings(GpuChecks).check:
         return None
     return dataclasses.replace(plan.facts.gpus[0], memory=0, uuid="", free=None)
@@ -106,7 +106,7 @@ def _judge(ctx: Context, code: GpuCode, gpu: Gpu) -> Verdict:
 
 
 def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:
-    """The kind and architecture of each piece of CUDA code in a library, for Linux or Windows."""
+    """Yield the kind and architecture of each piece of CUDA code in a Linux or Windows library."""
     data, base = b"", 0  # The bytes at hand, and their place in the file.
     at = end = 0  # What to read next, and the end of the container that it is in.
     for chunk in chunks:

@@ -38,14 +38,14 @@ _WINDOWS_STATUS = {
 
 
 def lines_of(log: Path) -> Iterator[str]:
-    """A log of any size, without colours. A very long line comes in pieces."""
+    """Yield the lines of a log of any size, without colours. A very long line comes in pieces."""
     with log.open(encoding="utf-8", errors="replace") as file:
         while line := file.readline(LINE_LIMIT):
             yield strip_ansi(line).rstrip()
 
 
 def cases_in(lines: Iterable[str]) -> Iterator[Case]:
-    """Each case that started. One that never ended has failed."""
+    """Yield each case that started. One that never ended has failed."""
     running = ""
     said: deque[str] = deque(maxlen=DETAIL_LINES)
     for line in lines:
@@ -64,7 +64,7 @@ def cases_in(lines: Iterable[str]) -> Iterator[Case]:
 
 
 def judge(log: Path, status: int = 0) -> Verdict:
-    """Passes when the program got to its end, no case failed and at least one passed."""
+    """Pass if the program got to its end, no case failed and at least one passed."""
     cases = tuple(cases_in(lines_of(log)))
     if not cases:
         return Verdict(False, f"The program ran no GoogleTest case{_exit_text(status)}.")

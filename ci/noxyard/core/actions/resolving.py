@@ -1,16 +1,18 @@
-"""Asks uv which packages an environment needs, given those that a machine has already."""
+"""Asks uv which packages an environment needs, and puts their wheels in a bundle."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import platform
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from noxyard import catalog
 from noxyard.core.actions.execution import Execution
@@ -46,7 +48,7 @@ _THERE = TMP / "there"
 _ADDED = re.compile(r"^ \+ ([\w.-]+)(?:==(\S+)(?: \(from (\S+)\))?| @ (\S+))", re.M)
 
 Pins = dict[str, str]
-"""By name, a version, or `@ URL`."""
+"""Maps each package's name to a version, or to `@ URL`."""
 
 
 class Unresolvable(NoxyardError):
@@ -67,6 +69,7 @@ class PackageRequest:
 
     @classmethod
     def of(cls, paths: StepPaths, install: Install) -> PackageRequest:
+        """Return the request of an install step, with the user's indexes and overrides."""
         plan = paths.plan
         indexes = Indexes.for_plan(plan).and_those_of(paths.values(install.requirements))
         users = plan.settings(Packages).overrides
@@ -75,6 +78,7 @@ class PackageRequest:
         return cls(paths, install, indexes._replace(extra=extra))
 
     def but(self, **changes: object) -> PackageRequest:
+        """Return a copy with these fields of the install changed."""
         return dataclasses.replace(self, install=dataclasses.replace(self.install, **changes))  # type: ignore[arg-type]
 
     @property
@@ -85,7 +89,7 @@ class PackageRequest:
 
     @property
     def files(self) -> PackageRequest:
-        """The part that is files at hand, such as the wheel under test."""
+        """The part that is local files, such as the wheel under test."""
         packages, no_deps = by_file(self.install.packages), by_file(self.install.no_deps)
         return self.but(packages=packages, no_deps=no_deps, requirements=(), exclude_newer="")
 
@@ -97,6 +101,7 @@ class PackageRequest:
 
     @property
     def exempt(self) -> set[str]:
+        """The names of the packages that it chooses itself, to which no cut-off date applies."""
         more = (*by_name(self.install.no_deps), *self.install.overrides)
         return {*self.pinned, *map(project_name, more)}
 
@@ -185,6 +190,7 @@ class Resolver:
     warn: Callable[[str], None]
 
     def cut_off_flags(self, request: PackageRequest) -> list[str]:
+        """Return uv's flags for the request's cut-off date, with the exemptions that it needs."""
         if not (when := cut_off_instant(request.install.exclude_newer)):
             return []
 
@@ -209,7 +215,7 @@ class Resolver:
         return resolve_cut_off(when, request.exempt, complaint, needed, self.warn)
 
     def lacking(self, request: PackageRequest, there: Mapping[str, str]) -> Pins:
-        """What has to be added to the packages that are `there`.
+        """Return the packages that have to be added to those that are `there`.
 
         Those take the place of the request's exact pins, unless they are outside one of its ranges,
         or another package cannot work with them. The machine's framework always stays.
@@ -255,7 +261,7 @@ class Resolver:
 
 @contextlib.contextmanager
 def resolver_in(execution: Execution, where: Sequence[Arg]) -> Iterator[Resolver]:
-    """A resolver for a running step. Of uv's tries, only one that ends the step is logged."""
+    """Yield a resolver for a running step. uv's output is logged only if it fails the step."""
     run = functools.partial(execution.capture, check=False, log=False)
     try:
         yield Resolver(run, where, execution.warn)
@@ -265,12 +271,12 @@ def resolver_in(execution: Execution, where: Sequence[Arg]) -> Iterator[Resolver
 
 
 def as_requirements(pins: Mapping[str, str]) -> tuple[str, ...]:
-    """With `===`, as `==2.13.0` would also take 2.13.0+cpu."""
+    """Return pins as requirements. They use `===`, as `==2.13.0` would also take 2.13.0+cpu."""
     return tuple(f"{name} {at}" if at[0] == "@" else f"{name}==={at}" for name, at in pins.items())
 
 
 def target_of(plan: Plan, step: Step) -> Machine:
-    """The machine that an install step is for, with the packages that it may use there."""
+    """Return the machine that an install step is for, with the packages it may use there."""
     base = plan[step.python[0]].action if step.python else step.action
     assert isinstance(base, Install)
     facts, own = plan.facts, plan.inputs.python
@@ -282,13 +288,11 @@ def target_of(plan: Plan, step: Step) -> Machine:
         return Machine(python, "linux", facts.machine)
     if isinstance(facts, DescribedFacts):
         return Machine(python, facts.system, facts.machine, facts.described.system_version)
-    import platform
-
     return Machine(python, facts.system, facts.machine, platform.libc_ver()[1])
 
 
 def entry_name(request: PackageRequest, target: Machine, *, in_image: bool) -> str:
-    """What a bundle calls these packages, both where it is filled and where it is used."""
+    """Return the name of these packages in a bundle. Stored bundles need it to stay the same."""
     install = request.named.install
     asked = [install.packages, install.no_deps, install.overrides, install.torch_backend]
     asked += [install.exclude_newer, tuple(request.lines)]
@@ -298,13 +302,13 @@ def entry_name(request: PackageRequest, target: Machine, *, in_image: bool) -> s
 
 
 def _over(weaker: Sequence[str], stronger: Sequence[str]) -> tuple[str, ...]:
-    """uv would demand both of two overrides for one package."""
+    """Merge two lists of overrides, so that a package has one. uv would demand both."""
     replaced = set(map(project_name, stronger))
     return (*(each for each in weaker if project_name(each) not in replaced), *stronger)
 
 
 def _relaxed(packages: Sequence[Arg], chosen: Callable[[str], bool]) -> tuple[Arg, ...]:
-    """The same, with any version for the chosen requirements."""
+    """Return the packages, with any version allowed for the chosen requirements."""
     return tuple(
         re.sub(r"^([^;<>=!~]*)[^;]*", r"\1", each, count=1)
         if isinstance(each, str) and chosen(each)
@@ -314,25 +318,23 @@ def _relaxed(packages: Sequence[Arg], chosen: Callable[[str], bool]) -> tuple[Ar
 
 
 def by_name(packages: Sequence[Arg]) -> tuple[str, ...]:
-    """Those that are requirements, such as `numpy<2`."""
+    """Return the packages that are requirements, such as `numpy<2`."""
     return tuple(each for each in packages if isinstance(each, str))
 
 
 def by_file(packages: Sequence[Arg]) -> tuple[Arg, ...]:
-    """Those that are paths or references, such as the wheel under test."""
+    """Return the packages that are paths or references, such as the wheel under test."""
     return tuple(each for each in packages if not isinstance(each, str))
 
 
 def _as_package(word: str) -> str:
-    """uv reads a wheel's path as a requirement, in which some characters have a meaning."""
+    """Turn a wheel's path into a URL if uv would read some of it as requirement syntax."""
     if found := re.fullmatch(r"(?s)/.*[#;$].*/([^/-]+)-[^/]*\.whl", word):
-        from urllib.parse import quote
-
         return f"{found[1]} @ file://{quote(word)}"
     return word
 
 
-# Puts an environment's wheels in a bundle, for whichever machine they are meant.
+# Putting an environment's wheels in a bundle, for whichever machine they are meant.
 
 
 def gather_wheels(
@@ -372,7 +374,7 @@ def resolve_for_target(
 def fetch_wheels(
     execution: Execution, request: PackageRequest, target: Machine, pins: Pins
 ) -> list[str]:
-    """The names, in the bundle, of one wheel for each pin."""
+    """Put one wheel for each pin in the bundle, and return their names there."""
     if not pins:
         return []
     (execution.tmp / "pins.txt").write_text("\n".join(as_requirements(pins)), "utf-8")
@@ -416,8 +418,6 @@ def _fetch_wheel(
 
 
 def _build(execution: Execution, request: PackageRequest, target: Machine, source: Path) -> Path:
-    import sys
-
     facts, folder = execution.paths.plan.facts, execution.tmp / f"{source.name}-built"
     words = ("--wheel", "--python", sys.executable, "--out-dir", str(folder), str(source))
     execution.capture(request.uv("build", *words), check=True)
@@ -441,7 +441,7 @@ def _name(source: Mapping[str, str]) -> str:
 
 
 def _with_login(url: str, request: PackageRequest) -> str:
-    """uv leaves an index's login out of its files' URLs."""
+    """Add an index's login to the URL of one of its files, since uv leaves it out."""
     parts = urlsplit(url)
     for index in map(urlsplit, (*request.indexes.urls, *request.indexes.find_links)):
         if (index.scheme, index.netloc.rpartition("@")[2]) == (parts.scheme, parts.netloc):
@@ -450,7 +450,7 @@ def _with_login(url: str, request: PackageRequest) -> str:
 
 
 def _requires(wheel: Path) -> Iterator[str]:
-    """The packages that a wheel always needs."""
+    """Yield the packages that a wheel always needs."""
     import zipfile
 
     with zipfile.ZipFile(wheel) as archive:

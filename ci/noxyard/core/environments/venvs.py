@@ -11,6 +11,8 @@ from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
 from typing import Protocol
 
+from packaging.utils import canonicalize_name
+
 from noxyard import catalog
 from noxyard.core.facts import Facts, Machine
 from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, walk
@@ -55,13 +57,14 @@ def uv_on_host() -> Path:
 
 
 def uv_for_container(facts: Facts, machine: str, cache_dir: Path) -> Path:
-    """The host's own uv where a container can run it, or else the place for one that it can."""
+    """Return the host's uv if a container can run it, or else the place for one that it can."""
     if facts.system == "linux" and machine == facts.machine:
         return uv_on_host()
     return cache_dir / "folders" / f"uv-{machine}" / "bin" / "uv"
 
 
 def fetch_uv_arguments(program: Path, machine: str) -> list[str]:
+    """Return the arguments with which the host's uv installs a container's uv as `program`."""
     from importlib.metadata import version
 
     where = ["--python", sys.executable, "--target", str(program.parent.parent)]
@@ -70,7 +73,7 @@ def fetch_uv_arguments(program: Path, machine: str) -> list[str]:
 
 
 def target_flags(target: Machine) -> list[str]:
-    """What makes uv choose packages for a machine that it does not run on."""
+    """Return the flags that make uv choose packages for a machine that it does not run on."""
     glibc = int(target.system_version.split(".")[1]) if target.system_version else 28
     linux = f"manylinux_2_{max((each for each in _MANYLINUX if each <= glibc), default=17)}"
     system = {"linux": linux, "macos": "apple-darwin", "windows": "pc-windows-msvc"}[target.system]
@@ -81,18 +84,18 @@ def target_flags(target: Machine) -> list[str]:
     ]
 
 
-# What noxyard needs to know of requirements and their files. uv does the real reading.
+# Requirements and their files. noxyard reads only what it must, and uv does the rest.
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 
 
 def project_name(requirement: str) -> str:
-    """The normalised name of the package that a requirement asks for."""
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+    """Return the normalised name of the package that a requirement asks for."""
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])
 
 
-def lines(file: Path) -> list[str]:
-    """A file's logical lines, without comments."""
+def _lines(file: Path) -> list[str]:
+    """Return a file's logical lines, without comments."""
     text = read_text(file, 16 * MIB).replace("\\\n", "") if file.is_file() else ""
     return [each for line in text.splitlines() if (each := re.split(r"(^|\s)#", line)[0].strip())]
 
@@ -100,16 +103,16 @@ def lines(file: Path) -> list[str]:
 def requirement_lines(
     files: Iterable[Path], seen: tuple[Path, ...] = ()
 ) -> Iterator[tuple[Path, str]]:
-    """Each line with its file, in the order in which `-r` and `-c` include them."""
+    """Yield each line with its file, in the order in which `-r` and `-c` include them."""
     for file in files:
-        for line in lines(file):
+        for line in _lines(file):
             yield file, line
             if (other := _included_by(file, line)) and other.resolve() not in seen:
                 yield from requirement_lines([other], (*seen, other.resolve()))
 
 
 def option_values(files: Iterable[Path], *flags: str) -> list[str]:
-    """What the files give to an option, such as `--extra-index-url`."""
+    """Return the values that the files give to an option, such as `--extra-index-url`."""
     return [value for _, line in requirement_lines(files) if (value := _option(line, *flags))]
 
 
@@ -119,26 +122,26 @@ def find_links(files: Iterable[Path]) -> list[str]:
 
 
 def included_files(files: Iterable[Path]) -> list[Path]:
-    """The files that these name with `-r` or `-c`, and theirs."""
+    """Return the files that these include with `-r` or `-c`, directly or not."""
     return [other for file, line in requirement_lines(files) if (other := _included_by(file, line))]
 
 
 def companion_files(file: Path) -> list[Path]:
-    """All files and folders that a requirements file needs in order to be installed."""
+    """Return all files and folders that a requirements file needs in order to be installed."""
     folders = [file_url_path(each) or Path(each) for each in find_links([file])]
     packages = local_packages(line for _, line in requirement_lines([file]))
     return [*included_files([file]), *filter(Path.exists, folders), *packages]
 
 
 def local_packages(requirements: Iterable[str]) -> list[Path]:
-    """The wheels and project folders that are named by a whole path."""
+    """Return the wheels and project folders that the requirements name by an absolute path."""
     places = (re.sub(r"^-e\s*|^[\w.\[\],-]+\s*@\s*|\s+;.*", "", each) for each in requirements)
     paths = (file_url_path(each) or Path(each) for each in places)
     return [path for path in paths if path.is_absolute() and path.exists()]
 
 
 def requirement_variables(files: Iterable[Path]) -> dict[str, str]:
-    """The variables that the files name as `${NAME}`, where they are set."""
+    """Return the variables that the files name as `${NAME}`, if they are set."""
     names = [name for _, line in requirement_lines(files) for name in _VARIABLE.findall(line)]
     return {name: os.environ[name] for name in names if name in os.environ}
 
@@ -175,6 +178,7 @@ def _infos(folder: Path) -> list[Path]:
 
 
 def list_packages(folder: Path) -> None:
+    """Write `PACKAGES`, which lists an environment's packages and its Python version."""
     lines = sorted("==".join(each.stem.rsplit("-", 1)) for each in _infos(folder))
     if (config := folder / "pyvenv.cfg").exists():
         lines += [
@@ -184,7 +188,7 @@ def list_packages(folder: Path) -> None:
 
 
 def contents(folder: Path) -> str:
-    """A digest of the packages' files, without those that name a place or a time.
+    """Return a digest of the packages' files, without those that name a place or a time.
 
     The files are read, since a wheel that was patched by hand keeps its old RECORD.
     """
@@ -197,7 +201,7 @@ def contents(folder: Path) -> str:
 
 
 def free_scripts(layer: Path) -> None:
-    """A layer's programs take the Python on the PATH, since its environment may move."""
+    """Make a layer's scripts use the Python on the PATH, since its environment may move."""
     for script in filter(Path.is_file, layer.glob("bin/*")):
         with script.open("rb") as file:
             is_python = _SHEBANG.match(file.read(8192))
@@ -214,7 +218,7 @@ def put_over(venv: Path, machine: Machine, hidden: Sequence[str]) -> None:
 
 
 def write_stand_ins(folder: Path, packages: Mapping[str, str]) -> None:
-    """Empty packages, which uv takes for installed ones. It cannot see into another environment."""
+    """Write empty packages for uv to take as installed. It cannot see into another environment."""
     remove_tree(folder)
     folder.mkdir(parents=True)
     for name, known in packages.items():
@@ -226,12 +230,12 @@ def write_stand_ins(folder: Path, packages: Mapping[str, str]) -> None:
 
 # Resolving as of a date, while an environment's own pins and the framework may be newer.
 
-NONE = "none"
+_NONE = "none"
 
 
 def cut_off_instant(text: str) -> str:
-    """A date or a time in UTC, since uv would read a date in this machine's time zone."""
-    if text.lower() in ("", NONE):
+    """Return a date or time as an instant in UTC. uv would read a date in the local time zone."""
+    if text.lower() in ("", _NONE):
         return ""
     try:
         if len(text) == len("2025-03-07"):
@@ -241,7 +245,7 @@ def cut_off_instant(text: str) -> str:
     except (ValueError, OverflowError):
         raise NoxyardError(
             f"{text!r} is no date to resolve packages as of.",
-            f"Write exclude_newer like 2025-03-07, or as {NONE}.",
+            f"Write exclude_newer like 2025-03-07, or as {_NONE}.",
         ) from None
     time = time.astimezone(timezone.utc) if time.tzinfo else time
     return time.strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -261,7 +265,7 @@ def resolve_cut_off(
     needed: Callable[[], Collection[str]],
     warn: Callable[[str], None],
 ) -> list[str]:
-    """The flags with which uv can resolve, exempting as little as possible.
+    """Return the flags with which uv can resolve, exempting as few packages as possible.
 
     `complaint` tries some flags, and gives uv's output if it fails. `needed` names what the
     environment's own packages depend on. One of those is exempted only when uv blames it.
