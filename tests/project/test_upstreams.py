@@ -3,15 +3,17 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from noxyard import catalog
 from noxyard.core import provenance
+from noxyard.core.actions.execution import diagnose_log
 from noxyard.core.config import leaves, load_table
 from noxyard.core.files import PACKAGE
 from noxyard.core.settings import Sources
-from noxyard.executorch.checkout import EXECUTORCH
+from noxyard.executorch.webgpu import EXECUTORCH
 from noxyard.genai.checkout import GENAI
 from noxyard.ort.releases import ONNXRUNTIME
 
@@ -99,3 +101,16 @@ def test_no_record_holds_a_setting_of_the_machine_or_of_where_results_go(key):
     table = key.partition(".")[0]
     assert key in dict(leaves(load_table(table), table))
     assert not provenance.belongs_to_the_run(key)
+
+
+@pytest.mark.parametrize(
+    ("said", "remedy"),
+    [
+        ("RuntimeError: unable to write to file </torch_41_7>", "docker.shm_gib"),
+        ("error: Failed to fetch: `https://download.pytorch.org/whl/cpu/`", "packages.find_links"),
+    ],
+)
+def test_torchs_errors_get_their_remedy_in_any_steps_log(tmp_path, said, remedy):
+    (log := tmp_path / "step.log").write_text(said)
+    (found,), _ = diagnose_log(SimpleNamespace(hints=(), first_error=""), log)
+    assert remedy in found
