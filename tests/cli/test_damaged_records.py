@@ -80,7 +80,9 @@ def test_every_reader_says_so_and_goes_on(yard):
     message = "is not a readable run record"
     assert message in yard.fails("job").output  # Pruning reads every record.
     assert message in yard.passes("runs").output
-    assert "test failed" in yard.passes("runs", "job").output
+    shown = yard.passes("runs", "job")
+    assert "test failed" in shown.stdout
+    assert message in shown.stderr
     assert (
         message
         in yard.passes("job", "--shell", stdin=subprocess.DEVNULL, env={"SHELL": "sh"}).output

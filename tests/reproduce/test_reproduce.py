@@ -13,6 +13,7 @@ from noxyard.cli import sessions
 from noxyard.core.config import leaves, load_table
 from noxyard.core.files import remove_tree, sha256_file
 from noxyard.core.runners.host import HostRunner
+from noxyard.core.verdict import Subject
 from noxyard.tools.reproduce import replay
 from noxyard.tools.reproduce.session import reproduce
 from tests.support.desk import PYTHON, Desk
@@ -35,7 +36,7 @@ def long_enough(text, at_least, word):
 
 
 def name_wheel(file):
-    return Verdict(True, f"{file.name}, SHA-256 {sha256_file(file)}, from dist")
+    return Verdict(True, "from dist", subject=Subject(file.name, sha256_file(file), "file"))
 
 
 def send(ctx, token):

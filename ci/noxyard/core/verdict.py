@@ -152,7 +152,7 @@ _DETAIL = 4000
 
 
 def read_findings(file: Path, *keys: str) -> dict[str, Any]:
-    """The JSON object that a step's program wrote, with `keys` in it: no verdict is a failure."""
+    """Return the JSON object that a step's program wrote. Raise if it lacks one of `keys`."""
     try:
         found = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -166,7 +166,7 @@ def read_findings(file: Path, *keys: str) -> dict[str, Any]:
 
 
 def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
-    """Passes when the command did, no case failed and at least one passed."""
+    """Judge JUnit files: pass if the command did, no case failed and at least one passed."""
     ended = f" (exit status {status})" if status else ""
     files = [
         each for each in (sorted(place.glob(pattern)) if pattern else [place]) if each.is_file()

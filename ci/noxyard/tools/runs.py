@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -33,6 +34,11 @@ def runs(call: Call) -> None:
     if not (cfg.show or cfg.step or cfg.open):
         console.show(_listing(found, unreadable, call.request))
         return
+    for name, error in sorted(unreadable.items())[-_LISTED:]:
+        if name != cfg.show:  # Standard output may be a log that the user pipes on.
+            print(
+                f"warning: {wording.printable(error.message)} It is passed over.", file=sys.stderr
+            )
     folder = _choose(found, unreadable, cfg.show, call.request)
     if _unfinished(found[folder], folder):
         raise NoxyardError(
@@ -110,7 +116,10 @@ def _choose(
     if wanted in unreadable:
         raise unreadable[wanted]
     if not found:
-        raise NoxyardError("There are no runs here.", "Run a session, or pass --workdir.")
+        raise NoxyardError(
+            "There are no runs here that can be read." if unreadable else "There are no runs here.",
+            "Run a session, or pass --workdir.",
+        )
     named = [at for at, run in found.items() if wanted in ("", at.name, run.session, run.title)]
     if named:
         return named[-1]

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
-from noxyard.core.report.dialect import Dialect, Stream, detect
+from noxyard.core.report.dialect import Dialect, Stream, detect, place_of
 from noxyard.core.report.summary import Line
 from noxyard.core.verdict import Unit
 
 
 def open_console() -> Listener:
-    """A console for one run."""
+    """Return a console for one run."""
     if terminal := _terminal():
         from noxyard.core.report.live import LiveConsole
 
@@ -36,7 +36,7 @@ def show(lines: Iterable[Line]) -> None:
 
 
 def plain_output() -> Dialect:
-    """Standard output, where no text can act as a command to a CI system."""
+    """Return standard output, where no text can act as a command to a CI system."""
     return detect() or Dialect(Stream(sys.stdout))
 
 
@@ -46,8 +46,6 @@ def _terminal() -> Stream | None:
     return stream if capable and detect() is None else None
 
 
-# A run as plain lines, for files, pipes and CI logs.
-
 _HOLD_BYTES = 256 << 10
 _HOLD_SECONDS = 5.0
 _PROGRESS_SECONDS = 15.0
@@ -55,9 +53,10 @@ _ANNOTATIONS = 10  # GitHub shows no more of one kind for a job step.
 
 
 class PlainConsole(Listener):
-    """One step speaks at a time, under a heading with its name.
+    """Shows a run as plain lines, for files, pipes and CI logs.
 
-    What the others write meanwhile is held for a few seconds, so that it comes in blocks.
+    One step prints at a time, under a heading with its name. What the others write meanwhile
+    is held for a few seconds, so that it comes in blocks.
     """
 
     def __init__(self, dialect: Dialect) -> None:
@@ -172,8 +171,6 @@ class PlainConsole(Listener):
             self._speaker = None
 
     def _annotate(self, run: RunRecord, folder: Path) -> None:
-        from noxyard.core.report.dialect import place_of
-
         checkout = Path(run.origin.get("path") or Path.cwd())
         errors = [(run.title, run.error, "")] if run.error else []
         for step in wording.failures(run):

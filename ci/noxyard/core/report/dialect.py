@@ -15,11 +15,9 @@ from typing import Literal, NamedTuple, TextIO
 from noxyard.core.files import MIB
 from noxyard.core.report.wording import printable
 
-# Standard output that cannot fail a run, whatever it is connected to.
-
 
 class Stream:
-    """Writes bytes at once. When the reader has gone, the run goes on and its logs are kept."""
+    """Unbuffered output that cannot fail a run: if the reader has gone, the run goes on."""
 
     def __init__(self, file: TextIO | None) -> None:
         self._file = file
@@ -48,7 +46,7 @@ class Stream:
 
 
 class TextStream:
-    """The same, as the text file that rich wants. What the terminal cannot show becomes `?`."""
+    """A `Stream` as the text file that rich wants. What the terminal cannot show becomes `?`."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -114,7 +112,7 @@ class Dialect:
             self._inside_line = not chunk.endswith(b"\n")
 
     def say(self, text: str) -> None:
-        """Whole lines, which may quote a step's output."""
+        """Write whole lines, which may quote a step's output."""
         self._end_line()
         self.relay(f"{printable(text)}\n".encode(self._encoding, errors="replace"))
 
@@ -184,7 +182,7 @@ class CiSystem(Dialect):
                 self._mask(line.strip())
 
     def download_command(self, artifact: str, folder: str, run_id: str) -> list[str]:
-        """The command that fetches an artifact of that run, or of this one, to a desk."""
+        """Return the command that downloads an artifact of that run, or else of this one."""
         raise NotImplementedError
 
     def set_output(self, name: str, value: str) -> None:
@@ -288,7 +286,7 @@ class Azure(CiSystem):
 
 
 def detect() -> CiSystem | None:
-    """The CI system that this process runs in."""
+    """Return the CI system that this process runs in, if any."""
     for variable, system in (("GITHUB_ACTIONS", GitHub), ("TF_BUILD", Azure)):
         if os.environ.get(variable, "").lower() == "true":
             return system(Stream(sys.stdout))
@@ -308,7 +306,7 @@ def _properties(values: Mapping[str, object], separator: str, escapes: Mapping[i
     return separator.join(f"{key}={value.translate(escapes)}" for key, value in given)
 
 
-# Finds the file and line of the checkout that an error message points to.
+# The file and line of the checkout that an error message points to.
 
 _FILE = r"(?P<file>(?:[A-Za-z]:)?[^:\"<>|*?\n]{1,400}?)"
 _LINE = r"(?P<line>\d{1,9})"
@@ -324,7 +322,7 @@ _MOUNT_DEPTH = 2
 
 
 def place_of(message: str, checkout: Path) -> Place | None:
-    """A compiler's first error, or a traceback's innermost frame, that is in `checkout`."""
+    """Return the first compiler error, or else the innermost traceback frame, in `checkout`."""
     errors = [match for pattern in _COMPILERS for match in re.finditer(pattern, message)]
     frames = list(re.finditer(_PYTHON, message))
     for match in [*sorted(errors, key=re.Match.start), *reversed(frames)]:

@@ -18,13 +18,11 @@ from noxyard.core.report.summary import reproduce_instructions, shell_command
 from noxyard.core.report.wording import printable
 from noxyard.core.verdict import BarChart, Case, Measure, Picture, Verdict
 
-# All that a user sees of a run: the console, the report files and the CI systems' dialects.
-
 
 def write_reports(run: RunRecord, folder: Path) -> None:
     """Write `report.html`, `junit.xml` and `summary.md` into the run's folder."""
-    write_atomically(folder / "junit.xml", junit_xml(run, folder))
-    write_atomically(folder / "summary.md", summary_md(run, folder))
+    write_atomically(folder / "junit.xml", _junit_xml(run, folder))
+    write_atomically(folder / "summary.md", _summary_md(run, folder))
     write_atomically(folder / "report.html", report_html(run, folder))
 
 
@@ -33,7 +31,7 @@ def write_reports(run: RunRecord, folder: Path) -> None:
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def junit_xml(run: RunRecord, folder: Path) -> str:
+def _junit_xml(run: RunRecord, folder: Path) -> str:
     root = Element("testsuites", name=printable(run.title), time=f"{run.seconds:.3f}")
     steps = _suite(root, run.title, run.seconds, run.started)
     for step in run.steps:
@@ -102,7 +100,7 @@ _MARKDOWN_CASES = 50
 _TEXT = 8000
 
 
-def summary_md(run: RunRecord, folder: Path) -> str:
+def _summary_md(run: RunRecord, folder: Path) -> str:
     return "\n\n".join(filter(None, _blocks(run, folder))) + "\n"
 
 
@@ -183,7 +181,7 @@ def _markdown_table(
 
 
 def _text(text: str) -> str:
-    """On one line, and never markup. Both systems read entities; their backslash rules differ."""
+    """Escape text for one line of Markdown, with entities: the CI systems differ on backslashes."""
     line = wording.shorten(" ".join(wording.printable(text).split()), _TEXT)
     special = r"[&<>\[\]\\`*~|$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+=]|^\d(?=\d*[.)](?: |$))"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", line)
@@ -441,7 +439,7 @@ _HEAD = Markup("""\
 
 
 def document(title: str, body: Markup, *styles: Path) -> str:
-    """A whole page, with `pages.css` and then `styles` inside it."""
+    """Return a whole page, with `pages.css` and then `styles` inside it."""
     sheets = (Path(__file__).with_name("pages.css"), *styles)
     css = Markup("\n".join(sheet.read_text(encoding="utf-8") for sheet in sheets))
     parts = (_HEAD, tag("title", title), tag("style", css), tag("main", body))
@@ -449,8 +447,8 @@ def document(title: str, body: Markup, *styles: Path) -> str:
 
 
 def render(template: Path, **values: object) -> Markup:
-    """A Jinja template, with its values escaped. Loading Jinja takes longer than a skipped run."""
-    import jinja2
+    """Render a Jinja template, with its values escaped."""
+    import jinja2  # Loading it takes longer than an unchanged run.
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(template.parent),
@@ -463,7 +461,7 @@ def render(template: Path, **values: object) -> Markup:
 
 
 def tag(name: str, *children: str | Iterable[str] | None, **attributes: str) -> Markup:
-    """An element, such as `tag("p.muted", text)`. All is escaped that is not `Markup` already."""
+    """Return an element, such as `tag("p.muted", text)`. Text that is not `Markup` is escaped."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)

@@ -49,7 +49,7 @@ class Running:
         self.progress = (done, total, unit)
 
     def seconds_left(self, now: float) -> float | None:
-        """At the recent pace: a build races through what is cached, and then slows down."""
+        """Estimate from the recent pace only, since a build slows down after what is cached."""
         if not self.progress or not self.progress[1]:
             return None
         (then, before), done, total = self.samples[0], self.progress[0], self.progress[1]
@@ -189,7 +189,7 @@ def print_lines(console: Console, lines: Iterable[Line]) -> None:
 
 
 def _text(line: Line) -> Text:
-    """On one row, as the live display needs it."""
+    """Return the line on one row, as the live display needs it."""
     spans = (*line.lead, *line.text)
     return Text.assemble(*((wording.printable(w).replace("\n", " "), style) for w, style in spans))
 

@@ -1,4 +1,4 @@
-"""The closing summary, as lines of styled text that either console can print."""
+"""The closing summary, as styled lines for either console, and the commands that repeat a run."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def opening(run: RunRecord) -> Iterator[Line]:
 def closing(
     run: RunRecord, folder: Path, here: Path | None = None, *, earlier: bool = False
 ) -> Iterator[Line]:
-    """The steps first and the failures last, where the eye lands. Paths start from `here`.
+    """Yield the summary, with the failures last, where the eye lands. Paths start from `here`.
 
     An `earlier` run's artifacts may since have been replaced, so its own copies are named.
     """
@@ -140,7 +140,7 @@ def _findings(verdict: Verdict, margin: str) -> Iterator[Line]:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Each cell padded to its column's width."""
+    """Return the rows with each cell padded to its column's width."""
     widths: dict[int, int] = {}
     for row in rows:
         for index, cell in enumerate(row):
@@ -196,18 +196,18 @@ def reproduce_instructions(run: RunRecord) -> list[Instruction]:
         return []
     if (system := detect()) is None or run.request is None:
         return [Instruction("reproduce", command_line(run.reproduce))]
-    return list(_from_ci(run, _at_a_desk(run.request), system))
+    return list(_from_ci(run, _portable_command(run.request), system))
 
 
 def shell_command(run: RunRecord, step: StepRecord) -> str:
-    """The call that opens a shell where `step` ran; empty for a step that is not a command."""
+    """Return the call that opens a shell where `step` ran, or "" if it is not a command."""
     if step.kind != "command" or run.request is None:
         return ""
-    return command_line(_at_a_desk(run.request).replace(shell=step.name).argv())
+    return command_line(_portable_command(run.request).replace(shell=step.name).argv())
 
 
 def command_line(argv: Sequence[str]) -> str:
-    """`argv`, ready to paste into this platform's shell."""
+    """Return `argv`, ready to paste into this platform's shell."""
     if os.name != "nt":
         return shlex.join(argv)
     # list2cmdline leaves the brackets of `llama2(fp32)` bare, which PowerShell would evaluate.
@@ -235,7 +235,7 @@ def _from_ci(run: RunRecord, request: Request, system: CiSystem) -> Iterator[Ins
 
 
 def describe_ci_job() -> dict[str, Any]:
-    """For a record: the CI job's commit, and the commands that get the artifacts it was given."""
+    """Return the CI job's commit, and the commands that download the artifacts it was given."""
     if (system := detect()) is None:
         return {}
     return {"commit": os.environ.get(system.commit_variable, ""), "fetch": _downloads(system)}
@@ -247,6 +247,6 @@ def _downloads(system: CiSystem) -> list[list[str]]:
     return [system.download_command(name, folder, run_id) for name, _, folder in pairs if folder]
 
 
-def _at_a_desk(request: Request) -> Request:
-    """A CI machine's own folders mean nothing elsewhere."""
+def _portable_command(request: Request) -> Request:
+    """Return the run's command. In CI, drop the folders that mean nothing on another machine."""
     return request.replace(workdir=None, cache_dir=None) if detect() else request

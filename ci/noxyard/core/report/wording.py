@@ -20,21 +20,21 @@ _CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
 
 
 def printable(text: str) -> str:
-    """`text` without what would steer a terminal or break XML. Tabs and line feeds stay."""
+    """Return `text` without what would steer a terminal or break XML. Tabs and line feeds stay."""
     if text.isprintable():
         return text
     return re.sub(_CONTROLS, "", strip_ansi(re.sub(r"\r\n?", "\n", text)))
 
 
 def last_lines(data: bytes, count: int) -> list[str]:
-    """The end of some output as a terminal would leave it: a redrawn line shows its last form."""
+    """Return the last lines as a terminal would leave them: a redrawn line has its last form."""
     lines = data.decode(errors="replace").rstrip().split("\n")[-count:]
     shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines]
     return shown if any(shown) else []
 
 
 def log_path(step: StepRecord, folder: Path) -> Path | None:
-    """The step's log, also when the run's folder was moved or came from another machine."""
+    """Return the step's log, even if the run's folder was moved or came from another machine."""
     return folder / "logs" / PureWindowsPath(step.log).name if step.log else None
 
 
@@ -62,7 +62,7 @@ def duration(seconds: float) -> str:
 
 
 def roughly(seconds: float) -> str:
-    """An estimate, with no more digits than it deserves."""
+    """Format an estimated time, with no more digits than it deserves."""
     if seconds < 55:
         return f"{max(1, round(seconds / 5)) * 5}s"
     return f"{round(seconds / 60)}m" if seconds < 3570 else duration(seconds)
@@ -83,7 +83,7 @@ def number(value: float, digits: int = 4) -> str:
 
 
 def measure_cells(measure: Measure) -> tuple[str, str]:
-    """The value and its limits, with enough digits that a near miss does not look like a tie."""
+    """Format the value and its limits, with enough digits that a near miss is not a tie."""
     limits = {"at least": measure.at_least, "at most": measure.at_most}
     bounds = {word: limit for word, limit in limits.items() if limit is not None}
     others = [limit for limit in bounds.values() if limit != measure.value]
@@ -98,20 +98,20 @@ def measure_cells(measure: Measure) -> tuple[str, str]:
 
 
 def numbers(verdict: Verdict) -> list[str]:
-    """A verdict's measures and diff, for places that have no tables."""
+    """Return a verdict's measures and diff as lines, for places that have no tables."""
     cells = ((each.name, *measure_cells(each)) for each in verdict.measures)
     lines = [f"{name}: {value}" + (limits and f" ({limits})") for name, value, limits in cells]
     return [*lines, verdict.diff] if verdict.diff else lines
 
 
 def diff_parts(diff: str) -> list[tuple[str, str]]:
-    """A word diff as (`same`, `removed` or `added`; the words without their marks)."""
+    """Split a word diff into pairs of `same`, `removed` or `added`, and the unmarked words."""
     parts = re.split(r"\[-([^\n]{0,4000}?)-\]|\{\+([^\n]{0,4000}?)\+\}", diff)
     return [(("same", "removed", "added")[i % 3], part) for i, part in enumerate(parts) if part]
 
 
 def tally(statuses: Iterable[str]) -> str:
-    """Such as `1 failed, 3 ran`, the worst first."""
+    """Count the statuses, the worst first, as in `1 failed, 3 ran`."""
     counts = Counter(statuses)
     order = ("failed", "cancelled", "blocked", "passed", "ran", "skipped")
     return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])
@@ -122,14 +122,14 @@ def failed_cases(cases: Sequence[Case]) -> list[Case]:
 
 
 def outcome(run: RunRecord) -> str:
-    """Such as `whisper passed in 3.1s`."""
+    """Say how the run ended, as in `whisper passed in 3.1s`."""
     verb = {"passed": "passed in", "failed": "failed after", "cancelled": "was cancelled after"}
     partial = " (partial run)" if run.partial else ""
     return f"{run.title} {verb[run.status]} {duration(run.seconds)}{partial}"
 
 
 def setup(run: RunRecord) -> str:
-    """The profile, why it was chosen, and the runner."""
+    """Name the profile, why it was chosen, and the runner."""
     why = f" ({run.profile_reason.rstrip('.')})" if run.profile_reason else ""
     profile = f"profile {run.profile}{why}, " if run.profile else ""
     return f"{profile}runner {run.runner}"
@@ -141,7 +141,7 @@ def commit(run: RunRecord) -> str:
 
 
 def notes(run: RunRecord) -> list[str]:
-    """The notes to show. They describe the steps, so a run that started none shows none."""
+    """Return the notes to show. They describe the steps, so a run that started none shows none."""
     return run.notes if run.began or not run.error else []
 
 
@@ -153,7 +153,7 @@ def subjects(run: RunRecord) -> list[str]:
 
 
 def machine(run: RunRecord) -> str:
-    """Such as `box: linux x86_64, 16 cores, 128.0 GiB, NVIDIA H100`, as far as it is recorded."""
+    """Describe the machine, as in `box: linux x86_64, 16 cores, 128.0 GiB, NVIDIA H100`."""
     facts = run.facts
     parts = (
         " ".join(str(facts[name]) for name in ("system", "machine") if name in facts),
@@ -174,7 +174,7 @@ def step_time(step: StepRecord) -> str:
 
 
 def reason(step: StepRecord) -> str:
-    """Why a step ran or did not, and where a skipped one's result came from."""
+    """Say why a step ran or did not, and where a skipped one's result came from."""
     if step.status == "cancelled":
         return step.problem
     if not (run := step.made_by.get("run")):
@@ -185,7 +185,7 @@ def reason(step: StepRecord) -> str:
 
 
 def cache_use(run: RunRecord) -> str:
-    """The time that skipping saved, and what the shared cache did."""
+    """Say how much time skipping saved, and what the shared cache did."""
     saved = sum(step.made_by.get("seconds", 0) for step in run.steps if step.status == "skipped")
     parts = [f"Skipping saved {duration(saved)}."] if saved >= 1 else []
     if run.cache:
@@ -197,7 +197,7 @@ def cache_use(run: RunRecord) -> str:
 
 
 def verdict_summary(step: StepRecord, verdict: Verdict) -> str:
-    """An old verdict of a step that was left out must not read as this run's."""
+    """Return the summary, marked as an earlier run's if the step was left out."""
     return (
         f"Not checked in this run. Earlier: {verdict.summary}" if step.left_out else verdict.summary
     )

@@ -108,7 +108,7 @@ class CacheEntry:
 
 
 def pictures_of(output: Path) -> Path:
-    """The folder of the pictures in a step's verdict."""
+    """Return the folder of the pictures in a step's verdict."""
     return output.with_suffix(".pictures")
 
 
@@ -118,7 +118,7 @@ class Store(msgspec.Struct, frozen=True):
     base: Path
 
     def guard(self) -> Lock:
-        """The lock under which a run claims a folder, or finds that none has."""
+        """Return the lock under which a run claims a folder, or finds that none has."""
         return Lock(self.base / "live" / "guard")
 
     def slot(self, name: str) -> Path:
@@ -159,7 +159,7 @@ class LastOutputs:
         return CacheEntry.from_json(self._of(step).get("last"))
 
     def failed(self, step: str) -> str | None:
-        """The folder of the attempt that failed, if no later one passed."""
+        """Return the folder of the attempt that failed, if no later one passed."""
         attempt = str(self._of(step).get("failed"))
         return attempt if ATTEMPT.fullmatch(attempt) else None
 
@@ -179,12 +179,12 @@ class LastOutputs:
         self.save()
 
     def attempts(self) -> set[str]:
-        """The folders to keep: each step's last output, and a failed one."""
+        """Return the folders to keep: each step's last output, and a failed one."""
         last = {entry.attempt for step in self._steps if (entry := self.last(step))}
         return last | set(filter(None, map(self.failed, self._steps)))
 
     def save(self) -> None:
-        """The file has every step, so writing it after each would take quadratic time."""
+        """Write the changes. The file has every step, so a write after each would be quadratic."""
         if self._unsaved:
             with self._store.guard().held():
                 began = time.monotonic()
@@ -204,7 +204,7 @@ class StateLog:
         self._file = state / ".noxyard-steps.json"
 
     def lineage(self, step: str) -> str | None:
-        """What stands for the step's last work in the folder, if that is still there."""
+        """Return the digest of the step's last changes to the folder, if they are still there."""
         return read_own_json(self._file).get(step)
 
     def keep_only(self, steps: list[str]) -> None:

@@ -31,7 +31,7 @@ _OWN_NAMES = re.compile(
 
 
 def make_areas(base: Path, areas: Sequence[str], option: str) -> None:
-    """A folder that noxyard makes is marked by a `.gitignore`, which hides it from git too."""
+    """Make noxyard's folders in `base`. A `.gitignore` marks each, and hides it from git too."""
     try:
         if not (base / "live").exists():
             base.mkdir(parents=True, exist_ok=True)
@@ -46,7 +46,7 @@ def make_areas(base: Path, areas: Sequence[str], option: str) -> None:
 
 
 def own_paths(workdir: Path, cache_dir: Path, projects: Sequence[Path]) -> tuple[str, ...]:
-    """What is never a step's input. A project's own folder is never noxyard's as a whole."""
+    """Return noxyard's own paths, which are no step's input. A project's folder is never one."""
     found: list[Path] = []
     for base, areas in ((workdir, WORK_AREAS), (cache_dir, CACHE_AREAS)):
         if _is_marked_area(base) and not any(each.is_relative_to(base) for each in projects):
@@ -59,28 +59,28 @@ def own_paths(workdir: Path, cache_dir: Path, projects: Sequence[Path]) -> tuple
 def mark_as_ours(path: Path) -> None:
     """Say that noxyard made this folder. The mark lies beside it, since a tool may empty it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    mark_of(path).touch()
+    _mark_of(path).touch()
 
 
-def mark_of(path: Path) -> Path:
+def _mark_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.own")
 
 
 def run_folders(store: Store) -> list[Path]:
-    """The runs' folders, oldest first."""
+    """Return the runs' folders, oldest first."""
     folders = (file.parent for file in store.base.glob("runs/*/run.json"))
     return sorted(each for each in folders if re.fullmatch(RUN_ID, each.name) and _is_real(each))
 
 
 def output_folders(store: Store) -> Iterator[Path]:
-    """The folders of steps' outputs. Their pictures lie beside them, and go with them."""
+    """Yield the folders of steps' outputs. Their pictures lie beside them, and go with them."""
     for file in store.base.glob("steps/*/.*.own"):
         if ATTEMPT.fullmatch(name := file.stem[1:]):
             yield file.with_name(name)
 
 
 def locked_folders(store: Store, area: str) -> Iterator[Path]:
-    """Build trees or clones: each has the lock beside it that a run took before making it."""
+    """Yield the build trees or clones. The lock beside each shows that a run made it."""
     for lock in store.base.glob(f"{area}/.*-??????????.lock"):
         if _is_real(folder := lock.with_name(lock.stem[1:])):
             yield folder
@@ -108,7 +108,7 @@ def _own_in_area(base: Path, name: str) -> Iterator[Path]:
         return
     for path in area.glob("*/*" if name == "steps" else "*"):
         recorded = path.suffix == ".json" and name in ("last", "latest") and _is_record(path)
-        marked = mark_of(path).exists() or os.path.isfile(path / MANIFEST_NAME)  # noqa: PTH113
+        marked = _mark_of(path).exists() or os.path.isfile(path / MANIFEST_NAME)  # noqa: PTH113
         if recorded or marked or _OWN_NAMES.fullmatch(path.relative_to(base).as_posix()):
             yield path
 
@@ -206,8 +206,8 @@ def _inside(path: str, store: Store) -> bool:
     return store.base in Path(path).parents
 
 
-def claimed_paths(store: Store) -> set[str]:
-    """The folders that runs use. Ask while holding the store's guard."""
+def _claimed_paths(store: Store) -> set[str]:
+    """Return the folders that live runs use. Call this while holding the store's guard."""
     return {path for lease in store.base.glob("live/*.lease") for _, path in _read(lease)}
 
 
@@ -246,12 +246,12 @@ def _remove_partial_files(store: Store) -> None:
 
 # Pruning: old runs go, and the outputs that were used longest ago.
 
-KEPT_ARTIFACT = GIB
+_KEPT_ARTIFACT = GIB
 """An artifact up to this size is kept as long as its run, for `--wheel run:ID`."""
 
 
 def measure(folder: Path) -> tuple[int, float]:
-    """A folder's size, and when it or anything in it last changed."""
+    """Return a folder's size, and when it or anything in it last changed."""
     size, newest = 0, 0.0
     for parent, _, names in os.walk(folder):
         for name in (os.curdir, *names):
@@ -268,7 +268,7 @@ def remove_unclaimed(store: Store, folders: list[Path]) -> list[Path]:
     if not folders:
         return []
     with store.guard().held():
-        claimed = claimed_paths(store)
+        claimed = _claimed_paths(store)
         mark_as_ours(trash)  # If this run is killed, a later one removes it.
         trash.mkdir()
         for number, folder in enumerate(each for each in folders if str(each) not in claimed):
@@ -276,13 +276,13 @@ def remove_unclaimed(store: Store, folders: list[Path]) -> list[Path]:
                 if folder.exists():
                     folder.rename(trash / str(number))
                 removed.append(folder)
-                if (mark := mark_of(folder)).exists():
+                if (mark := _mark_of(folder)).exists():
                     mark.unlink()
                     if folder.parent.parent.name == "steps":
                         pictures_of(folder).rename(trash / f"{number}.pictures")
     with contextlib.suppress(OSError):
         remove_tree(trash)
-        mark_of(trash).unlink()
+        _mark_of(trash).unlink()
     return removed
 
 
@@ -308,7 +308,7 @@ def prune_outputs(store: Store, hasher: Hasher, limit: float, warn: Callable[[st
     """
     # Listed first: an output that appears after this is in no list of what to remove.
     with store.guard().held():
-        claimed = claimed_paths(store)
+        claimed = _claimed_paths(store)
         outputs = [each for each in output_folders(store) if str(each) not in claimed]
     sessions = (LastOutputs(store, file.stem) for file in store.base.glob("last/*.json"))
     last = {name for each in sessions for name in each.attempts()}
@@ -323,7 +323,7 @@ def prune_outputs(store: Store, hasher: Hasher, limit: float, warn: Callable[[st
     spare = [
         each
         for each in outputs
-        if each.name not in last and (each.name not in artifacts or size(each) > KEPT_ARTIFACT)
+        if each.name not in last and (each.name not in artifacts or size(each) > _KEPT_ARTIFACT)
     ]
     going = [each for each in spare if each.name not in keyed]
     excess = sum(map(size, set(outputs) - set(going))) - limit
