@@ -1,12 +1,12 @@
 """Small wheels to damage."""
 
 import base64
-import dataclasses
 import hashlib
 import struct
 import warnings
 import zipfile
 
+import msgspec
 from packaging.tags import parse_tag
 from packaging.version import Version
 
@@ -151,7 +151,7 @@ def describe(wheel, **changes):
     file = ManifestFile(wheel.name, sha256_file(wheel), wheel.stat().st_size, "644")
     about = {"smoke_test": "leg:smoke"}
     made = Manifest("wheel", "run-1", "package", (file,), COMMIT, False, ("leg:smoke",), about)
-    dataclasses.replace(made, **changes).write(wheel.parent)
+    msgspec.structs.replace(made, **changes).write(wheel.parent)
     return wheel
 
 
