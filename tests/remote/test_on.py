@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("posix", "root", "sshd", "rsyn
 
 NOXFILE = """
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from noxyard import OUT, CheckoutKind, Secret, Settings, pipeline, register
 
@@ -28,6 +29,7 @@ class Job(Settings, table="job", shorthand="file"):
     fail: bool = False
     pid_file: str = ""
     api_token: str = ""
+    env: Mapping[str, str] | None = None
 
 LOOK = '''
 import getpass, json, os, sys, time
@@ -57,7 +59,8 @@ def tools(plan):
 
 @pipeline(Job())
 def token(plan, cfg):
-    plan.note(f"It has {len(cfg.api_token)} letters; in argv: {cfg.api_token in str(sys.argv)}")
+    token = cfg.api_token or cfg.env["MY_TOKEN"]
+    plan.note(f"It has {len(token)} letters; in argv: {token in str(sys.argv)}")
     plan.run("nothing", "true")
 
 register(job, token, tools, "runs", "doctor", "smoke")
@@ -186,8 +189,11 @@ def test_untracked_secrets_stay_here_and_an_earlier_copy_goes(box, laptop):
         file.unlink()
 
 
-def test_a_typed_secret_arrives_but_in_no_command_line(laptop):
-    output = laptop.passes("token", "--on", "gpu", "--set", "job.api_token=planted-123").output
+@pytest.mark.parametrize(
+    "key", ["job.api_token", "job.env.MY_TOKEN", "machines.gpu.settings.job.env.MY_TOKEN"]
+)
+def test_a_typed_secret_arrives_but_in_no_command_line(laptop, key):
+    output = laptop.passes("token", "--on", "gpu", "--set", f"{key}=planted-123").output
     assert "It has 11 letters; in argv: False" in output
     assert "planted-123" not in output
 
