@@ -1,6 +1,7 @@
 """A request's command line, and the commands that noxyard prints."""
 
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -70,7 +71,8 @@ def test_every_printed_command_names_the_noxfile(yard, monkeypatch, noxfile):
     assert f"reproduce {start} job" in output
     assert f"shell {start} job" in output
     assert f"{start} runs -- RUN_OR_SESSION" in nox(*shlex.split(f"{start} runs"))
-    assert f"{start} fetches -- --prefetch" in nox(*shlex.split(f"{start} fetches -- --offline"))
+    output = nox(*shlex.split(f"{start} fetches -- --offline"))
+    assert re.search(rf"{start} fetches -- (--set \S+ )*--prefetch bundle", output)
     assert f"{start} job -- --help" in nox(*shlex.split(f"{start} job -- word"))
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     output = nox(*shlex.split(f"{start} job"))

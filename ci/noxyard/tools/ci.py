@@ -14,12 +14,7 @@ from noxyard.core.config import Config, leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import setting_variables, split_title
-from noxyard.core.run import (
-    Call,
-    Shared,
-    find_session,
-    tool,
-)
+from noxyard.core.run import Call, Shared, find_session, tool
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.core.steps import MakeArtifact
 from noxyard.errors import NoxyardError, did_you_mean
@@ -120,7 +115,7 @@ def _label(call: Call, path: Path) -> str:
 
 
 def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Change]:
-    """How the files on disk differ from what the workflows and settings call for."""
+    """Return how the files on disk differ from what the workflows and settings call for."""
     cfg = config.apply(Ci())
     if not cfg.systems:
         raise NoxyardError("ci.systems is empty.", "Choose github, azure or both.")
@@ -152,7 +147,7 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
 
 
 def _committed(config: Config) -> Config:
-    """The settings without those from variables, which differ between a desk and a CI job."""
+    """Leave out the settings from variables, which differ between a desk and a CI job."""
     return Config(tuple(layer for layer in config.layers if not layer.assignment))
 
 
@@ -184,7 +179,7 @@ def _chosen(config: Config, sessions: Collection[str]) -> list[Workflow]:
 
 
 def _with_settings(workflow: Workflow, config: Config) -> Workflow:
-    """Checks the settings that it names, and lets noxyard.toml choose its parameters' defaults."""
+    """Check the settings that a workflow names, and take its defaults from noxyard.toml."""
     named = [each.setting for each in workflow.parameters if each.setting]
     for key in [*named, *(key for job in workflow.jobs for key in job.settings)]:
         table = key.partition(".")[0]
@@ -226,7 +221,7 @@ def check_gives(call: Call, workflow: Workflow) -> Iterator[str]:
 
 
 def _assignments(call: Call, workflow: Workflow, job: Job) -> list[str]:
-    """The job's settings that are known before it runs, with the parameters at their defaults."""
+    """Return the job's settings that are known before it runs, with default parameters."""
     parameters = (_with_default(each, call.config) for each in workflow.parameters if each.setting)
     values = {each.setting: each.default for each in parameters if each.default not in ("", None)}
     variables = {jobs.variable(key): value for key, value in (values | {**job.settings}).items()}

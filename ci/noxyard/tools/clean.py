@@ -1,4 +1,4 @@
-"""The `clean` session."""
+"""The `clean` session: shows what noxyard keeps, and removes it on request."""
 
 from __future__ import annotations
 
@@ -14,10 +14,7 @@ from typing import Literal, get_args
 
 from noxyard.core.files import GIB, lock_beside, size_text, walk
 from noxyard.core.records import EDITED_FOLDER, MANIFEST_NAME, Manifest, rescue_edits
-from noxyard.core.run import (
-    Call,
-    tool,
-)
+from noxyard.core.run import Call, tool
 from noxyard.core.runners import images
 from noxyard.core.settings import Settings
 from noxyard.core.store import ownership
@@ -129,7 +126,7 @@ def _show_largest(items: list[Item]) -> None:
 
 
 def _named(items: list[Item], name: str) -> Item:
-    """Only a whole name counts: a guess could remove a build tree."""
+    """Return the item with exactly that name: a guess could remove a build tree."""
     fitting = [each for each in items if name.rstrip("/") in (each.name, each.place)]
     if len(fitting) == 1:
         return fitting[0]
@@ -218,7 +215,7 @@ def _in_cache(cache: Store) -> Iterator[Item]:
 
 
 def _files(kind: Kind, store: Store, folder: Path, is_own: Callable[[str], bool]) -> Item:
-    """noxyard's files in a folder where the user may have saved others."""
+    """Return an item for noxyard's own files in a folder where the user may have saved others."""
     files = [folder / name for name in walk(folder) if is_own(name)]
 
     def remove() -> bool:

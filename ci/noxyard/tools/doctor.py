@@ -27,18 +27,16 @@ from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
-from noxyard.core.run import (
-    Call,
-)
+from noxyard.core.run import Call
 from noxyard.errors import NoxyardError
-
-# For `doctor`: whether the places that plans fetch from answer, and what fails if they do not.
 
 _REMEDY = "Connect this machine, or bring what it needs with --prefetch and --offline."
 
 
 @dataclass(frozen=True)
 class Reach:
+    """Whether the places that plans fetch from answer."""
+
     index: bool
     hub: bool
 
@@ -97,7 +95,7 @@ def _empty_plan(call: Call) -> Plan:
 
 
 def _verdict(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
-    """What can run now, and the one command to try next."""
+    """Yield what can run now, and the one command to try next."""
     ready = [each for each in findings if not each.problems]
     if not ready:
         yield Line([("No session is ready yet.", "bold yellow")])
@@ -177,7 +175,7 @@ def _folder(path: Path) -> str:
 
 
 def _pipelines(call: Call) -> Iterator[Pipeline]:
-    """Those of this noxfile, a team's own among them."""
+    """Yield this noxfile's pipelines, a team's own among them."""
     built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
     return (
         catalog.load(name) for name in call.shared.sessions if name in {*built_in, *catalog.OWN}
@@ -185,7 +183,7 @@ def _pipelines(call: Call) -> Iterator[Pipeline]:
 
 
 def _check(call: Call, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
-    """One finding a profile, or one for each variant where those differ."""
+    """Yield one finding for each profile, or one for each variant where those differ."""
     asked = call.request.profile
     for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
         found = {
@@ -214,7 +212,7 @@ def _problems(
 
 
 def _sessions(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
-    """What many sessions lack is told once, and referred to by its number."""
+    """List the sessions. What many of them lack is told once, under a number."""
     remedies: dict[str, str] = {}
     for finding in findings:
         for problem in finding.problems:

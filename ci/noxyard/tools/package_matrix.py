@@ -7,10 +7,7 @@ import sys
 
 from noxyard.core.plan import Plan
 from noxyard.core.report.summary import columns
-from noxyard.core.run import (
-    Call,
-    tool,
-)
+from noxyard.core.run import Call, tool
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
 from noxyard.workflows.jobs import fan_out

@@ -13,11 +13,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.report import console, summary, wording
 from noxyard.core.report.summary import Line
 from noxyard.core.request import Request
-from noxyard.core.run import (
-    Call,
-    tool,
-    workdir_of,
-)
+from noxyard.core.run import Call, tool, workdir_of
 from noxyard.core.settings import Runs
 from noxyard.errors import NoxyardError, did_you_mean
 
@@ -54,7 +50,7 @@ def runs(call: Call) -> None:
 
 
 def _read(root: Path) -> tuple[Found, dict[str, NoxyardError]]:
-    """The runs, oldest first. One damaged record hides no other."""
+    """Return the runs, oldest first, and the error of each record that cannot be read."""
     found, unreadable = {}, {}
     for record in root.glob("*/run.json"):
         try:
@@ -65,7 +61,7 @@ def _read(root: Path) -> tuple[Found, dict[str, NoxyardError]]:
 
 
 def _unfinished(run: RunRecord, folder: Path) -> bool:
-    """Still going, or killed: its record is the one that it began with."""
+    """Whether the run is still going or was killed, and so has only its first record."""
     return run.status == "cancelled" and not (folder / "report.html").exists()
 
 
@@ -112,7 +108,7 @@ def _local_time(started: str) -> str:
 def _choose(
     found: Found, unreadable: dict[str, NoxyardError], wanted: str, request: Request
 ) -> Path:
-    """The run of that id, the newest of that session, or the one whose id starts so."""
+    """Return the run of that id, the newest of that session, or the one whose id starts so."""
     if wanted in unreadable:
         raise unreadable[wanted]
     if not found:

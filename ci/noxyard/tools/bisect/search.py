@@ -29,11 +29,9 @@ from noxyard.ort.wheel.choice import IndexRequest, parse_index_ref
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
-# The search of `bisect`, over any history: a line of releases, or commits with merges.
-
 
 class Ancestry:
-    """What lies after an older end, up to a newer one that behaves differently.
+    """The commits or releases that may still have caused the change.
 
     `parents` has each entry after its parents, and the newer end last. A parent that is no entry
     counts as old. As in `git bisect`, what is old has only old ancestors.
@@ -58,16 +56,16 @@ class Ancestry:
         self._left &= self._reach[name]
 
     def suspects(self) -> list[str]:
-        """The entries that may be the first new one, oldest first. The last is known to be new."""
+        """Return the entries that may be the first new one, oldest first. The last is new."""
         return [name for name, bit in self._bits.items() if bit & self._left]
 
     def untried(self) -> list[str]:
         return [name for name in self.suspects()[:-1] if name not in self.skipped]
 
     def next_try(self) -> str | None:
-        """The entry that halves the suspects, or None when nothing is left to try.
+        """Return the entry that halves the suspects, or None when nothing is left to try.
 
-        What cannot be tested tends to come in runs, so it also keeps away from skipped entries.
+        Untestable entries tend to be neighbours, so it also keeps away from the skipped ones.
         """
         sizes = {name: (self._reach[name] & self._left).bit_count() for name in self.suspects()}
         known = sorted({0, len(sizes), *(sizes[name] for name in self.skipped & sizes.keys())})
@@ -79,7 +77,7 @@ class Ancestry:
         return max(self.untried(), key=room, default=None)
 
     def last_old(self) -> str | None:
-        """The old neighbour of the suspects; of a merge, its first parent. A root has none."""
+        """Return the suspects' old parent: for a merge its first, and for a root None."""
         suspects = dict.fromkeys(self.suspects())
         above = (parent for name in reversed(suspects) for parent in self.parents[name])
         return next((parent for parent in above if parent not in suspects), None)
@@ -96,13 +94,13 @@ class Range(Protocol):
     bad: str
 
     def common_ancestors(self) -> list[str]:
-        """The older end; or, for ends on two branches, where those parted."""
+        """Return the older end or, for ends on two branches, where those parted."""
 
     def history(self, old: str, new: str) -> Ancestry:
-        """What `new` has, and `old` does not."""
+        """Return the entries that `new` has and `old` does not."""
 
     def describe(self, ref: str) -> str:
-        """A short name for people."""
+        """Return a short name for people."""
 
 
 class ReleaseRange:
@@ -312,7 +310,7 @@ def _slowdown(bad: Try, cases: dict[str, dict[str, Any]]) -> TryStatus:
     return "passed" if all(cleared) else "skipped"
 
 
-# One bisection: it checks both ends, and halves what lies between them.
+# The search itself.
 
 FORMAT = 1
 
@@ -340,7 +338,7 @@ class Search:
     tried: dict[str, Try] = field(default_factory=dict)
 
     def find(self) -> Neighbours:
-        """Raises `NoxyardError` when the ends do not behave as they are said to."""
+        """Search between the ends. Raise if they do not behave as they are said to."""
         kept = read_own_json(self.progress)
         if kept.get("format") == FORMAT:
             self.tried = {each["ref"]: Try(**each) for each in kept["tried"]}
@@ -389,7 +387,7 @@ class Search:
             )
 
     def _old_and_new(self) -> tuple[str, str]:
-        """The two REFs to search between, the older first.
+        """Return the two REFs to search between, the older first.
 
         With the ends on two branches, either the bad one broke it, or the good one has the fix.
         """

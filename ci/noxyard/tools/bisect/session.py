@@ -21,14 +21,7 @@ from noxyard.core.references import input_paths
 from noxyard.core.report import console
 from noxyard.core.report.summary import Line
 from noxyard.core.request import Request, split_title
-from noxyard.core.run import (
-    Call,
-    Shared,
-    find_session,
-    passed,
-    run,
-    tool,
-)
+from noxyard.core.run import Call, Shared, find_session, passed, run, tool
 from noxyard.core.settings import Packages, Settings
 from noxyard.core.store.hashing import digest_of, stat_all
 from noxyard.core.text import plural
@@ -200,7 +193,7 @@ def _releases(call: Call, good: str, bad: str) -> ReleaseRange:
 
 
 def _identity(call: Call, request: Request, between: Range, sample: Plan | None) -> str:
-    """A digest of the question. Tries that were made with other settings or files do not count."""
+    """Return a digest of the question, so that tries with other settings or files do not count."""
     refs = [ref for step in sample.steps.values() for ref in step.refs] if sample else []
     paths = input_paths(refs)
     files = {}
@@ -219,7 +212,7 @@ _LONGEST_REASON = 110
 
 
 def _answer(search: Search, session: str, found: Neighbours | str) -> Pipeline:
-    """The pipeline that reports what was `found`: the neighbours, or else why there are none."""
+    """Return a pipeline that reports the neighbours, or else why there are none."""
     tried = search.tried.values()
     result: dict[str, Any] = {"format": FORMAT, "session": session, "good": None, "bad": None}
     result["between"], warnings = [], []

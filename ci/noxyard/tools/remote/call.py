@@ -31,17 +31,10 @@ from noxyard.core.report import console, wording
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
 from noxyard.core.request import Request, option_variable
-from noxyard.core.run import (
-    Call,
-    Shared,
-    Tool,
-    own_table,
-    passed,
-    provider_setting,
-    with_provider,
-)
+from noxyard.core.run import Call, Shared, Tool, own_table, passed, provider_setting, with_provider
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import Location, Runs, Settings, absolute
+from noxyard.core.steps import Step
 from noxyard.core.store import ownership
 from noxyard.core.store.bundle import Bundle
 from noxyard.core.store.hashing import digest_of
@@ -49,12 +42,13 @@ from noxyard.core.store.local import Store
 from noxyard.core.store.ownership import prune_runs
 from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
-from noxyard.tools.remote import connection, files
+from noxyard.tools.remote import files
 from noxyard.tools.remote.connection import (
     Connection,
     Link,
     Machines,
     RemoteMachine,
+    connect,
     open_link,
     words_of,
 )
@@ -71,7 +65,7 @@ def run_on(call: Call, target: Pipeline | Tool) -> bool:
     project = (
         f"{call.request.root.name}-{digest_of([socket.gethostname(), str(call.request.root)])[:10]}"
     )
-    with signals_interrupt(), connection.connect(remote.machine, project) as line:
+    with signals_interrupt(), connect(remote.machine, project) as line:
         remote.describe(line)
         bundle = remote.fill_bundle()
         with open_link(line, remote.machine) as talk:
@@ -91,15 +85,19 @@ class _RemoteCall:
             config = with_provider(config, pipeline, call.request.provider)
             self.typed.append(".".join(found))
         profiles = [each for each in pipeline.forms.values() if each] if pipeline else []
-        self.given = given_values(config, profiles)
+        self.given = _given_values(config, profiles)
         self.plans: list[Plan] = []
         self.to_send, self.folder = files.FilesToSend(), ""
+
+    @property
+    def _steps(self) -> list[Step]:
+        return [step for plan in self.plans for step in plan.steps.values()]
 
     def _say(self, text: str) -> None:
         print(wording.printable(f"{self.call.request.on}: {text}"), file=sys.stderr, flush=True)
 
     def _local_wheel(self) -> Path | None:
-        """What `--wheel` names on this machine. Anything else is looked for there."""
+        """Return what `--wheel` names on this machine. Anything else is looked for there."""
         if not (ref := self.call.request.wheel):
             return None
         record = self.call.inputs.workdir / "runs" / ref.removeprefix("run:") / "run.json"
@@ -136,7 +134,7 @@ class _RemoteCall:
         return Call(request, Shared(self.call.secrets, DescribedFacts(self.described)))
 
     def fill_bundle(self) -> Path:
-        """noxyard always travels in a bundle, so that machine needs no pip and no index for it."""
+        """Fill a bundle and return it. It always holds noxyard, so that machine needs no pip."""
         call, python = self.call, self.described
         make_workdir(call.inputs.workdir)
         ours = call.inputs.workdir / "state" / f"on-{digest_of(self.machine.host)[:10]}"
@@ -172,9 +170,7 @@ class _RemoteCall:
         own = own_table(self.pipeline) if self.pipeline else None
         read = {name for plan in self.plans for name in plan.tables} | {own._table if own else ""}
         values = [value for key, value in self.given.items() if key.partition(".")[0] in read]
-        named = set(paths_in(values))
-        for plan in self.plans:
-            call.state.add_secrets_of(plan)
+        named = set(_paths_in(values))
         noxfile = call.request.noxfile
         self.to_send = to_send = files.gather(
             call.inputs, self.plans, named, self.wheel, call.secrets, noxfile, ready["sent"]
@@ -208,7 +204,7 @@ class _RemoteCall:
         return f"{self.folder}/files{path}"
 
     def _place(self, path: Path) -> str:
-        """A path that was not sent and is outside the project means that path there."""
+        """Return a path's place there. One outside the project that was not sent stays as it is."""
         ours = path.is_relative_to(self.call.request.root) or self.to_send.holds(path.resolve())
         return self._there(path) if ours or self.to_send.holds(path) else str(path)
 
@@ -226,12 +222,7 @@ class _RemoteCall:
     def _request_there(self) -> Request:
         """Return this call's request, with that machine's paths and settings."""
         asked, folder = self.call.request, Path(self.folder)
-        if any(
-            isinstance(r.root, GitHistory)
-            for p in self.plans
-            for s in p.steps.values()
-            for r in s.refs
-        ):
+        if any(isinstance(ref.root, GitHistory) for step in self._steps for ref in step.refs):
             self._say("a step reads git's history, and only the last commit is sent.")
         return asked.replace(
             noxfile=Path(self._there(asked.noxfile)),
@@ -249,14 +240,14 @@ class _RemoteCall:
         )
 
     def _argv(self, request: Request) -> list[str]:
-        """The bundle's start.py takes the place of nox."""
+        """Return the command to run there. The bundle's start.py takes the place of nox."""
         start = (request.python or self.machine.python, f"{self.folder}/bundle/start.py")
         launcher = words_of(self.machine.launcher)
         return [*launcher, *start, "--script-mode", "none", *request.argv()[1:]]
 
     def _variables(self) -> dict[str, str]:
-        """The variables to send. A built-in step's `pass_env` names local tools, so it stays."""
-        steps = [step for plan in self.plans for step in plan.steps.values()]
+        """Return the variables to send. Not a built-in step's `pass_env`: it names local tools."""
+        steps = self._steps
         names = {secret.variable for step in steps for secret in step.secrets}
         passed_on = {name for step in steps if step.declared for name in step.pass_env}
         names |= {name for name in passed_on if not os.environ.get(name, "").startswith("/")}
@@ -283,7 +274,7 @@ class _RemoteCall:
         with on_signals(stop):
             talk.say(argv=self._argv(request), cwd=cwd, env=self._variables() | secret_variables)
             ended = talk.until("ended", self.output.relay)
-        back = [bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
+        back = [_bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
         for record in back:
             self._keep(record)
             console.show(self._closing(record))
@@ -320,7 +311,7 @@ class _RemoteCall:
         prune_runs(Store(workdir), record.id, call.settings(Runs).keep)
 
     def _adopt_checksums(self, line: Connection) -> None:
-        """A first download there has added its checksum to the copy of the lock file."""
+        """Take over the checksums that first downloads there added to the lock file."""
         file = shlex.quote(self._there(self.call.request.root / lockfile.NAME))
         if content := line.output(f"if [ -f {file} ]; then cat {file}; fi"):
             with tempfile.TemporaryDirectory() as scratch:
@@ -345,8 +336,8 @@ class _RemoteCall:
 # A call's settings, as `--set` options for the other machine.
 
 
-def given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
-    """The user's settings: those that differ from the defaults of any of the profiles."""
+def _given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
+    """Return the settings that differ from the defaults of any of the profiles."""
     given: dict[str, Any] = {}
     for name in dict.fromkeys(layer.table for layer in config.layers if layer.table != "machines"):
         for defaults in [e for e in profiles if e._table == name] or [load_table(name)()]:
@@ -356,11 +347,11 @@ def given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
     return given
 
 
-def paths_in(value: Any) -> Iterator[Path]:
+def _paths_in(value: Any) -> Iterator[Path]:
     if isinstance(value, Location) and value.path:
         yield value.path
     elif isinstance(value, tuple | list):
-        yield from (path for each in value for path in paths_in(each))
+        yield from (path for each in value for path in _paths_in(each))
     else:
         yield from (e.root.path for e in stand_ins(value) if isinstance(e, Ref) and e.root.path)
 
@@ -372,7 +363,7 @@ def settings_as_options(
     place: Callable[[Path], str],
     secrets: Secrets,
 ) -> tuple[list[str], list[str]]:
-    """The options, and the keys that stay here because they hold a secret.
+    """Return the options, and the keys that stay here because they hold a secret.
 
     The machine's own settings outrank the file and the variables, but not the `typed` keys.
     """
@@ -412,8 +403,8 @@ def split_off_secrets(request: Request, secrets: Secrets) -> tuple[Request, dict
 # Brings a run back from the other machine, so that it is one of this work folder's runs.
 
 
-def bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:
-    """The record, with this machine's paths. The caller saves it."""
+def _bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:
+    """Copy a run here, and return its record with this machine's paths. The caller saves it."""
     if not re.fullmatch(ownership.RUN_ID, run_id) or "/" in run_id:
         raise NoxyardError(f"{connection.host} names a run {run_id!r}.", "Check its work folder.")
     folder = workdir / "runs" / run_id

@@ -20,8 +20,6 @@ from noxyard.core.files import shipped_folder
 from noxyard.core.settings import Settings
 from noxyard.errors import NoxyardError
 
-# The `machines` table.
-
 
 class RemoteMachine(Settings, shorthand="host"):
     host: str = ""
@@ -34,7 +32,7 @@ class RemoteMachine(Settings, shorthand="host"):
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def flat_settings(self) -> dict[str, Any]:
-        """By dotted key, whether they were written so or as tables."""
+        """Return the settings by dotted key, whether they were written so or as tables."""
 
         def flat(prefix: str, table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             for name, value in table.items():
@@ -55,7 +53,7 @@ class Machines(Settings, table="machines"):
     _rest = "by_name"
 
     def named(self, name: str) -> RemoteMachine:
-        """A name that is not listed is an ssh host."""
+        """Return the machine of that name. A name that is not listed is an ssh host."""
         found = self.by_name.get(name, RemoteMachine())
         host = found.host or name
         if not re.fullmatch(r"\w[\w.@%+-]*", host):
@@ -86,7 +84,7 @@ class Connection:
     """This project's folder there, as a word for that machine's shell."""
 
     def argv(self, script: str, *options: str) -> list[str]:
-        """Runs `script` in the folder. It goes to sh, since the login shell may be another."""
+        """Return the ssh command that runs `script` in the folder, in sh and no other shell."""
         inside = f"cd {self.folder} && {script}"
         return [*self.ssh, *(options or ["-T"]), self.host, f"sh -c {shlex.quote(inside)}"]
 
@@ -104,14 +102,8 @@ class Connection:
         """Copy the files whose content differs there, and return how many those were."""
         listed = b"\0".join(map(os.fsencode, names))
         # Files keep no time: one that went back to older content must still look new to a build.
-        options = (
-            "--checksum",
-            "--force",
-            "--no-implied-dirs",
-            "--from0",
-            "--files-from=-",
-            *options,
-        )
+        options = ("--checksum", "--force", "--no-implied-dirs", *options)
+        options += ("--from0", "--files-from=-")
         return self._rsync([*options, f"{top}/".replace("//", "/"), f"{self.host}:{to}/"], listed)
 
     def fetch(self, folder: str, into: Path, *options: str) -> None:
@@ -174,11 +166,11 @@ def _shares_connections(ssh: list[str], host: str) -> bool:
     return kept and "controlpath" in found
 
 
-# Exchanges messages with scripts/machine/remote_call.py, which runs the call there.
-
-
 class Link:
-    """Messages are lines of JSON. Secrets travel in them, and so are in no file or argument."""
+    """Exchanges lines of JSON with scripts/machine/remote_call.py, which runs the call there.
+
+    Secrets travel in these messages, and so are in no file or argument.
+    """
 
     def __init__(self, process: subprocess.Popen[bytes], host: str) -> None:
         self._process, self._host = process, host

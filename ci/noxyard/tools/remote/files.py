@@ -48,7 +48,7 @@ def gather(
     noxfile: Path,
     sent_before: Collection[str],
 ) -> FilesToSend:
-    """`named` are the paths in the settings. Any other path outside the project is not sent."""
+    """Choose the files to send. Outside the project, only the settings' paths (`named`) go."""
     root, to_send = inputs.root, FilesToSend()
     trees = {each.path for plan in plans for each in plan.checkouts if each.path}
     # The other machine makes its own clones.
@@ -105,7 +105,7 @@ def gather(
 
 
 def _paths_of(ref: Ref) -> list[Path]:
-    """The paths on this machine that a reference names."""
+    """Return the paths on this machine that a reference names."""
     if not ref.root.path or not ref.parts:
         return [ref.root.path] if ref.root.path else []
     parts = (each.pattern if isinstance(each, Match) else glob.escape(each) for each in ref.parts)
@@ -117,7 +117,7 @@ def _leads_out(link: Path, tree: Path) -> bool:
 
 
 def _through_links(top: Path, own: Collection[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Every file and empty folder below `top`, with what a link leads to in the link's place."""
+    """Yield every file and empty folder below `top`, following links."""
     if not top.exists() or (real := top.resolve()) in above:
         return
     for path in (top / name for name in walk(top, {*own, *OWN_NAMES, ".git", "__pycache__"})):
@@ -128,7 +128,7 @@ def _through_links(top: Path, own: Collection[str], above: tuple[Path, ...] = ()
 
 
 def _project_files(root: Path, ours: Sequence[Path]) -> set[Path]:
-    """What the noxfile needs where no git says which files are the project's."""
+    """Return the files that the noxfile needs, for a project that git does not know."""
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )

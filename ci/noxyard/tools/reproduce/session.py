@@ -21,15 +21,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request
-from noxyard.core.run import (
-    Call,
-    Shared,
-    find_session,
-    passed,
-    problems,
-    run,
-    tool,
-)
+from noxyard.core.run import Call, Shared, find_session, passed, problems, run, tool
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
 from noxyard.core.verdict import Subject
@@ -123,12 +115,12 @@ class _Rerun:
         if ref is None:
             return
         names_code = re.match(r"(?i)(pypi|git|https?):", ref) and MASK not in ref
-        at_hand = self.replay.trust and (ref.startswith("run:") or Path(ref).exists())
+        exists_here = self.replay.trust and (ref.startswith("run:") or Path(ref).exists())
         if re.fullmatch(PUBLISHED, ref) or (names_code and self.replay.trust):
             self.request = self.request.replace(wheel=ref)
         elif names_code:
             self.replay.untrusted.append(f"--wheel {ref}")
-        elif at_hand:
+        elif exists_here:
             self.request = self.request.replace(wheel=ref)
             if tested:
                 check_recorded_wheel(absolute(ref, self.call.request.invoked_from), tested)
@@ -136,7 +128,7 @@ class _Rerun:
             self.replay.missing.append(how_to_get_wheel(tested, ref, self.reported.inputs.fetch))
 
     def _compare(self, plan: Plan) -> None:
-        """The checkout, the variables and the files that no setting names."""
+        """Compare the checkout, the variables and the files that no setting names."""
         replay, inputs = self.replay, self.reported.inputs
         if (there := self.record.origin.get("path")) and not any(
             each.path for each in plan.checkouts
@@ -267,7 +259,7 @@ def machine_differences(reported: Reported, facts: Facts, checkout: Path) -> Ite
 
 
 def outcome_difference(there: RunRecord, here: RunRecord) -> str:
-    """One sentence on whether the failure came back."""
+    """Return one sentence on whether the failure came back."""
     first, second = ([step.name for step in wording.failures(run)] for run in (there, here))
     wheels = [wheel.sha256 for run in (there, here) if (wheel := recorded_wheel(run))]
     other = " The wheel was another file." if len(set(wheels)) > 1 else ""
