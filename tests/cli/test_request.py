@@ -1,7 +1,6 @@
 """A request's command line, and the commands that noxyard prints."""
 
 import random
-import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 from noxyard import NoxyardError
 from noxyard.cli.options import OPTIONS, parse
 from noxyard.core.request import Request
+from noxyard.core.text import decode
 
 NOXFILE = """
 import sys
@@ -53,7 +53,7 @@ def test_a_request_is_the_same_after_its_command_line_and_after_its_record(tmp_p
             continue
         seen.update(flags)
         assert parse(request.argv()[4:], {}, request.noxfile, tmp_path) == request
-        assert Request.from_json(request.to_json()) == request
+        assert decode(request.to_json(), Request) == request
     assert seen == set(OPTIONS)
 
 
@@ -71,8 +71,7 @@ def test_every_printed_command_names_the_noxfile(yard, monkeypatch, noxfile):
     assert f"reproduce {start} job" in output
     assert f"shell {start} job" in output
     assert f"{start} runs -- RUN_OR_SESSION" in nox(*shlex.split(f"{start} runs"))
-    output = nox(*shlex.split(f"{start} fetches -- --offline"))
-    assert re.search(rf"{start} fetches -- (--set \S+ )*--prefetch bundle", output)
+    assert f"{start} fetches -- --prefetch" in nox(*shlex.split(f"{start} fetches -- --offline"))
     assert f"{start} job -- --help" in nox(*shlex.split(f"{start} job -- word"))
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     output = nox(*shlex.split(f"{start} job"))

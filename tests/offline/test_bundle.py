@@ -278,7 +278,7 @@ def test_an_image_is_loaded_from_the_bundle(desk, without_noxyard):
 def test_doctor_is_not_ready_with_no_index_and_nothing_cached(desk, world, monkeypatch):
     def lacking():
         plan = call_in(desk.folder, "--cache-dir", str(desk.cache)).plan(made, None)
-        return [each.message for each in Reach.probe(plan).problems(plan)]
+        return [each.message for each in Reach.probe(plan.inputs).problems(plan)]
 
     made = pipeline()(world.job)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

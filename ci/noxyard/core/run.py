@@ -243,13 +243,19 @@ class Call:
         from_variables = []
         with contextlib.suppress(NoxyardError):
             from_variables = [layer.assignment for layer in self.config.layers if layer.assignment]
-        request = self.request.replace(profile=profile, set=(*from_variables, *self.request.set))
-        plain = request.replace(argument=None, force=False, dry_run=False, json=False, shell=None)
-        return plain.masked(self.secrets)
+        request = self._as_typed(profile)
+        return request.replace(set=(*self.secrets.mask(from_variables), *request.set))
+
+    def _as_typed(self, profile: str | None) -> Request:
+        """Return the same without the settings in this shell's variables, for another machine."""
+        request = self.request.replace(
+            profile=profile, argument=None, force=False, dry_run=False, json=False, shell=None
+        )
+        return request.masked(self.secrets)
 
     def _prefetch_command(self, session: str, profile: str | None) -> str:
         """Return what to run on a connected machine, to fill a bundle for this one."""
-        request = self.repeat(profile)
+        request = self._as_typed(profile)
         if session != request.session:  # `doctor` speaks of other sessions.
             request = request.replace(session=session, variant=None)
         elsewhere = request.replace(
@@ -334,7 +340,7 @@ class Call:
         plan, reason = self.choose(pipeline)
         here = Facts() if isinstance(self.facts, DescribedFacts) else self.facts
         fetching = fetching_plan(plan, here)
-        there = self.repeat(plan.profile).replace(
+        there = self._as_typed(plan.profile).replace(
             prefetch=False, offline=True, described=None, workdir=None, cache_dir=None
         )
         command = ["python3", request.shown(folder / "start.py"), *there.argv()[1:]]

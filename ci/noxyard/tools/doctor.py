@@ -15,7 +15,7 @@ from noxyard import catalog
 from noxyard.core import run
 from noxyard.core.actions.base import action_of
 from noxyard.core.cancel import CancelToken, Task
-from noxyard.core.engine.decision import open_shared_cache
+from noxyard.core.engine.decision import configured_cache
 from noxyard.core.engine.offline import to_fetch
 from noxyard.core.environments import indexes
 from noxyard.core.facts import Facts
@@ -24,10 +24,11 @@ from noxyard.core.gpus import VISIBLE, Gpu
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline
-from noxyard.core.plan import Plan
+from noxyard.core.plan import Inputs, Plan
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.run import Call
+from noxyard.core.settings import Packages
 from noxyard.errors import NoxyardError
 
 _REMEDY = "Connect this machine, or bring what it needs with --prefetch and --offline."
@@ -41,11 +42,12 @@ class Reach:
     hub: bool
 
     @classmethod
-    def probe(cls, plan: Plan) -> Reach:
-        """One request to the package index and one to the model hub. No other host is asked."""
-        url = next(iter(indexes.Indexes.for_plan(plan).urls), "")
+    def probe(cls, inputs: Inputs) -> Reach:
+        """Ask the package index and the model hub once each, and no other host."""
+        packages = inputs.config.apply(Packages())
+        url = next(iter(indexes.Indexes.of(packages, inputs.invoked_from).urls), "")
         hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        network = plan.settings(Downloads).network()
+        network = inputs.config.apply(Downloads()).network()
         asking = Task(lambda: not _on("HF_HUB_OFFLINE") and network.answers(hub))
         if is_remote(url):
             index = not _on("UV_OFFLINE") and indexes.package_network(network).answers(url)
@@ -81,17 +83,13 @@ class Diagnosis(NamedTuple):
 
 def doctor(call: Call) -> None:
     """Describe this machine, and check each session's plans as preflight would."""
-    reach = None if call.inputs.offline else Reach.probe(_empty_plan(call))
+    reach = None if call.inputs.offline else Reach.probe(call.inputs)
     # A dry run clones nothing.
     dry_run = Call(call.request.replace(dry_run=True), call.shared)
     findings = [each for pipeline in _pipelines(call) for each in _check(dry_run, pipeline, reach)]
     console.show([*_verdict(findings, call), Line()])
     console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
     console.show([Line(), *_sessions(findings, call)])
-
-
-def _empty_plan(call: Call) -> Plan:
-    return Plan("doctor", None, "host", None, call.inputs)
 
 
 def _verdict(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
@@ -141,7 +139,7 @@ def _gpu(gpu: Gpu, visible: bool) -> str:
 def _shared_cache(call: Call) -> Iterator[Line]:
     said: list[str] = []
     try:
-        if shared := open_shared_cache(_empty_plan(call), call.run_options, said.append):
+        if shared := configured_cache(call.inputs, call.run_options, said.append):
             works = "it can be read and written" if shared.pushing else "it can be read"
             said.append(f"{shared.name}: {shared.probe() or works}")
     except NoxyardError as error:

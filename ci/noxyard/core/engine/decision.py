@@ -21,7 +21,7 @@ from noxyard.core.cancel import CancelToken
 from noxyard.core.engine.keys import key_of
 from noxyard.core.files import MIB, size_text, write_atomically
 from noxyard.core.network.access import file_url_path
-from noxyard.core.plan import Plan
+from noxyard.core.plan import Inputs, Plan
 from noxyard.core.records import RESULTS_FOLDER, SkipReason
 from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
@@ -46,9 +46,13 @@ _FOUND: dict[SkipReason, str] = {
 def open_shared_cache(
     plan: Plan, options: RunOptions, warn: Callable[[str], None]
 ) -> SharedCache | None:
-    if not plan.use_shared_cache:
-        return None
-    inputs = plan.inputs
+    return configured_cache(plan.inputs, options, warn) if plan.use_shared_cache else None
+
+
+def configured_cache(
+    inputs: Inputs, options: RunOptions, warn: Callable[[str], None]
+) -> SharedCache | None:
+    """Return the shared cache that the settings or the CI job name, if there is one."""
     cfg = inputs.config.apply(CacheSettings())
     if not (cfg.remote or inputs.replay) and (folder := os.environ.get(RESULTS_FOLDER)):
         remote = Location(absolute(folder, inputs.invoked_from))
