@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -53,7 +52,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
                 or set(self._delivered(active, target)) - set(names)
             ):
                 self._replace(active, source, target, made)
-            elif dataclasses.replace(made, run="") != _manifest_without_run(target):
+            elif msgspec.structs.replace(made, run="") != _manifest_without_run(target):
                 made.write(target)
         active.record.artifacts[self.wanted.name] = str(source)
 
