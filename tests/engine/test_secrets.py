@@ -157,6 +157,7 @@ def test_what_only_sounds_like_a_secret_is_none(name, value):
 
 def test_a_path_or_a_choice_is_no_secret_whatever_its_setting_is_called(monkeypatch, tmp_path):
     monkeypatch.setitem(settings.TABLES, "deploy", None)  # Forgotten afterwards.
+    del settings.TABLES["deploy"]
 
     class Deploy(Settings, table="deploy"):
         signing_key: Path | None = None

@@ -65,6 +65,7 @@ def contents(folder):
 def test_no_secret_comes_out_however_it_went_in(desk, monkeypatch, capfd, tmp_path, seed):
     markers, secret = plant(seed)
     monkeypatch.setitem(settings.TABLES, "planted", None)  # Forgotten afterwards.
+    del settings.TABLES["planted"]
 
     class Planted(Settings, table="planted"):
         file_token: str = ""

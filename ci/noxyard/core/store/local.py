@@ -89,7 +89,7 @@ class CacheEntry:
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **vars(self), "verdict": self.verdict and self.verdict.to_json()}
         if not self.private:  # Every release can then read what is shared.
-            del data["private"]
+            data.pop("private", None)
         return data
 
     @classmethod
