@@ -83,7 +83,7 @@ def fetch_model(plan: Plan, name: str, model: Location, patterns: Sequence[str] 
 
 
 def _means_the_hub(model: Location) -> bool:
-    """An id stays an id, although a folder of that name exists, unless that holds another model."""
+    """Return whether a name that is both a hub id and a folder stands for the hub's model."""
     if not (model.path and "/" in model.typed and _ID.fullmatch(model.typed)):
         return False
     holds_a_model = any(
@@ -93,7 +93,7 @@ def _means_the_hub(model: Location) -> bool:
 
 
 def _pinned(model_id: str, revision: str, lock: Path) -> str | None:
-    """A commit pins itself. A branch or a tag may move, so noxyard.lock keeps where it was."""
+    """Return the commit to fetch, if known. For a branch or a tag, noxyard.lock has it."""
     if COMMIT.fullmatch(revision):
         return revision
     return lockfile.known_revision(lock, _entry(model_id, revision))
@@ -251,7 +251,7 @@ def _shards(name: str, file: Path) -> list[str]:
 
 
 def _copy(ctx: Context, source: Path, target: Path) -> None:
-    """A real file: a container cannot follow a symbolic link, and a hard one would share damage."""
+    """Copy the file. A container cannot follow a symbolic link, and a hard one shares damage."""
     size = source.stat().st_size
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb") as file:

@@ -36,6 +36,7 @@ from noxyard.core.environments.venvs import (
     date_flags,
     included_files,
     local_packages,
+    pins_of,
     project_name,
     requirement_lines,
     requirement_variables,
@@ -47,7 +48,7 @@ from noxyard.core.references import OUT, Arg, Ref, output_of
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install
-from noxyard.core.store.bundle import WHEELS, Bundle, project_of
+from noxyard.core.store.bundle import WHEELS, Bundle
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Key
 from noxyard.core.text import plural
@@ -265,7 +266,7 @@ def _forget_rebuilt(execution: Execution, request: PackageRequest) -> None:
     folders = filter(None, map(indexes.local, request.indexes.find_links))
     now = {str(at / name): state for at in folders for name, *state in indexes.listing(at)}
     before = read_own_json(file := cache / ".noxyard-links.json")
-    if rebuilt := {project_of(Path(n).name) for n in now if before.get(n, now[n]) != now[n]}:
+    if rebuilt := pins_of(name for name in now if before.get(name, now[name]) != now[name]):
         execution.run_process(request.uv("cache", "clean", *sorted(rebuilt)))
     if now:
         write_json(file, {**before, **now})

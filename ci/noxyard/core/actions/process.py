@@ -378,7 +378,7 @@ def container_variables(plan: Plan, mounts: Mounts, scratch: Path | None) -> dic
         if _PASSED.fullmatch(name) or index_settings.ANYWHERE.fullmatch(name)
     }
     network = index_settings.package_network(_network(plan))
-    variables |= _network(plan).proxy_variables() | network.pip_variables()
+    variables |= _network(plan).proxy_variables()
     if bundle := network.certificates(scratch):
         mounts.add(bundle.resolve(), "/noxyard/ca.pem")
         variables |= dict.fromkeys((*CA_VARIABLES, "GIT_SSL_CAINFO", "PIP_CERT"), "/noxyard/ca.pem")
@@ -391,6 +391,7 @@ def container_variables(plan: Plan, mounts: Mounts, scratch: Path | None) -> dic
         if variables.get("HF_TOKEN") and not variables.get("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
             hub = variables.get("HF_ENDPOINT", "")
             refuse_exposure(hub, "HF_TOKEN", _network(plan).proxies(hub))
+    variables |= network.pip_variables()
     seen = _sources(indexes, mounts)
     for_pip = {
         "index-url": re.sub(r"^[\w.-]+=", "", seen.get("UV_DEFAULT_INDEX", "")),

@@ -23,6 +23,7 @@ from noxyard.core.environments import venvs
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.environments.venvs import (
     cut_off_instant,
+    pins_of,
     project_name,
     requirement_lines,
     resolve_cut_off,
@@ -36,7 +37,7 @@ from noxyard.core.references import TMP, UV, Arg
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install, Step
-from noxyard.core.store.bundle import WHEELS, project_of, version_of
+from noxyard.core.store.bundle import WHEELS
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural
 from noxyard.core.verdict import Verdict
@@ -349,7 +350,7 @@ def gather_wheels(
     there, bundle = target.packages, bundle_of(execution)
     pins = resolve_for_target(execution, request, target, there)
     wheels = fetch_wheels(execution, request.with_installed_framework(there), target, pins)
-    pins = {project_of(name): version_of(name) for name in wheels}
+    pins = pins_of(wheels)
     # Apart, so that the same entry serves a wheel that is built again.
     rest = request.but(packages=files, requirements=(), no_deps=(), exclude_newer="")
     more = resolve_for_target(execution, rest, target, {**there, **pins}) if files else {}

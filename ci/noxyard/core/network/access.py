@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import requests
 
 TIMEOUT_S, RETRIES = 30.0, 5
-CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _JOINING = threading.Lock()
 
 
@@ -194,11 +194,11 @@ class Network(NamedTuple):
         timeout = "" if self.timeout == TIMEOUT_S or pip.get("timeout") else f"{self.timeout:g}"
         retries = "" if self.retries == RETRIES else str(self.retries)
         variables = {
+            "PIP_TRUSTED_HOST": pip.get("trusted-host"),
             "PIP_PROXY": self.proxy,
             "PIP_TIMEOUT": pip.get("timeout"),
             "PIP_DEFAULT_TIMEOUT": pip.get("default-timeout") or timeout,
             "PIP_RETRIES": pip.get("retries") or retries,
-            "PIP_TRUSTED_HOST": pip.get("trusted-host"),
         }
         return {name: value for name, value in variables.items() if value}
 

@@ -9,7 +9,6 @@ import re
 import subprocess
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,8 +16,6 @@ from urllib.parse import urlsplit
 from noxyard.core.files import read_own_json, remove_tree, walk, write_json
 from noxyard.core.network.access import exposed_to, login_of, refuse_exposure
 from noxyard.errors import NoxyardError
-
-# Running git unattended, and keeping shallow clones up to date.
 
 _TOKEN_VARIABLE = "GIT_TOKEN_FROM_NOXYARD"
 _HELPER = f'!f() {{ printf "username=x-access-token\\npassword=%s\\n" "${_TOKEN_VARIABLE}"; }}; f'
@@ -53,15 +50,11 @@ class GitError(NoxyardError):
     """git ended with a status other than 0. The message quotes its complaint."""
 
 
-@dataclass(frozen=True)
 class Git:
-    """git in `folder`. `token` is offered to the host of `url` alone, and only when it asks."""
+    """Runs git in `folder`. Only the host of `url` gets `token`, and only when it asks."""
 
-    folder: Path
-    url: str = ""
-    token: str | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
+    def __init__(self, folder: Path, url: str = "", token: str | None = None) -> None:
+        self.folder, self.url, self.token = folder, url, token
         if self.url.lower().startswith("http://"):
             credential = "the token" if (self.token or "").strip() else login_of(self.url)
             refuse_exposure(self.url, credential, self._proxies)
@@ -126,7 +119,7 @@ def _remedy(said: str, exposed: bool) -> str:
 
 
 def checked_url(url: str) -> str:
-    """`url` as git needs it from any folder. Refuses one that would leak a password."""
+    """Return `url` in a form that works from any folder. Raise if it would leak a password."""
     try:
         password = urlsplit(url).password
     except ValueError:
@@ -142,7 +135,7 @@ def checked_url(url: str) -> str:
 
 
 def checked_ref(ref: str) -> str:
-    """`ref`, unless git would read it as an option, a pattern or a refspec."""
+    """Return `ref`. Raise if git would read it as an option, a pattern or a refspec."""
     if not re.fullmatch(r"(?![-+])[^\x00-\x20~^:?*\[\\]+", ref):
         raise NoxyardError(
             f"{ref!r} is not a git ref.", "Name a branch, a tag or a full commit id."
@@ -163,7 +156,7 @@ def fetch_checkout(
     # The note exists only while the working tree is whole.
     note = into / ".git" / "noxyard-checkout.json"
     had = read_own_json(note)
-    if not had or had.get("commit") != _head(git):
+    if not had or had.get("commit") != _find(git, "HEAD"):
         had = {}
         remove_tree(into)
         into.mkdir(parents=True)
@@ -188,13 +181,6 @@ def fetch_checkout(
     write_json(note, {"format": 1, "commit": commit, "submodules": submodules})
 
 
-def _head(git: Git) -> str | None:
-    try:
-        return git("rev-parse", "--verify", "HEAD^{commit}")
-    except GitError:
-        return None
-
-
 def _discard_changes(git: Git) -> None:
     _remove_stale_locks(git.folder / ".git")
     git("reset", "--quiet", "--hard")
@@ -214,7 +200,7 @@ NEVER_INPUTS = (*OWN_NAMES, ".git", "__pycache__")
 
 
 def _git(folder: Path, *args: str) -> str | None:
-    """None when the folder is no repository's top, or git cannot or will not read it."""
+    """Return git's output, or None if the folder is not the top of a readable repository."""
     if not (folder / ".git").exists():
         return None
     try:
@@ -224,7 +210,7 @@ def _git(folder: Path, *args: str) -> str | None:
 
 
 def _foreign(root: Path, own: Collection[str]) -> list[str]:
-    """Pathspecs for all but noxyard's own folders."""
+    """Return the pathspecs that leave out noxyard's own folders."""
     inside = [Path(each).relative_to(root).as_posix() for each in own if root in Path(each).parents]
     return [f":(exclude,literal){each}" for each in (*OWN_NAMES, *inside)]
 
@@ -274,7 +260,7 @@ def commit_date(root: Path) -> str | None:
 
 
 def checkout_history(root: Path) -> list[str | None]:
-    """What decides git's answers about the past: the refs, the branch, and the clone's depth."""
+    """Return what git's answers about the past depend on: the refs, branch and clone depth."""
     questions = (
         ["show-ref", "--head"],
         ["rev-parse", "--is-shallow-repository", "--symbolic-full-name", "HEAD"],

@@ -28,7 +28,7 @@ def is_remote(url: str) -> bool:
 
 
 def shown(url: str) -> str:
-    """`url` without its credentials, query and fragment: the only form that may be printed."""
+    """Return `url` without its credentials, query and fragment. No other form may be printed."""
     if "://" not in url:
         return url
     scheme, _, rest = url.partition("://")
@@ -48,7 +48,7 @@ def split_url(url: str) -> SplitResult:
 
 
 def entry_name(url: str) -> str:
-    """What the lock calls `url`. It holds no secret, and stays the same when a token is renewed."""
+    """Return the lock's name for `url`. It holds no secret, and survives a token's renewal."""
     query = url.partition("#")[0].partition("?")[2].split("&")
     naming = sorted(each for each in query if each and not grants_access(each.split("=")[0]))
     if not naming:

@@ -12,6 +12,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from packaging.utils import canonicalize_version
+
+from noxyard.core.environments.venvs import pins_of
 from noxyard.core.files import move, read_own_json, sha256_file, write_json
 from noxyard.errors import NoxyardError
 
@@ -97,19 +100,18 @@ class Bundle:
         return [
             self.verified(name, *(files.get(name, "") for files in listed))
             for name in names
-            if pins.get(project_of(name)) == version_of(name)
+            if _is_pinned(name, pins)
         ]
 
     def _path(self, name: str) -> Path:
         return self.folder / _checked(name, self.folder)
 
 
-def project_of(wheel: str) -> str:
-    return wheel.rpartition("/")[2].partition("-")[0].lower().replace("_", "-").replace(".", "-")
-
-
-def version_of(wheel: str) -> str:
-    return wheel.rpartition("/")[2].partition("-")[2].partition("-")[0].removesuffix(".tar.gz")
+def _is_pinned(file: str, pins: Mapping[str, str]) -> bool:
+    return any(
+        canonicalize_version(pins.get(name, "")) == canonicalize_version(version)
+        for name, version in pins_of([file]).items()
+    )
 
 
 def _checked(name: str, bundle: Path) -> str:

@@ -15,7 +15,6 @@ import tarfile
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -107,7 +106,7 @@ class SharedCache:
         return False
 
     def push(self, entry: CacheEntry, output: Path, what: str, damage: Callable[[], str]) -> None:
-        """`damage` says what is wrong with the output, if anything, once it has been packed."""
+        """Share a step's result. After packing, `damage` says if the output changed meanwhile."""
         if not self.pushing or self.refusal or self._tries_left <= 0:
             return
         try:
@@ -206,13 +205,11 @@ FORMAT = 1
 MOST_ENTRY_BYTES = 32 * MIB
 
 
-@dataclass(frozen=True)
 class RemoteStore:
-    """Its methods raise `BadArchive`, and a backend's `Unreachable` and `Refused`."""
+    """Reads and writes signed entries. It raises `BadArchive`, `Unreachable` and `Refused`."""
 
-    backend: Backend
-    public_key: str = ""
-    private_key: str = field(default="", repr=False)
+    def __init__(self, backend: Backend, public_key: str = "", private_key: str = "") -> None:
+        self.backend, self.public_key, self.private_key = backend, public_key, private_key
 
     def look_up(self, key: str) -> CacheEntry | None:
         with self.backend.get(f"ac/{key}") as stream:
