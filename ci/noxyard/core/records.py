@@ -13,7 +13,7 @@ import msgspec
 
 from noxyard.core.files import MIB, read_text, sha256_file, walk, write_json
 from noxyard.core.request import Request, session_title
-from noxyard.core.text import decode
+from noxyard.core.text import decode, field_values
 from noxyard.core.verdict import Unit, Verdict, prepare_verdict
 from noxyard.errors import NoxyardError
 
@@ -132,11 +132,11 @@ class RunRecord:
 
     def to_json(self) -> dict[str, Any]:
         steps = [
-            {**vars(step), "verdict": step.verdict and step.verdict.to_json()}
+            {**field_values(step), "verdict": step.verdict and step.verdict.to_json()}
             for step in self.steps
         ]
         encoded = {"steps": steps, "request": self.request and self.request.to_json()}
-        return {"format": FORMAT, **vars(self), "partial": self.partial, **encoded}
+        return {"format": FORMAT, **field_values(self), "partial": self.partial, **encoded}
 
     @classmethod
     def read(cls, path: Path) -> RunRecord:

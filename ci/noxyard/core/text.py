@@ -35,6 +35,11 @@ def decode(data: object, kind: type[T]) -> T:
         raise ValueError(str(error).replace(" - at `$.", " at `")[:300]) from None
 
 
+def field_values(value: Any) -> dict[str, Any]:
+    """Return a dataclass's fields by name. `vars` lacks those that `decode` left at the default."""
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+
+
 def fits(data: object, kind: Any) -> bool:
     """Return whether `data` can be decoded as a `kind`."""
     try:

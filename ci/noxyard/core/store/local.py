@@ -19,7 +19,7 @@ import msgspec
 
 from noxyard.core.files import Lock, file_name, read_own_json, write_json
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.text import decode
+from noxyard.core.text import decode, field_values
 from noxyard.core.verdict import Verdict, prepare_verdict
 
 RUNNER = "the runner"
@@ -87,7 +87,11 @@ class CacheEntry:
     """Why the output, and all that is made from it, stays out of the shared cache."""
 
     def to_json(self) -> dict[str, Any]:
-        data = {"format": FORMAT, **vars(self), "verdict": self.verdict and self.verdict.to_json()}
+        data = {
+            "format": FORMAT,
+            **field_values(self),
+            "verdict": self.verdict and self.verdict.to_json(),
+        }
         if not self.private:  # Every release can then read what is shared.
             data.pop("private", None)
         return data
