@@ -22,7 +22,6 @@ import os, subprocess, nox
 
 @nox.session(venv_backend="none")
 def least(session):
-    import filelock
     if session.posargs == ["docker"]:
         import docker
         docker.from_env().info()
@@ -66,6 +65,6 @@ def unchanged_build(scratch: Path) -> Iterator[Ratio]:
         work = f"Unchanged `build_wheel_cpu` {where}, 8,000 files"
         yield Ratio(work, "an empty nox session", 1.8, list(zip(ours, nox, strict=True)))
         shares = [(whole - start, its) for whole, start, its in zip(ours, nox, peer, strict=True)]
-        yield Ratio("Our share of that, less an empty session", "Turborepo", 1.5, shares)
+        yield Ratio("Our share of that, less an empty session", "Turborepo", 1.2, shares)
         floor = list(zip(least, nox, strict=True))
         yield Ratio(f"The least that it could take {where}", "an empty nox session", None, floor)

@@ -121,7 +121,7 @@ def nothing(ctx, target):
 def test_entries_with_no_mark_from_another_release_are_not_pushed(push, desk, monkeypatch):
     monkeypatch.setitem(test_hub.ACCESS, "gated", "auto")
     with monkeypatch.context() as earlier:
-        earlier.setattr("noxyard.core.store.code.own_digest", lambda: "another release")
+        earlier.setattr("noxyard.core.store.code.own_digest", lambda *_: "another release")
         earlier.setattr("noxyard.core.actions.execution.Execution.keep_private", nothing)
         desk.run(job := job_for("team/gated"))
     assert push(job, "--only", "convert,put,take")[0] == 0

@@ -236,7 +236,7 @@ def test_noxyards_own_code_counts(desk, monkeypatch):
         plan.gate("gate", steps.exit_is, 0, 0)
 
     desk.run(job)
-    monkeypatch.setattr(code, "own_digest", lambda: "the next release")
+    monkeypatch.setattr(code, "own_digest", lambda *_: "the next release")
     assert desk.run(job)["gate"].reason == "its code changed"
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -19,6 +21,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from noxyard.core import gpus as nvidia
 from noxyard.core.files import MIB, parse_toml, read_text, sha256_file, shipped_folder
 from noxyard.core.gpus import Gpu as Gpu
+from noxyard.core.secrets import is_secret_name
+from noxyard.core.store.hashing import Answer, Memo
 from noxyard.core.text import decode, wrong_key
 from noxyard.errors import NoxyardError, did_you_mean
 
@@ -61,12 +65,12 @@ class Facts:
         """The version of the Python that runs nox, which is sure to be installed."""
         self.docker_problem = ""
         """Why `docker` is None."""
+        self.memo = Memo()
+        """The answers that are kept from one run to the next."""
         self._compilers: dict[tuple[str, ...], str] = {}
 
     @cached_property
     def machine(self) -> str:
-        import platform
-
         return machine_name(platform.machine())
 
     @cached_property
@@ -84,11 +88,9 @@ class Facts:
     @cached_property
     def memory(self) -> int:
         """The bytes that this process may use: the machine's, or less under a cgroup's limit."""
-        import psutil
-
         limits = _cgroup_values("memory.max") + _cgroup_values("memory/memory.limit_in_bytes")
         numbers = [int(words[0]) for words in limits if words[0].isdigit()]
-        return int(min([psutil.virtual_memory().total, *numbers]))
+        return int(min([_physical_memory(), *numbers]))
 
     @cached_property
     def installed_gpus(self) -> tuple[Gpu, ...]:
@@ -115,8 +117,6 @@ class Facts:
     @cached_property
     def visual_studios(self) -> frozenset[int]:
         """The major versions of the Visual Studios that have a C++ compiler, such as 17."""
-        import subprocess
-
         installer = Path(self.variable("ProgramFiles(x86)"), "Microsoft Visual Studio", "Installer")
         argv = [str(installer / "vswhere.exe"), "-products", "*"]
         argv += ["-property", "installationVersion"]
@@ -174,13 +174,11 @@ class Facts:
     def compiler(self, *command: str) -> str:
         """A digest of the compiler that a command such as `ccache g++` runs; empty with none."""
         if command not in self._compilers:
-            self._compilers[command] = identify(command)
+            self._compilers[command] = _remembered_identity(command, self.memo)
         return self._compilers[command]
 
     def found(self) -> dict[str, Any]:
         """For the run record: which machine this is, and the costlier facts that were asked."""
-        import platform
-
         known = vars(self)
         facts: dict[str, Any] = {"host": platform.node(), "system": self.system}
         facts |= {"machine": self.machine, "cpus": self.cpus}
@@ -191,6 +189,14 @@ class Facts:
         if known.get("docker"):
             facts["docker"] = dataclasses.asdict(known["docker"])
         return facts
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _docker_problem(error: Exception) -> str:
@@ -209,34 +215,80 @@ def _cgroup_values(name: str) -> list[list[str]]:
     return [file.read_text().split() for file in files if os.access(file, os.R_OK)]
 
 
-# Asks a compiler who it is, since its name may lead to ccache or a version manager's shim.
+# A compiler is asked who it is, since its name may lead to ccache or a version manager's shim.
 
 # The macros show the target, the C library's version, and any flag that a wrapper adds.
 _QUESTIONS = (("--version",), ("-E", "-dM", "-include", "limits.h", "-x", "c", "-"))
+_COMPILER_NAME = r"(.+-)?(cc|gcc|[cg]\+\+|clang(\+\+)?|ld(\.\w+)?|lld|mold)(-[\d.]+)?"
+_SHELL_VARIABLES = ("_", "OLDPWD", "SHLVL")
 
 
 def identify(command: Sequence[str]) -> str:
-    """A digest of the compiler that `command`, such as `ccache g++`, runs; "" if there is none."""
+    """Return a digest of the compiler that a command such as `ccache g++` runs, or "" for none."""
     if (program := shutil.which(command[0])) is None:
         return ""
     digest = hashlib.sha256(sha256_file(program).encode() if os.access(program, os.R_OK) else b"")
     for question in _QUESTIONS:
-        try:
-            # A refusal will do as an answer: MSVC's names its version.
-            answer = subprocess.run(
-                [program, *command[1:], *question],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                env={**os.environ, "LC_ALL": "C", "CCACHE_DISABLE": "1"},
-                timeout=120,
-                check=False,
-            )
-        except (OSError, subprocess.TimeoutExpired):
+        # A refusal will do as an answer: MSVC's names its version.
+        if (answer := _output([program, *command[1:], *question])) is None:
             return os.urandom(32).hex()  # An unknown compiler equals no other.
-        for line in (answer.stdout + answer.stderr).splitlines(keepends=True):
+        for line in answer.splitlines(keepends=True):
             if not line.startswith(b"InstalledDir:"):  # Clang says where it lies.
                 digest.update(line)
     return digest.hexdigest()
+
+
+def _remembered_identity(command: Sequence[str], memo: Memo) -> str:
+    """Identify a compiler, but ask it only if it, its files or the variables have changed."""
+    program = shutil.which(command[0])
+    # Arguments and header paths may name files that no trace would show.
+    if not program or command[1:] or os.environ.keys() & {"CPATH", "C_INCLUDE_PATH"}:
+        return identify(command)
+
+    def ask() -> Answer[str]:
+        return identify(command), _files_behind(program)
+
+    names = (n for n in sorted(os.environ) if n not in _SHELL_VARIABLES and not is_secret_name(n))
+    variables = {name: os.environ[name] for name in names}
+    return memo.answer(["compiler", program, str(Path.cwd())], ask, variables)
+
+
+def _files_behind(program: str) -> list[str] | None:
+    """Return the paths that decide a compiler's answers, or None if it may be a wrapper.
+
+    glibc's loader names each program and library that it starts, and the compiler names its
+    headers, its search folders and its configuration. Without that loader, nothing is known.
+    """
+    real = Path(program).resolve()
+    if not (re.fullmatch(_COMPILER_NAME, real.name) and os.access(real, os.R_OK)):
+        return None
+    with real.open("rb") as file:
+        if not re.match(rb"(?s)\x7fELF.*/ld-linux", file.read(4096)):
+            return None
+    with tempfile.TemporaryDirectory() as folder:  # A linker may take `-` for something to link.
+        argv = [program, "-v", "-E", "-include", "limits.h", "-x", "c", "-"]
+        trace = os.fsdecode(_output(argv, folder, LD_DEBUG="libs") or b"")
+    started = {Path(each).resolve() for each in re.findall("transferring control: (.*)", trace)}
+    if real not in started or any(not each.name.startswith("cc1") for each in started - {real}):
+        return None
+    # A path ends at a quote, at the end of its line or, within a command, at a space.
+    named = {*re.findall(r'(?<=[\s"=])/[^"\n]*', trace), *re.findall(r'/[^\s"\':,]+', trace)}
+    paths = {each for each in named if len(each) < 256 and " -" not in each} | {program}
+    files = {os.path.realpath(each) for each in filter(os.path.isfile, paths)}
+    # A file that appears beside one of these, such as GCC's `specs`, changes its folder's times.
+    return sorted(paths | files | {str(Path(each).parent) for each in files})
+
+
+def _output(argv: Sequence[str], cwd: str | None = None, **variables: str) -> bytes | None:
+    """Return all that a compiler prints, or None if it cannot be run."""
+    env = {**os.environ, "LC_ALL": "C", "CCACHE_DISABLE": "1", **variables}
+    try:
+        done = subprocess.run(
+            argv, input=b"", capture_output=True, cwd=cwd, env=env, timeout=120, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout + done.stderr
 
 
 # A machine's Python and its packages: asked for `--python`, or read from a file for `--for`.
@@ -275,8 +327,6 @@ class Machine:
 
     @classmethod
     def of_interpreter(cls, program: str) -> Machine:
-        import subprocess
-
         argv = [program, "-B", str(probe_script()), "--python-only"]
         remedy = "Give --python the path of a Python 3 program."
         try:

@@ -6,19 +6,19 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import stat
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from noxyard.core.cancel import CancelToken
 from noxyard.errors import NoxyardError
-
-# Reading text as people save it, and writing files so that none is ever seen half done.
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -131,8 +131,6 @@ def walk(root: Path, left_out: Collection[str] = ()) -> Iterator[str]:
 
 def remove_tree(folder: Path) -> None:
     """Remove a folder that noxyard made, read-only parts too. A missing one is no error."""
-    import shutil
-
     if folder.is_symlink():  # What it leads to is not noxyard's.
         folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
@@ -174,9 +172,6 @@ def shipped_dockerfile(name: str) -> Path:
     return shipped_folder("docker") / f"{name}.Dockerfile"
 
 
-# Folder names that a wrapped tool cannot take.
-
-
 def refuse_characters(characters: str, reason: str, *paths: Path | None) -> None:
     """Raise if one of `paths` has one of `characters`. `reason` says what would go wrong."""
     for path in filter(None, paths):
@@ -191,36 +186,32 @@ def refuse_characters(characters: str, reason: str, *paths: Path | None) -> None
 
 
 class Lock:
-    def __init__(self, path: Path, mode: int = 0o644) -> None:
-        from filelock import FileLock  # A CI job imports this module before that is installed.
+    """An exclusive lock on a file, which stays in place when the lock is released."""
 
+    def __init__(self, path: Path, mode: int = 0o644) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(path, mode=mode, thread_local=False)
+        self._path, self._mode = path, mode
+        self._unlock: Callable[[], None] | None = None
 
     def take(self) -> bool:
-        """Take it if it is free."""
-        try:
-            self._lock.acquire(blocking=False)
-        except TimeoutError:
-            return False
-        return True
+        """Take the lock if it is free. Return whether it is held now."""
+        self._unlock = self._unlock or _try_lock(self._path, self._mode)
+        return self._unlock is not None
 
     def wait(self) -> None:
-        self._lock.acquire(poll_interval=0.005)
+        while not self.take():
+            time.sleep(0.005)
 
     def release(self) -> None:
-        was_held = self._lock.is_locked
-        self._lock.release()
-        if was_held and sys.platform == "win32":
-            # filelock deletes it there, but its presence is how a store and a dead run are found.
-            with suppress(OSError):
-                Path(self._lock.lock_file).open("x").close()
+        unlock, self._unlock = self._unlock, None
+        if unlock:
+            unlock()
 
     @contextmanager
     def held(
         self, cancel: CancelToken | None = None, waiting: Callable[[], None] | None = None
     ) -> Iterator[None]:
-        """Wait for it. With no `cancel`, it must be one that is only held for a moment."""
+        """Wait for the lock. Leave `cancel` out only if it is never held for long."""
         if cancel is None:
             self.wait()
         elif not self.take():
@@ -234,14 +225,61 @@ class Lock:
             self.release()
 
 
+if sys.platform == "win32":
+
+    def _try_lock(path: Path, mode: int) -> Callable[[], None] | None:
+        """Lock the file and return the function that unlocks it, or None if another holds it."""
+        from filelock import FileLock  # A CI job imports this module before that is installed.
+
+        def unlock() -> None:
+            lock.release()
+            # filelock deletes it, but its presence is how a store and a dead run are found.
+            with suppress(OSError):
+                path.open("x").close()
+
+        lock = FileLock(path, mode=mode, thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except TimeoutError:
+            return None
+        return unlock
+
+else:
+
+    def _try_lock(path: Path, mode: int) -> Callable[[], None] | None:
+        """Do the same with `flock`, as filelock would. That library is slow to import."""
+        import fcntl
+
+        try:  # Linux refuses O_CREAT for another user's file in /tmp.
+            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, mode)
+            with suppress(PermissionError):
+                os.fchmod(descriptor, mode)  # Whatever the umask is.
+
+        def unlock() -> None:
+            with file:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may still have it open.
+
+        with ExitStack() as unless_locked:
+            file = unless_locked.enter_context(os.fdopen(descriptor, "rb", buffering=0))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return None
+            if not os.fstat(descriptor).st_nlink:  # Its last holder has deleted it meanwhile.
+                return None
+            unless_locked.pop_all()
+        return unlock
+
+
 def lock_beside(folder: Path) -> Lock:
     """The lock of a folder that may be removed or replaced."""
     return Lock(folder.with_name(f".{folder.name}.lock"))
 
 
 def machine_wide_lock(name: str) -> Lock:
-    """One for all users and caches."""
-    import tempfile
-
+    """Return a lock that holds across all users and caches of this machine."""
     folder = Path("/tmp") if os.name == "posix" else Path(tempfile.gettempdir())
     return Lock(folder / f"noxyard-{name}.lock", mode=0o666)

@@ -148,6 +148,7 @@ class Plan:
         self.variant = variant
         self.inputs = inputs
         self.facts = inputs.facts
+        self.facts.memo.folder = inputs.cache_dir / "hashes"
         self.problems: list[NoxyardError] = []
         self.checkouts: list[Checkout] = []
         self.gpu_code: list[GpuCode] = []

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
 
@@ -51,6 +51,7 @@ class Settings:
     `__post_init__` may raise `NoxyardError`.
     """
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _table: ClassVar[str] = ""
     _shorthand: ClassVar[str] = ""
     _rest: ClassVar[str] = ""
@@ -59,11 +60,41 @@ class Settings:
     """Nested tables whose names the class itself does not know, with their defaults."""
     _recorded: ClassVar[Recorded | None] = None
 
+    def __init__(self, /, **values: Any) -> None:
+        name = type(self).__qualname__
+        for each in dataclasses.fields(self):
+            if each.name in values:
+                value = values.pop(each.name)
+            elif each.default_factory is not dataclasses.MISSING:
+                value = each.default_factory()
+            elif (value := each.default) is dataclasses.MISSING:
+                raise TypeError(f"{name}() needs the keyword argument {each.name!r}")
+            object.__setattr__(self, each.name, value)
+        if values:
+            raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(values))!r}")
+        if check := getattr(self, "__post_init__", None):
+            check()
+
+    def __repr__(self) -> str:
+        shown = (each.name for each in dataclasses.fields(self) if each.repr)
+        pairs = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return f"{type(self).__qualname__}({pairs})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def _compared(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, each.name) for each in dataclasses.fields(self) if each.compare)
+
     def __init_subclass__(cls, table: str = "", shorthand: str = "") -> None:
         for name, default in reversed(list(cls._more_fields.items())):
             cls.__annotations__ = {name: type(default), **cls.__annotations__}
             setattr(cls, name, default)
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # All tables share the methods above: to generate them for each would slow every start.
+        dataclasses.dataclass(init=False, repr=False, eq=False, frozen=True, kw_only=True)(cls)
         cls._shorthand = shorthand or cls._shorthand
         if not table:
             return

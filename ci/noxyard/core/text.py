@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import re
 import typing
 from collections.abc import Collection, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,11 +16,41 @@ import msgspec
 T = TypeVar("T")
 
 _ANSI = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-~]"
+TAIL_BYTES = 16 << 10
+_CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
 
 
 def strip_ansi(text: str) -> str:
     """Return `text` without the escape codes that colour or steer a terminal."""
     return re.sub(_ANSI, "", text)
+
+
+def printable(text: str) -> str:
+    """Return `text` without what would steer a terminal or break XML. Tabs and line feeds stay."""
+    if text.isprintable():
+        return text
+    return re.sub(_CONTROLS, "", strip_ansi(re.sub(r"\r\n?", "\n", text)))
+
+
+def last_lines(data: bytes, count: int) -> list[str]:
+    """Return the last lines as a terminal would leave them: a redrawn line has its last form."""
+    lines = data.decode(errors="replace").rstrip().split("\n")[-count:]
+    shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines]
+    return shown if any(shown) else []
+
+
+def tail_of(path: Path, count: int) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            data = file.read(TAIL_BYTES)
+    except OSError:
+        return []
+    return last_lines(b"..." + data if start else data, count)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def plural(count: int, noun: str) -> str:

@@ -15,6 +15,7 @@ from noxyard.core.report.summary import Line
 from noxyard.core.request import Request
 from noxyard.core.run import Call, tool, workdir_of
 from noxyard.core.settings import Runs
+from noxyard.core.text import printable, shorten
 from noxyard.errors import NoxyardError, did_you_mean
 
 _LISTED = 30
@@ -32,9 +33,7 @@ def runs(call: Call) -> None:
         return
     for name, error in sorted(unreadable.items())[-_LISTED:]:
         if name != cfg.show:  # Standard output may be a log that the user pipes on.
-            print(
-                f"warning: {wording.printable(error.message)} It is passed over.", file=sys.stderr
-            )
+            print(f"warning: {printable(error.message)} It is passed over.", file=sys.stderr)
     folder = _choose(found, unreadable, cfg.show, call.request)
     if _unfinished(found[folder], folder):
         raise NoxyardError(
@@ -84,7 +83,7 @@ def _listing(found: Found, unreadable: dict[str, NoxyardError], request: Request
         stopped = run.error.partition("\n")[0].rstrip(":") if run.status == "failed" else ""
         stopped = stopped or ("partial run" if run.partial else "")
         cells = [(name, ""), (status, summary.STYLES[run.status]), ("".join(rest), "")]
-        yield Line(cells, [(f"at {failed}" if failed else wording.shorten(stopped, 60), "dim")])
+        yield Line(cells, [(f"at {failed}" if failed else shorten(stopped, 60), "dim")])
     for _, error in sorted(unreadable.items())[-_LISTED:]:
         yield Line(text=[(error.message, "yellow")])
     if found:

@@ -1,12 +1,14 @@
 """On the host, a build is skipped only while its compilers and all that they read are the same."""
 
 import os
+import platform
 import shutil
 import subprocess
+import time
 
 import pytest
 
-from noxyard.core.facts import identify
+from noxyard.core.facts import Facts, identify
 from noxyard.pipelines.build_wheel import build_wheel_cpu
 from tests.ort.build.support import answer_of, built_wheel, standin
 from tests.support.desk import Desk
@@ -160,3 +162,58 @@ def test_a_compiler_is_the_same_wherever_it_is_installed(tmp_path):
     here, there = (program(tmp_path / name / "clang", text) for name in ("here", "there"))
     assert identify([str(here)]) == identify([str(there)]) != ""
     assert identify([str(tmp_path / "none")]) == ""
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch):
+    """Identifies a compiler as a new run would, and says whether a program had to start."""
+    started, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: started.append(a) or run(*a, **k))
+
+    def ask(compiler):
+        time.sleep(0.05)  # A file that was only just written is not remembered.
+        started.clear()
+        facts = Facts()
+        facts.memo.folder = tmp_path / "answers"
+        identity = facts.compiler(str(compiler))
+        facts.memo.save()
+        return identity, bool(started)
+
+    return ask
+
+
+with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's loader")
+
+
+@with_glibc
+def test_a_compiler_is_asked_again_only_after_a_change(ask, monkeypatch):
+    identity, _ = ask("cc")
+    assert ask("cc") == (identity, False)
+    monkeypatch.setenv("ANY_VARIABLE", "1")
+    assert ask("cc") == (identity, True)
+
+
+@with_glibc
+def test_a_changed_library_of_a_linker_counts(ask, tmp_path):
+    (folder := tmp_path / "bin").mkdir()
+
+    def compile_to(name, text, *flags):
+        argv = ["cc", "-o", folder / name, "-xc", "-", "-xnone", *flags]
+        subprocess.run(argv, input=f"#include <stdio.h>\n{text}", text=True, check=True)
+
+    compile_to("libv.so", 'void v(void) { puts("1"); }', "-shared", "-fPIC")
+    compile_to("ld", "void v(void); int main(void) { v(); }", folder / "libv.so")
+    identity, _ = ask(folder / "ld")
+    assert ask(folder / "ld") == (identity, False)
+    compile_to("libv.so", 'void v(void) { puts("2"); }', "-shared", "-fPIC")
+    assert ask(folder / "ld")[0] != identity
+
+
+@pytest.mark.parametrize("kind", ["script", "link to ccache", "copy of ccache"])
+def test_a_wrapper_is_asked_every_time(ask, tmp_path, kind):
+    wrapper = program(tmp_path / "bin" / "cc", 'exec cc "$@"')
+    if kind != "script":
+        wrapper.unlink()
+        (os.symlink if "link" in kind else shutil.copy)(shutil.which("ccache"), wrapper)
+    identity, _ = ask(wrapper)
+    assert ask(wrapper) == (identity, True)

@@ -26,13 +26,11 @@ from noxyard.core.files import MIB
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
-from noxyard.core.report import wording
-from noxyard.core.report.wording import shorten
 from noxyard.core.secrets import Secrets, StreamMask, asked_variable
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
 from noxyard.core.store.ownership import Lease
-from noxyard.core.text import as_data, decode, strip_ansi, wrong_field
+from noxyard.core.text import as_data, decode, printable, shorten, strip_ansi, tail_of, wrong_field
 from noxyard.core.verdict import Unit, Verdict
 from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 
@@ -173,7 +171,7 @@ def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
 
 def cause_of_failure(log: Path, first_error: str) -> str:
     """The line of the log that says why its program failed; empty if none does."""
-    return cause_in(wording.tail_of(log, _CAUSE_LINES), wording.printable(first_error))
+    return cause_in(tail_of(log, _CAUSE_LINES), printable(first_error))
 
 
 def _blocks(log: Path) -> Iterator[str]:

@@ -55,7 +55,10 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
     encoder = _Encoder(plan.inputs.root)
     parts = {name: digest_of(encoder.checked(value)) for name, value in values.items()}
     if action.calls():
-        parts["its code"] = digest_of([code.own_digest(), sys.version_info[:2], encoder.sources()])
+        # The action gives the function its context, so the function reaches that code too.
+        modules = {type(action).__module__, *encoder.modules, *encoder.own_modules}
+        own = code.own_digest(modules, facts.memo)
+        parts["its code"] = digest_of([own, sys.version_info[:2], encoder.sources()])
 
     signatures = {}
     refs = refs_in(step.arguments, keyed_only=True)
@@ -84,6 +87,8 @@ class _Encoder:
         self._inputs: dict[Path | None, int] = {None: 0}
         self.modules: set[str] = set()
         """The team's modules that the functions and classes among the values come from."""
+        self.own_modules: set[str] = set()
+        """The other modules that they come from: noxyard's, and the standard library's."""
 
     def checked(self, value: Any) -> Any:
         try:
@@ -118,8 +123,7 @@ class _Encoder:
 
     def _name(self, value: Any) -> str:
         module = getattr(value, "__module__", None) or value.__name__
-        if code.is_teams(module):
-            self.modules.add(module)
+        (self.modules if code.is_teams(module) else self.own_modules).add(module)
         return f"{module}.{getattr(value, '__qualname__', '')}"
 
 

@@ -68,6 +68,7 @@ def run_plan(plan: Plan, options: RunOptions | None = None) -> RunRecord:
             _finish(plan, options, record)
     if active and plan.steps and record.status != "cancelled":
         with contextlib.suppress(OSError):
+            plan.facts.memo.save()
             prune_runs(work, record.id, plan.settings(Runs).keep)
             if any(step.status in ("ran", "failed") for step in record.steps):
                 limit = plan.settings(CacheSettings).max_gib * GIB

@@ -13,6 +13,7 @@ from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
 from noxyard.core.report.dialect import Dialect, Stream, detect, place_of
 from noxyard.core.report.summary import Line
+from noxyard.core.text import TAIL_BYTES, printable, shorten
 from noxyard.core.verdict import Unit
 
 
@@ -87,7 +88,7 @@ class PlainConsole(Listener):
         with self._lock:
             self._headings[name] = f"{name}: {reason}"
             self._heard[name] = time.monotonic()
-            self._hold(name, f"$ {wording.printable(command)}\n".encode() if command else b"")
+            self._hold(name, f"$ {printable(command)}\n".encode() if command else b"")
 
     def step_output(self, name: str, chunk: bytes) -> None:
         with self._lock:
@@ -182,7 +183,7 @@ class PlainConsole(Listener):
             for case in wording.failed_cases(step.verdict.cases if step.verdict else ()):
                 errors.append((f"{run.title}: {case.name}", case.detail or "failed", case.detail))
         for title, text, clues in errors[:_ANNOTATIONS]:
-            place = place_of(wording.printable(clues[: wording.TAIL_BYTES * 2]), checkout)
-            self._dialect.annotate("error", title, wording.shorten(text, 4000), place)
+            place = place_of(printable(clues[: TAIL_BYTES * 2]), checkout)
+            self._dialect.annotate("error", title, shorten(text, 4000), place)
         for warning in run.warnings[:_ANNOTATIONS]:
-            self._dialect.annotate("warning", run.title, wording.shorten(warning, 4000))
+            self._dialect.annotate("warning", run.title, shorten(warning, 4000))

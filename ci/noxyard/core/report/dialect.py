@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TextIO
 
 from noxyard.core.files import MIB
-from noxyard.core.report.wording import printable
+from noxyard.core.text import printable
 
 
 class Stream:

@@ -15,7 +15,7 @@ from noxyard.core.files import MIB, size_text, write_atomically
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.report import wording
 from noxyard.core.report.summary import reproduce_instructions, shell_command
-from noxyard.core.report.wording import printable
+from noxyard.core.text import TAIL_BYTES, printable, shorten
 from noxyard.core.verdict import BarChart, Case, Measure, Picture, Verdict
 
 
@@ -160,7 +160,7 @@ def _markdown_findings(verdict: Verdict) -> Iterator[str]:
     if verdict.cases:
         yield f"Cases: {wording.tally(case.status for case in verdict.cases)}"
         failed = wording.failed_cases(verdict.cases)
-        details = [(case.name, wording.shorten(case.detail, 300)) for case in failed]
+        details = [(case.name, shorten(case.detail, 300)) for case in failed]
         yield _markdown_table(("Failed case", "Detail"), details, _MARKDOWN_CASES)
     if verdict.table:
         yield _markdown_table(verdict.table.columns, verdict.table.rows)
@@ -182,15 +182,15 @@ def _markdown_table(
 
 def _text(text: str) -> str:
     """Escape text for one line of Markdown, with entities: the CI systems differ on backslashes."""
-    line = wording.shorten(" ".join(wording.printable(text).split()), _TEXT)
+    line = shorten(" ".join(printable(text).split()), _TEXT)
     special = r"[&<>\[\]\\`*~|$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+=]|^\d(?=\d*[.)](?: |$))"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", line)
 
 
 def _code(text: str) -> str:
-    if not (text := wording.printable(text).strip("\n")):
+    if not (text := printable(text).strip("\n")):
         return ""
-    text = wording.shorten(text, wording.TAIL_BYTES + 4)
+    text = shorten(text, TAIL_BYTES + 4)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 
@@ -217,7 +217,7 @@ def report_html(run: RunRecord, folder: Path) -> str:
         _section("Details", _details(run)),
     )
     page = document(f"{run.title} {run.status}", body, Path(__file__).with_name("run.css"))
-    return wording.printable(page)
+    return printable(page)
 
 
 def _header(run: RunRecord) -> Iterator[Markup]:
@@ -265,7 +265,7 @@ def _failure(run: RunRecord, step: StepRecord, folder: Path) -> Markup:
 
 
 def _block(label: str, text: str, element: str = "pre") -> Markup:
-    return join(tag("p.label", label), tag(element, wording.printable(text))) if text else Markup()
+    return join(tag("p.label", label), tag(element, printable(text))) if text else Markup()
 
 
 def _log_link(step: StepRecord, folder: Path) -> Markup:
@@ -355,7 +355,7 @@ def _cases(cases: Sequence[Case]) -> Iterator[Markup]:
     rows = (
         [
             tag("td", _badge(case.status)),
-            tag("td", case.name, case.detail and tag("pre", wording.shorten(case.detail, 4000))),
+            tag("td", case.name, case.detail and tag("pre", shorten(case.detail, 4000))),
             tag("td.number", wording.duration(case.seconds) if case.seconds else ""),
         ]
         for case in worst_first[:_CASES]

@@ -19,6 +19,7 @@ from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
 from noxyard.core.report.dialect import Stream, TextStream
 from noxyard.core.report.summary import Line
+from noxyard.core.text import last_lines, printable
 from noxyard.core.verdict import Unit
 
 if TYPE_CHECKING:
@@ -162,7 +163,7 @@ class LiveConsole(Listener):
         if step.progress and lines:
             yield _bar(step.progress, step.seconds_left(now), "#-" if plain else "━─")
             lines -= 1
-        for line in wording.last_lines(step.tail, lines) if lines else ():
+        for line in last_lines(step.tail, lines) if lines else ():
             yield Text(f"{summary.UNDER_STEP}{line}", "dim")
 
 
@@ -191,11 +192,11 @@ def print_lines(console: Console, lines: Iterable[Line]) -> None:
 def _text(line: Line) -> Text:
     """Return the line on one row, as the live display needs it."""
     spans = (*line.lead, *line.text)
-    return Text.assemble(*((wording.printable(w).replace("\n", " "), style) for w, style in spans))
+    return Text.assemble(*((printable(w).replace("\n", " "), style) for w, style in spans))
 
 
 def _wrapped(console: Console, line: Line) -> list[Text]:
-    lead, text = (Text.assemble(*((wording.printable(w), s) for w, s in spans)) for spans in line)
+    lead, text = (Text.assemble(*((printable(w), s) for w, s in spans)) for spans in line)
     if not text:
         lead.rstrip()
         return [lead]

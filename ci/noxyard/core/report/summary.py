@@ -14,6 +14,7 @@ from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RunRec
 from noxyard.core.report import wording
 from noxyard.core.report.dialect import CiSystem, detect
 from noxyard.core.request import Request
+from noxyard.core.text import printable, shorten
 from noxyard.core.verdict import Verdict
 
 Span = tuple[str, str]
@@ -40,7 +41,7 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         lead, text = ("".join(words for words, _ in spans) for spans in self)
-        return wording.printable(lead + text.replace("\n", "\n" + " " * len(lead))).rstrip()
+        return printable(lead + text.replace("\n", "\n" + " " * len(lead))).rstrip()
 
 
 def labelled(label: str, text: str, style: str = "dim", *, wrap: bool = True) -> Line:
@@ -130,7 +131,7 @@ def _findings(verdict: Verdict, margin: str) -> Iterator[Line]:
         yield Line(indent, [(f"cases: {wording.tally(each.status for each in verdict.cases)}", "")])
     failed = wording.failed_cases(verdict.cases)
     for case in failed[:_CASES_SHOWN]:
-        detail = wording.shorten(" ".join(case.detail.split()), 200)
+        detail = shorten(" ".join(case.detail.split()), 200)
         yield Line(indent, [(case.name, "red"), (detail and f": {detail}", "")])
     if len(failed) > _CASES_SHOWN:
         yield Line(indent, [(f"and {len(failed) - _CASES_SHOWN:,} more, in the report", "dim")])
@@ -156,7 +157,7 @@ def _failure(run: RunRecord, step: StepRecord, folder: Path, here: Path | None) 
             yield Line([("  ", "")], [(step.verdict.summary, "")])
         yield from _findings(step.verdict, "  ")
     tail = wording.log_tail(step, folder, 20)
-    first_error = wording.printable(step.first_error).strip()
+    first_error = printable(step.first_error).strip()
     if first_error and first_error not in tail:
         yield from _quoted("The first error in its log:", first_error)
     if tail and tail.strip() != step.problem.strip():
@@ -179,7 +180,7 @@ def _short(path: Path, here: Path | None) -> str:
 def _quoted(title: str, text: str) -> Iterator[Line]:
     yield Line([(f"  {title}", "dim")])
     for line in text.split("\n"):
-        yield Line([("  | ", "dim"), (wording.shorten(line, 1000), "")])
+        yield Line([("  | ", "dim"), (shorten(line, 1000), "")])
 
 
 # How to see a failure again: at the desk where it happened, or at a desk when CI found it.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,26 +10,8 @@ from pathlib import Path, PureWindowsPath
 
 from noxyard.core.files import size_text
 from noxyard.core.records import RunRecord, StepRecord
-from noxyard.core.text import plural, strip_ansi
+from noxyard.core.text import plural, tail_of
 from noxyard.core.verdict import Case, Measure, Unit, Verdict
-
-TAIL_BYTES = 16 << 10
-
-_CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
-
-
-def printable(text: str) -> str:
-    """Return `text` without what would steer a terminal or break XML. Tabs and line feeds stay."""
-    if text.isprintable():
-        return text
-    return re.sub(_CONTROLS, "", strip_ansi(re.sub(r"\r\n?", "\n", text)))
-
-
-def last_lines(data: bytes, count: int) -> list[str]:
-    """Return the last lines as a terminal would leave them: a redrawn line has its last form."""
-    lines = data.decode(errors="replace").rstrip().split("\n")[-count:]
-    shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines]
-    return shown if any(shown) else []
 
 
 def log_path(step: StepRecord, folder: Path) -> Path | None:
@@ -40,16 +21,6 @@ def log_path(step: StepRecord, folder: Path) -> Path | None:
 
 def log_tail(step: StepRecord, folder: Path, count: int = 30) -> str:
     return "\n".join(tail_of(path, count)) if (path := log_path(step, folder)) else ""
-
-
-def tail_of(path: Path, count: int) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            data = file.read(TAIL_BYTES)
-    except OSError:
-        return []
-    return last_lines(b"..." + data if start else data, count)
 
 
 def duration(seconds: float) -> str:
@@ -71,10 +42,6 @@ def roughly(seconds: float) -> str:
 def amount(done: int, total: int | None, unit: Unit) -> str:
     text = size_text if unit == "bytes" else "{:,}".format
     return f"{text(done)} of {text(total)}" if total else text(done)
-
-
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def number(value: float, digits: int = 4) -> str:

@@ -1,7 +1,7 @@
-"""Which code a function's result depends on.
+"""Finds the code that a step's result depends on.
 
-noxyard's own code counts as a whole. A team's is found by asking Python what it has loaded, once
-the function has run: a search of the source for imports would miss some.
+noxyard's own code is found by following its imports. A team's is found by asking Python what it
+has loaded once the function has run, since a search of the source would miss computed imports.
 """
 
 from __future__ import annotations
@@ -19,24 +19,80 @@ from types import ModuleType
 from typing import Any
 
 from noxyard.core.files import PACKAGE, sha256_file, walk
-from noxyard.core.store.hashing import digest_of
+from noxyard.core.store.hashing import Answer, Memo, digest_of
 
 Loaded = dict[str, list[str]]
 """A module's relative path and digest, or a library's version, by its name."""
 
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]")
+# The formatter gives noxyard's own imports these forms, and a test holds the patterns to them.
+_OWN_IMPORT = re.compile(r"\n *(?:from|import) (noxyard[\w.]*)(?: import (\([^)]*|.*))?")
+_FOR_TYPES_ONLY = re.compile(r"\nif TYPE_CHECKING:(?:\n(?:    .*)?$)+", re.MULTILINE)
 _executed: set[str] = set()
 
 
-@functools.cache
-def own_digest() -> str:
+def own_digest(modules: Collection[str], memo: Memo) -> str:
+    """Return a digest of the files of noxyard that functions of these modules can reach.
+
+    A team's function can import any of them.
+    """
+    own = sorted(name for name in modules if name.partition(".")[0] == "noxyard")
+    whole = any(map(is_teams, modules))
+
+    def ask() -> Answer[str]:
+        files = _all_own_files() if whole else sorted(reachable_files(own))
+        paths = [f"{PACKAGE}{os.sep}{name}" for name in files]
+        folders = sorted({os.path.dirname(each) for each in paths})  # noqa: PTH120
+        return digest_of([files, [*map(_own_file_digest, files)]]), paths + folders
+
+    return memo.answer(["code", str(PACKAGE), whole or own], ask)
+
+
+def reachable_files(modules: Collection[str]) -> set[str]:
+    """Return the files of noxyard's modules, and of all that they import, in functions too.
+
+    A package's `__init__.py` counts for each module in it. Its own imports are lazy, so they are
+    followed only when a name is taken from the package itself.
+    """
+    followed, packages, waiting = set(), {"__init__.py"}, list(modules)
+    while waiting:
+        parts = waiting.pop().split(".")[1:]
+        packages |= {"/".join([*parts[:end], "__init__.py"]) for end in range(len(parts))}
+        # The last part may be a name within a module.
+        name = _file_of_module(parts) or _file_of_module(parts[:-1])
+        if name and name not in followed:
+            followed.add(name)
+            waiting += own_imports(name)
+    return followed | set(filter(_own_file_digest, packages))
+
+
+def own_imports(name: str) -> set[str]:
+    """Return the dotted names that one of noxyard's files imports from the others."""
+    text = _FOR_TYPES_ONLY.sub("", "\n" + (PACKAGE / name).read_text("utf-8"))
+    found = set()
+    for module, listed in _OWN_IMPORT.findall(text):
+        names = re.findall(r"\w+", re.sub(r"#.*| as \w+", "", listed))
+        found |= {f"{module}.{each}" for each in names} or {module}
+    return found
+
+
+def _file_of_module(parts: list[str]) -> str | None:
+    # Modules have lower-case names, and some file systems would take `Plan.py` for `plan.py`.
+    names = ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"]))
+    return next((name for name in names if name.islower() and _own_file_digest(name)), None)
+
+
+def _own_file_digest(name: str) -> str:
+    return source_digest(f"{PACKAGE}{os.sep}{name}")
+
+
+def _all_own_files() -> list[str]:
     left_out = {"__pycache__", "shipped-scripts", "shipped-docker"}
-    names = sorted(name for name in walk(PACKAGE, left_out) if name.endswith(".py"))
-    return digest_of([sha256_file(f"{PACKAGE}{os.sep}{name}") for name in names])
+    return sorted(name for name in walk(PACKAGE, left_out) if name.endswith(".py"))
 
 
 def source_digest(file: str) -> str:
-    """Empty for a file that is not there. Each version of a file is read once."""
+    """Return a file's digest, or "" if it is missing. Each version of a file is read once."""
     try:
         found = os.stat(file)  # noqa: PTH116 (a Path each costs more than the call)
     except (OSError, ValueError):
@@ -132,7 +188,7 @@ def _relative(file: str, root: Path) -> str:
 
 @functools.cache
 def _imported(file: str, digest: str) -> set[str]:
-    """Every word on a line that has `import` in it. One too many only costs a needless run."""
+    """Return each word of the lines that say `import`. One too many only costs a needless run."""
     lines = re.findall(r"(?m)^.*import.*", Path(file).read_text("utf-8", "replace"))
     return set(re.findall(r"\w+", " ".join(lines)))
 

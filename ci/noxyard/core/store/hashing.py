@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from noxyard.core.files import sha256_file, walk, write_atomically
 from noxyard.errors import NoxyardError
@@ -29,6 +29,10 @@ _TICK_NS = 30_000_000
 Stats = dict[str, tuple[int, int, int, int, int]]
 """Each file's mode, size, both times and inode, by its relative path."""
 
+T = TypeVar("T")
+Answer = tuple[T, list[str] | None]
+"""JSON data, and the paths that it depends on, present or not. None means that they are unknown."""
+
 
 class Snapshot(NamedTuple):
     digest: str
@@ -41,11 +45,14 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def stat_all(root: Path, names: Iterable[str], *, follow: bool = True) -> Stats:
-    """`names` below `root`; an empty one is `root` itself. Those that are gone are left out."""
-    prefix, stats = f"{root}{os.sep}", {}
+def stat_all(root: Path | None, names: Iterable[str], *, follow: bool = True) -> Stats:
+    """Return the `stat` of each name that exists below `root`. An empty name is `root` itself.
+
+    With no root, the names are whole paths.
+    """
+    prefix, stats = f"{root}{os.sep}" if root else "", {}
     for name in names:
-        path = prefix + name if name else root
+        path = prefix + name if name else str(root)
         try:
             found = os.lstat(path)
             if follow and stat.S_ISLNK(found.st_mode) and os.path.isfile(path):  # noqa: PTH113
@@ -61,7 +68,7 @@ def stat_all(root: Path, names: Iterable[str], *, follow: bool = True) -> Stats:
 
 
 def behind_links(root: Path, stats: Stats, left_out: Collection[str]) -> Stats:
-    """The files in the folders that links lead to, where those are not among `stats` already."""
+    """Return the files in the folders that links lead to, unless `stats` has them already."""
     found: Stats = {}
     waiting = _links(stats)
     followed = [top := root.resolve()] if waiting else []
@@ -109,7 +116,7 @@ class Hasher:
     def snapshot(
         self, root: Path, names: Callable[[], Iterable[str]], *, follow: bool = True
     ) -> Snapshot:
-        """`names` must come in order. With `follow`, what a link leads to counts too."""
+        """Digest the files, whose `names` must be sorted. With `follow`, links' targets count."""
         return self._scan(root, names, follow, listing=False)[0]
 
     def listing(self, root: Path, names: Callable[[], Iterable[str]]) -> dict[str, str]:
@@ -123,10 +130,7 @@ class Hasher:
             self._save(root, _signature(stats), digest, {})
 
     def _save(self, root: Path, signature: str, digest: str, entries: object) -> None:
-        body = json.dumps(entries).encode()
-        head = f"{signature} {digest} {hashlib.sha256(body).hexdigest()}\n"
-        with contextlib.suppress(OSError):  # A full disk only makes the next run slower.
-            write_atomically(self.cache_file(root), head.encode() + body)
+        _write_cache_file(self.cache_file(root), signature, digest, entries)
 
     def cache_file(self, root: Path) -> Path:
         return self._folder / digest_of(str(root))[:32]
@@ -180,8 +184,55 @@ class Hasher:
             return MISSING
 
 
+class Memo:
+    """Remembers slow answers between runs, each for as long as the files behind it are unchanged.
+
+    Asking writes nothing. The engine calls `save` after a real run.
+    """
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        """Where the answers are kept. With none, each question is asked again."""
+        self._new: dict[Path, tuple[str, str, object]] = {}
+
+    def answer(self, question: object, ask: Callable[[], Answer[T]], given: object = None) -> T:
+        """Return the remembered answer to `question`, or else call `ask`.
+
+        One answer is kept for each question, and it holds only while `given` is the same.
+        """
+        if self.folder is None:
+            return ask()[0]
+        file, condition = self.folder / digest_of([question])[:32], digest_of(given)
+        with contextlib.suppress(OSError, ValueError):
+            head, body = file.read_bytes().split(b"\n", 1)
+            signature, *rest = head.decode().split()
+            if rest == [condition, hashlib.sha256(body).hexdigest()]:
+                value, paths = json.loads(body)
+                if _signature(stat_all(None, paths)) == signature:
+                    return cast("T", value)
+        began = time.time_ns()
+        value, paths = ask()
+        with contextlib.suppress(OSError):
+            stats = stat_all(None, paths or ())
+            if stats and all(_settled(each, began) for each in stats.values()):
+                self._new[file] = (_signature(stats), condition, (value, paths))
+        return value
+
+    def save(self) -> None:
+        while self._new:
+            file, content = self._new.popitem()
+            _write_cache_file(file, *content)
+
+
+def _write_cache_file(file: Path, signature: str, digest: str, content: object) -> None:
+    body = json.dumps(content).encode()
+    head = f"{signature} {digest} {hashlib.sha256(body).hexdigest()}\n"
+    with contextlib.suppress(OSError):  # A full disk only makes the next run slower.
+        write_atomically(file, head.encode() + body)
+
+
 def is_cache_file(folder: Path, name: str) -> bool:
-    """Whether a `Hasher` wrote this file: its name and its first line show that."""
+    """Whether a `Hasher` or a `Memo` wrote this file: its name and its first line show that."""
     with contextlib.suppress(OSError), (folder / name).open("rb") as file:
         return len(name) == 32 and bool(re.fullmatch(rb"\S+ \w{64} \w{64}\n", file.readline(200)))
     return False

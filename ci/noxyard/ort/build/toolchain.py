@@ -8,12 +8,10 @@ import os
 import re
 import shlex
 from collections import Counter
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import GIB, walk
 from noxyard.core.gpus import InstalledToolkit, toolkit_at
 from noxyard.core.network.access import refuse_exposure
@@ -68,9 +66,7 @@ def host_compilers(job: BuildJob) -> list[list[str]]:
 def host_identity(job: BuildJob) -> str:
     """A digest of the host's compilers, and of which headers the user's search paths offer."""
     facts = job.plan.facts
-    # Side by side: each is mostly a wait for a program to start.
-    asking = [Task(partial(facts.compiler, *command)) for command in host_compilers(job)]
-    compilers = [each.result(CancelToken()) for each in asking]
+    compilers = [facts.compiler(*command) for command in host_compilers(job)]
     folders = [each for name in _HEADER_PATHS for each in facts.variable(name).split(os.pathsep)]
     headers = [sorted(walk(Path(each))) for each in folders if Path(each).is_absolute()]
     return hashlib.sha256(repr((compilers, headers)).encode()).hexdigest()

@@ -40,7 +40,7 @@ from noxyard.core.store.bundle import Bundle
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Store
 from noxyard.core.store.ownership import prune_runs
-from noxyard.core.text import plural
+from noxyard.core.text import plural, printable
 from noxyard.errors import NoxyardError
 from noxyard.tools.remote import files
 from noxyard.tools.remote.connection import (
@@ -94,7 +94,7 @@ class _RemoteCall:
         return [step for plan in self.plans for step in plan.steps.values()]
 
     def _say(self, text: str) -> None:
-        print(wording.printable(f"{self.call.request.on}: {text}"), file=sys.stderr, flush=True)
+        print(printable(f"{self.call.request.on}: {text}"), file=sys.stderr, flush=True)
 
     def _local_wheel(self) -> Path | None:
         """Return what `--wheel` names on this machine. Anything else is looked for there."""

@@ -24,6 +24,7 @@ from noxyard.core.request import Request
 from noxyard.core.run import Call, Shared, find_session, passed, problems, run, tool
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
+from noxyard.core.text import printable, shorten
 from noxyard.core.verdict import Subject
 from noxyard.errors import NoxyardError
 from noxyard.ort.releases import PUBLISHED
@@ -41,7 +42,7 @@ def reproduce(call: Call) -> None:
             rerun = _Rerun(call, reported, cfg.trust)
             rerun.prepare()
     except NoxyardError as error:  # It may quote the record.
-        raise NoxyardError(*map(wording.printable, (error.message, error.remedy))) from None
+        raise NoxyardError(*map(printable, (error.message, error.remedy))) from None
     except OSError as error:
         raise NoxyardError(f"Cannot use the reports: {error}.", "Check the path.") from None
     with changed_variables(rerun.variables):
@@ -184,7 +185,7 @@ class _Rerun:
         if untrusted := self.replay.untrusted:
             lacking.append(
                 "The record chooses code to run:"
-                + "".join(f"\n    {wording.shorten(each, 2000)}" for each in untrusted)
+                + "".join(f"\n    {shorten(each, 2000)}" for each in untrusted)
                 + "\nIf you trust that, add --set reproduce.trust=true. Or give your own values."
             )
         if lacking:
@@ -218,7 +219,7 @@ class _Rerun:
             return
         record = run(request, shared)
         succeeded = passed(record)
-        outcome = wording.printable(outcome_difference(self.record, record))
+        outcome = printable(outcome_difference(self.record, record))
         console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
         if shell or (shell == "" and wording.failures(record)):
             Call(request.replace(shell=shell), shared).preview(self.pipeline)
