@@ -10,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from noxyard.core.actions.base import action_of
+from noxyard.core.actions.execution import RunOptions
 from noxyard.core.config import Config, load_table
+from noxyard.core.engine.decision import Decider
 from noxyard.core.network import lockfile
 from noxyard.core.records import Manifest, ManifestFile, RunRecord
 from noxyard.core.settings import Location
@@ -20,7 +23,9 @@ from noxyard.core.store.shared import RemoteStore
 from noxyard.core.verdict import Subject
 from noxyard.ml import hub
 from noxyard.ort.bench import history
+from noxyard.pipelines.smoke import smoke
 from noxyard.tools.reproduce.session import recorded_wheel
+from tests.ort.planning import plan_of
 from tests.support import packages
 
 STORED = Path(__file__).parent / "stored" / "1"
@@ -149,6 +154,21 @@ def test_bundle_with_wheels(desk, monkeypatch):
     bundle = shutil.copytree(STORED / "bundle-with-wheels", desk.folder / "bundle")
     assert desk.run(job, "--offline", bundle).log("say") == "1.0\n"
     assert (desk.artifact("list") / "copy.txt").read_text() == "three\n"
+
+
+@pytest.mark.parametrize(
+    ("wheel", "step", "name"),
+    [
+        ("pypi:1.21.0", "wheel", "download-a87820a109c4a1a5"),
+        ("pypi:latest", "wheel:resolve", "download-64dccb85e3c3b126"),
+    ],
+)
+def test_the_wheel_under_test_keeps_its_name_in_a_bundle(tmp_path, wheel, step, name):
+    """The name holds those of the step's function, and of its arguments' classes and fields."""
+    plan = plan_of(smoke, tmp_path, runner="docker", wheel=wheel)
+    decider = Decider.for_preview(plan, RunOptions())
+    paths = decider.results.paths(plan[step])
+    assert action_of(plan[step]).entry_name(paths, decider.inputs) == name
 
 
 def test_benchmark_history():
