@@ -20,8 +20,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_origin
 from noxyard import catalog
 from noxyard.core import settings
 from noxyard.core.files import parse_toml, read_text
-from noxyard.core.secrets import Secrets, is_secret_name
-from noxyard.core.settings import Location, Settings, absolute
+from noxyard.core.secrets import Secrets, asked_variable, is_secret_name
+from noxyard.core.settings import CacheSettings, Location, Settings, absolute
 from noxyard.errors import NoxyardError, did_you_mean
 
 FORMAT = 1
@@ -419,3 +419,30 @@ def _wrong(kind: Any, value: Any, origin: ValueSource, key: str) -> NoxyardError
     # Cut only between words, since the start of a secret could not be masked.
     shown = repr(value) if len(repr(value)) <= 80 else repr(value)[:80].rpartition(" ")[0] + "..."
     return NoxyardError(f"{origin.name}: {key} must be {describe(kind)}, not {shown}.", remedy)
+
+
+# The variables with which noxyard itself reaches the shared cache. No step inherits them.
+
+CACHE_TOKEN = "CACHE_TOKEN"
+CACHE_SIGNING_KEY = "CACHE_SIGNING_KEY"
+_AWS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_SECURITY_TOKEN",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+)
+
+
+def cache_credentials(config: Config) -> list[str]:
+    """Return the names of the cache's secret variables, whether or not this run opens it."""
+    names = [CACHE_TOKEN, CACHE_SIGNING_KEY]
+    if config.apply(CacheSettings()).remote.lower().startswith("s3://"):
+        names += _AWS
+    remote = variable_name("cache.remote")
+    has_a_login = Secrets({remote: asked_variable(remote) or ""}).values
+    return [*names, remote] if has_a_login else names

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from noxyard import catalog
 from noxyard.core.actions.paths import StepPaths
+from noxyard.core.config import cache_credentials
 from noxyard.core.environments import indexes as index_settings
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import GIB, shipped_data
@@ -33,7 +34,6 @@ from noxyard.core.runners.images import DEFAULT_PATH
 from noxyard.core.runners.protocol import Mount, ProcessSpec
 from noxyard.core.secrets import asked_variable, is_secret
 from noxyard.core.settings import Docker
-from noxyard.core.store.backends import cache_credentials
 from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import ActiveRun, RunOptions, error_text
 from noxyard.core.actions.paths import InputFiles, Results
 from noxyard.core.cancel import CancelToken, Task, on_signals
+from noxyard.core.config import cache_credentials
 from noxyard.core.engine import preflight
 from noxyard.core.engine.decision import Decider, Selection, last_outputs
 from noxyard.core.engine.executor import Executor
@@ -30,7 +31,6 @@ from noxyard.core.runners.host import contained_run
 from noxyard.core.secrets import Secrets, withheld_variables
 from noxyard.core.settings import CacheSettings, Runs
 from noxyard.core.store import ownership
-from noxyard.core.store.backends import cache_credentials
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Store
 from noxyard.core.store.ownership import Lease, prune_outputs, prune_runs

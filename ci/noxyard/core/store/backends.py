@@ -1,4 +1,4 @@
-"""Where a shared cache keeps its files, and the credentials and keys that it takes."""
+"""Where a shared cache keeps its files, and how its entries are signed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol, cast
 
-from noxyard.core.config import Config, variable_name
+from noxyard.core.config import CACHE_SIGNING_KEY, CACHE_TOKEN
 from noxyard.core.files import MIB, move, read_own_json
 from noxyard.core.network.access import (
     Network,
@@ -26,8 +26,6 @@ from noxyard.core.network.access import (
     refuse_exposure,
 )
 from noxyard.core.network.lockfile import is_remote, shown, split_url
-from noxyard.core.secrets import Secrets, asked_variable
-from noxyard.core.settings import CacheSettings
 from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:
@@ -139,9 +137,9 @@ class WebServer:
     """Any server that takes GET and PUT. A login comes from the URL, `.netrc` or a token."""
 
     def __init__(self, url: str, token: str, network: Network) -> None:
-        refuse_exposure(url, TOKEN if token else login_of(url), network.proxies(url))
+        refuse_exposure(url, CACHE_TOKEN if token else login_of(url), network.proxies(url))
         self.url, self._parts, self._network = url, split_url(url), network
-        self._session = network.session(url, TOKEN if token else "")
+        self._session = network.session(url, CACHE_TOKEN if token else "")
         self._session.headers["Accept-Encoding"] = "identity"
         if token:
             self._session.auth = lambda request: _with_token(request, token)
@@ -268,35 +266,8 @@ def _with_token(request: Any, token: str) -> Any:
     return request
 
 
-# The variables with which noxyard itself reaches the shared cache. No step inherits them.
-
-TOKEN = "CACHE_TOKEN"
-_AWS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_SECURITY_TOKEN",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-)
-
-
-def cache_credentials(config: Config) -> list[str]:
-    """Return the names of the cache's secret variables, whether or not this run opens it."""
-    names = [TOKEN, PRIVATE_KEY]
-    if config.apply(CacheSettings()).remote.lower().startswith("s3://"):
-        names += _AWS
-    remote = variable_name("cache.remote")
-    has_a_login = Secrets({remote: asked_variable(remote) or ""}).values
-    return [*names, remote] if has_a_login else names
-
-
 # Ed25519 signatures of shared entries, with keys as `ssh-keygen -t ed25519` writes them.
 
-PRIVATE_KEY = "CACHE_SIGNING_KEY"
 _MAKE = "Make a pair with `ssh-keygen -t ed25519 -N '' -f cache-key`."
 
 
@@ -324,7 +295,9 @@ def check_keys(public_key: str, private_key: str, *, pushing: bool) -> None:
             if private_key
             else "is not set, and cache.push needs it with"
         )
-        raise NoxyardError(f"{PRIVATE_KEY} {cause} cache.public_key.", "Export that key's text.")
+        raise NoxyardError(
+            f"{CACHE_SIGNING_KEY} {cause} cache.public_key.", "Export that key's text."
+        )
 
 
 def _private(text: str) -> Ed25519PrivateKey:
@@ -337,7 +310,9 @@ def _private(text: str) -> Ed25519PrivateKey:
             return key
     except (ValueError, TypeError, UnsupportedAlgorithm):
         pass
-    raise NoxyardError(f"{PRIVATE_KEY} is not an Ed25519 private key with no passphrase.", _MAKE)
+    raise NoxyardError(
+        f"{CACHE_SIGNING_KEY} is not an Ed25519 private key with no passphrase.", _MAKE
+    )
 
 
 def _public(text: str) -> Ed25519PublicKey:

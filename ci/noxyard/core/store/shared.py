@@ -19,14 +19,13 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from noxyard.core.cancel import CancelToken, Task
+from noxyard.core.config import CACHE_SIGNING_KEY, CACHE_TOKEN
 from noxyard.core.files import GIB, MIB, read_own_json
 from noxyard.core.network.access import Network, exposed_to
 from noxyard.core.network.lockfile import shown
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings
 from noxyard.core.store.backends import (
-    PRIVATE_KEY,
-    TOKEN,
     Backend,
     Folder,
     Refused,
@@ -64,7 +63,7 @@ class SharedCache:
         self._limit = cfg.remote_max_gib * GIB if cfg.remote_max_gib else float("inf")
         self._tries_left = 3
         self._found: dict[str, CacheEntry | None] = {}
-        private_key, token = _credential(PRIVATE_KEY), _credential(TOKEN)
+        private_key, token = _credential(CACHE_SIGNING_KEY), _credential(CACHE_TOKEN)
         for each in (private_key, token):
             secrets.add(each)
         check_keys(cfg.public_key, private_key, pushing=self.pushing)
