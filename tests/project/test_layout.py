@@ -26,12 +26,7 @@ KINDS = set(get_args(StepKind))
 
 def asks_the_kind(node):
     """Whether this piece of code tests an action's class, or compares a step's kind."""
-    if isinstance(node, ast.Call) and ast.unparse(node.func) in (
-        "isinstance",
-        "issubclass",
-        "type",
-        "hasattr",
-    ):
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "hasattr"):
         first, *classes = (ast.unparse(each) for each in node.args)
         named = set(re.findall(r"\w+", " ".join(classes)))
         return bool(re.search(r"(\baction|action_of\(.*\))$", first) or named & ACTIONS)
@@ -39,6 +34,8 @@ def asks_the_kind(node):
         return bool(re.search(r"(\baction|step\.kind)$", ast.unparse(node.subject)))
     if isinstance(node, ast.Compare):
         sides = [ast.unparse(each) for each in (node.left, *node.comparators)]
+        if any(re.fullmatch(r"type\(.*\baction\)", side) for side in sides):
+            return True
         words = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
         kinds = [side for side in sides if side.endswith(".kind")]
         return any(words & KINDS or re.search(r"(step|action)\.kind$", side) for side in kinds)

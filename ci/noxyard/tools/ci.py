@@ -10,13 +10,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import setting_variables, split_title
 from noxyard.core.run import Call, Shared, find_session, tool
 from noxyard.core.settings import CacheSettings, Settings
-from noxyard.core.steps import MakeArtifact
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
@@ -250,7 +250,7 @@ def _planned_artifacts(call: Call, job: Job, given: list[str]) -> list[str]:
             variants = [variant] if variant else pipeline.variants or [None]
             plans += [dry_run.plan(pipeline, profile, each) for each in variants]
     steps = (step for plan in plans for step in plan.steps.values())
-    made = [step.action.name for step in steps if isinstance(step.action, MakeArtifact)]
+    made = [name for step in steps for name in action_of(step).artifacts()]
     if not made and (problems := [problem for plan in plans for problem in plan.problems]):
         raise problems[0]  # The plan may have stopped short of its artifacts.
     return list(dict.fromkeys(made))

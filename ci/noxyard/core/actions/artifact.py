@@ -21,6 +21,9 @@ from noxyard.errors import NoxyardError
 class ArtifactAction(StepAction[MakeArtifact]):
     shareable = False  # It only copies outputs that are shared already.
 
+    def artifacts(self) -> list[str]:
+        return [self.wanted.name]
+
     def describe(self) -> str:
         return f"fills artifacts/{self.wanted.name}"
 

@@ -74,6 +74,10 @@ class StepAction(Generic[A]):
         """Return the arguments that name code which the step imports, installs or starts."""
         return [self.step.python_path, self.step.cwd, self.step.env.get("PATH")]
 
+    def artifacts(self) -> list[str]:
+        """Return the names of the artifacts that the step fills."""
+        return []
+
     def key_parts(self, paths: StepPaths) -> dict[str, Any]:
         """Return more values for the key, by names that make a sentence with "... changed"."""
         return {}
