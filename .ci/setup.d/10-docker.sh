@@ -3,6 +3,10 @@
 # Dockerfiles name are made here from Debian's packages.
 
 apt_install docker.io mmdebstrap
+# From version 23 on, the docker command builds through this plugin. Debian 12 has none.
+conda_install buildx docker-buildx=0.16.2
+mkdir -p /usr/local/lib/docker/cli-plugins
+ln -sf "$TESTBED/conda/buildx/bin/docker-buildx" /usr/local/lib/docker/cli-plugins/
 
 engine="$TESTBED/docker"
 export DOCKER_HOST="unix://$engine/docker.sock"

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import uuid
 
+import psutil
 import pytest
 
 from noxyard import OUT, Image, Needs, Secret, pipeline
@@ -105,7 +106,7 @@ def test_an_image_is_built_only_when_its_content_changed(desk, name):
 
     first = run()
     assert (first.ran, first.log("step")) == (["image", "step"], "/c/deep/keep.txt\n")
-    assert "Step 1/" in first.log("image")
+    assert "COPY . /c" in first.log("image")
     desk.write("image/ignored.txt", "")
     assert run().ran == []
     kept.write_text("2")
@@ -202,8 +203,8 @@ def test_no_container_outlives_a_stopped_run_or_the_run_after_a_killed_one(yard,
     assert containers(engine, run_id) == []
 
 
-def test_a_cancelled_build_leaves_no_container(desk, engine, name):
-    desk.write(f"image/{name}.Dockerfile", f"FROM {BASE}\nRUN echo {name}-up; sleep 600\n")
+def test_a_cancelled_build_leaves_no_process(desk, name):
+    desk.write(f"image/{name}.Dockerfile", f"FROM {BASE}\nRUN sleep 600; echo {name}-up\n")
     desk.write(
         "noxfile.py",
         SLEEPER.replace(
@@ -212,7 +213,8 @@ def test_a_cancelled_build_leaves_no_container(desk, engine, name):
     )
 
     def building():
-        return [each for each in engine.api.containers(all=True) if name in each["Command"]]
+        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        return any(f"{name}-up" in word for command in commands for word in command)
 
     with desk.start("job") as process:
         eventually(building)

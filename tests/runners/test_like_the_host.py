@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 
-from noxyard import CheckoutKind, Image, Needs, NoxyardError, pipeline
+from noxyard import CheckoutKind, Image, Needs, pipeline
 from noxyard.core import files
-from noxyard.core.runners import images
 from tests.runners.test_docker import BASE, engine, in_container, name  # noqa: F401 (fixtures)
 from tests.support import packages
 
@@ -109,34 +108,3 @@ def test_a_bus_error_names_the_setting_and_a_pasted_mount_may_hold_a_colon(desk)
         folder.with_suffix(".tmp").mkdir()
     pasted = subprocess.run(step.command, shell=True, capture_output=True, env=os.environ)
     assert pasted.stdout == b"text"
-
-
-@pytest.mark.parametrize(
-    ("line", "refused"),
-    [
-        ("RUN cat >/a <<END\nrun\nEND", True),
-        ("RUN \\\n  --mount=type=cache,target=/c true", True),
-        ("COPY --from=one --chmod=755 a b", True),
-        ("FROM base-$TARGETARCH", True),
-        ("RUN echo '<<END' && echo $((1<<SHIFT)) && cat <<<word", False),
-        ("# RUN --mount=type=cache true\nCOPY --chown=1:1 a b", False),
-    ],
-)
-def test_what_needs_buildkit_is_refused_by_name(tmp_path, line, refused):
-    (file := tmp_path / "Dockerfile").write_text(f"FROM scratch\n{line}\n")
-    if refused:
-        with pytest.raises(NoxyardError, match="needs BuildKit"):
-            images.check_dockerfile(file)
-    else:
-        images.check_dockerfile(file)
-
-
-def test_platform_arguments_follow_the_images_platform(tmp_path):
-    (file := tmp_path / "Dockerfile").write_text(
-        "FROM a\nARG TARGETARCH TARGETVARIANT\narg BUILDPLATFORM"
-    )
-    assert images.platform_arguments(file, "linux/arm/v7", "x86_64") == {
-        "TARGETARCH": "arm",
-        "TARGETVARIANT": "v7",
-        "BUILDPLATFORM": "linux/amd64",
-    }

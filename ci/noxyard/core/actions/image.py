@@ -1,13 +1,15 @@
-"""A step that pulls or builds an image. The Docker daemon keeps its result, not the cache."""
+"""The steps that pull, build and push an image. The engine keeps the result, not the cache."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from noxyard.core.actions.base import StepAction
 from noxyard.core.actions.execution import ActiveRun, Execution
@@ -16,18 +18,8 @@ from noxyard.core.actions.paths import Decision, InputFiles, Result, StepPaths
 from noxyard.core.facts import machine_name
 from noxyard.core.plan import Plan
 from noxyard.core.runners import images
-from noxyard.core.runners.containers import no_daemon
-from noxyard.core.runners.images import (
-    CONTEXT_DOCKERFILE,
-    DEFAULT_PATH,
-    EMULATE,
-    ImageBuilder,
-    LocalImage,
-    check_dockerfile,
-    context_members,
-    name_in_registry,
-    platform_arguments,
-)
+from noxyard.core.runners.containers import OWN_LABEL, no_daemon
+from noxyard.core.runners.images import LocalImage
 from noxyard.core.runners.protocol import quoted_words
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings, Docker, Images
@@ -41,18 +33,23 @@ _UNSHARED = (
     "An image was built here, so steps in it match no other machine's keys in cache.remote. "
     "Set images.registry to share the image too."
 )
+_EMULATE = "Use a machine of that architecture, or install QEMU's binfmt handlers."
+# Docker keeps these build arguments out of the image's history, unless an ARG declares them.
+_PROXY = re.compile("(https?|ftp|all|no)_proxy|(HTTPS?|FTP|ALL|NO)_PROXY")
 
 
-@dataclass(frozen=True)
-class ImageSpec:
+class ImageSpec(msgspec.Struct, frozen=True):
+    """The image that a step asks for. One that is pulled has only a tag."""
+
     tag: str
     content: str = ""
-    entries: dict[str, Path] | None = None
-    """The files of its build context; None for an image that is pulled."""
+    """The digest of all that it is built from."""
+    entries: dict[str, Path] = {}
+    """The files, links and folders that its build sees, by their names in the context."""
+    bases: tuple[str, ...] = ()
+    """The base images that the engine lacks, so that their ONBUILD instructions are unknown."""
     shared_as: str = ""
     """Its name in `images.registry`."""
-    dockerfile: str = CONTEXT_DOCKERFILE
-    """Which of the entries is the Dockerfile."""
 
 
 class ImageAction(StepAction[MakeImage]):
@@ -61,12 +58,9 @@ class ImageAction(StepAction[MakeImage]):
     bundled = True
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
-        # The daemon writes the arguments into the image's history, all but those for a proxy.
-        secrets, facts = Secrets({**os.environ, **self.wanted.build_args}), plan.facts
+        facts = plan.facts
         for name, value in self.wanted.build_args.items():
-            if plan.inputs.config.secrets.mask(secrets.mask(value)) != value and not re.fullmatch(
-                "(?i)(https?|ftp|all)_proxy", name
-            ):
+            if _is_secret(plan, name, value) and not _PROXY.fullmatch(name):
                 yield NoxyardError(
                     f"The build argument {name} holds a secret, which would stay in the image.",
                     "Build that image with `docker build --secret`, and set the image's name.",
@@ -81,8 +75,13 @@ class ImageAction(StepAction[MakeImage]):
         handler = Path(f"/proc/sys/fs/binfmt_misc/qemu-{machine}")
         if machine != daemon.machine and facts.system == "linux" and not handler.exists():
             yield NoxyardError(
-                f"This {daemon.machine} engine cannot run {machine} images.", EMULATE
+                f"This {daemon.machine} engine cannot run {machine} images.", _EMULATE
             )
+        to_build = self.wanted.dockerfile is not None
+        if not plan.inputs.offline:
+            problem = images.missing_program(facts, to_build=to_build)
+            if problem and (to_build or not images.find(facts, self.wanted.name)):
+                yield problem
 
     def look_up(self, paths: StepPaths, inputs: InputFiles) -> Decision:
         spec, daemon = self._spec(paths, inputs), paths.plan.facts.docker
@@ -100,55 +99,39 @@ class ImageAction(StepAction[MakeImage]):
             tag = self._spec(paths, inputs).tag
         except NoxyardError:  # Its Dockerfile is in a checkout that is not there yet.
             tag = self.wanted.tag or f"<{self.step.name}>"
-        image = LocalImage(tag, tag, paths.plan.facts.machine, DEFAULT_PATH, "")
+        image = LocalImage(tag, tag, paths.plan.facts.machine)
         return Result(paths.out, MISSING, image=image)
 
     def commands(self, paths: StepPaths, inputs: InputFiles) -> list[str]:
         wanted, image = self.wanted, self.expect(paths, inputs).image
         assert image
-        platform = ["--platform", wanted.platform] if wanted.platform else []
-        argv = ["docker", "pull", *platform, image.tag]
+        words = ["pull", *self._platform(), image.tag]
         if wanted.dockerfile:
             dockerfile = paths.path(wanted.dockerfile)
             context = paths.path(wanted.context) if wanted.context else dockerfile.parent
-            argv = ["docker", "build", *platform, *(["--no-cache"] if wanted.no_cache else [])]
-            for name, value in wanted.build_args.items():
-                argv += ["--build-arg", f"{name}={value}"]
-            argv += ["-t", image.tag, "-f", str(dockerfile), str(context)]
-        return [quoted_words(argv, windows=paths.plan.facts.system == "windows")]
+            words = self._build_words(paths.plan, image.tag, dockerfile, context)
+        return [quoted_words(["docker", *words], windows=paths.plan.facts.system == "windows")]
 
     def execute(self, execution: Execution) -> None:
         wanted, plan, active = self.wanted, execution.paths.plan, execution.active
         spec = self._spec(execution.paths, active.inputs)
-        builder = ImageBuilder(plan.facts, execution, execution.cancel)
         missing = self._find(plan, spec)[0] is None
         force = active.options.force and not active.selection.leaves_out(self.step)
         if plan.inputs.offline:
             if missing:
                 _load_image(execution, spec.tag)
-        elif spec.entries is None:
+        elif wanted.dockerfile is None:
             if missing:
-                builder.pull(spec.tag, wanted.platform)
-        elif force or (missing and not self._pull_shared(spec, builder)):
-            dockerfile = spec.entries[spec.dockerfile]
-            check_dockerfile(dockerfile)
-            machine = (plan.facts.docker or plan.facts).machine
-            automatic = platform_arguments(dockerfile, wanted.platform, machine)
-            if plan.settings(CacheSettings).remote and not plan.settings(Images).registry:
-                active.warn(_UNSHARED)
-            builder.build(
-                spec.entries,
-                spec.tag,
-                spec.content,
-                {**automatic, **wanted.build_args},
-                dockerfile=spec.dockerfile,
-                nocache=wanted.no_cache,
-                platform=wanted.platform or None,
-                network_mode=plan.settings(Docker).network or None,
-            )
+                self._pull(execution, spec.tag)
+        elif force or (missing and not self._pull_shared(execution, spec)):
+            for base in spec.bases:
+                self._pull(execution, base)
+            if spec.bases:
+                spec = self._spec(execution.paths, active.inputs)
+            self._build(execution, spec, execution.paths.path(wanted.dockerfile))
         if (image := images.find(plan.facts, spec.tag)) is None:
             raise NoxyardError(f"The engine stopped before it had {spec.tag}.", "Run this again.")
-        builder.check_runs(image, active.record.id)
+        _check_runs(execution, image)
         if wanted.keep is not None:
             named = images.own_images(plan.facts, spec.tag.rpartition(":")[0])
             older = [each for each in named if each["Id"] != image.id]
@@ -182,6 +165,9 @@ class ImageAction(StepAction[MakeImage]):
     def _machine(self) -> str:
         return machine_name("".join(self.wanted.platform.split("/")[1:2]))
 
+    def _platform(self) -> list[str]:
+        return ["--platform", self.wanted.platform] if self.wanted.platform else []
+
     def _spec(self, paths: StepPaths, inputs: InputFiles) -> ImageSpec:
         wanted = self.wanted
         if wanted.dockerfile is None:
@@ -191,70 +177,103 @@ class ImageAction(StepAction[MakeImage]):
             raise NoxyardError(
                 f"There is no Dockerfile {dockerfile}.", "Check the image's settings."
             )
-        given = {CONTEXT_DOCKERFILE: wanted.dockerfile, **wanted.files}
+        given = {".noxyard.Dockerfile": wanted.dockerfile, **wanted.files}
         digests = {name: inputs.snapshot(paths, ref).digest for name, ref in given.items()}
-        entries = {}
+        entries: dict[str, Path] = {}
+        absent: tuple[str, ...] = ()
         if wanted.context:
-            context = paths.path(wanted.context)
-            names = context_members(context, dockerfile, inputs.own_folders)
+            context, facts = paths.path(wanted.context), paths.plan.facts
+            usage = images.read_usage(dockerfile, wanted.build_args)
+            bases = {each: images.find(facts, each) for each in usage.bases if facts.docker}
+            if any(base and base.has_triggers for base in bases.values()):
+                usage = images.Usage()
+            absent = tuple(name for name, base in bases.items() if base is None)
+            names = images.context_members(context, dockerfile, usage.sources, inputs.own_folders)
             digests[""] = inputs.hasher.snapshot(context, lambda: names, follow=False).digest
             entries = {name: context / name for name in names}
-        for name, ref in given.items():
+        for name, ref in wanted.files.items():
             entries[name] = top = paths.path(ref).resolve()
             entries |= {
                 f"{name}/{e.relative_to(top).as_posix()}": e for e in sorted(top.rglob("*"))
             }
-        # Only a Dockerfile from elsewhere needs the rules that hide it, in place of the user's.
-        own = CONTEXT_DOCKERFILE
-        inside = [name for name, path in entries.items() if path == dockerfile and name != own]
-        if inside and not dockerfile.is_symlink():
-            del entries[own]
-            own = inside[0]
         arguments = sorted(wanted.build_args.items())
         content = digest_of([sorted(digests.items()), arguments, wanted.platform])[:16]
         words = re.findall("[a-z0-9]+", dockerfile.name.lower())
         name = "-".join(word for word in words if word != "dockerfile") or "image"
         tag, registry = f"noxyard/{name}:{content}", paths.plan.settings(Images).registry
         shared_as = images.name_in_registry(tag, registry) if registry and not wanted.tag else ""
-        return ImageSpec(wanted.tag or tag, content, entries, shared_as, own)
+        return ImageSpec(wanted.tag or tag, content, entries, absent, shared_as)
 
     def _find(self, plan: Plan, spec: ImageSpec) -> tuple[LocalImage | None, str]:
-        """The image that the daemon has, or else why it has none that fits."""
+        """Return the engine's image, or else the reason why it has none that fits."""
         if (found := images.find(plan.facts, spec.tag)) is None:
             return None, f"the engine has no {spec.tag}"
         if self._machine() not in ("", found.machine):
             return None, f"the engine's {spec.tag} is for {found.machine}"
-        if spec.entries and found.content != spec.content:
+        if spec.content and found.content != spec.content:
             return None, f"{spec.tag} was built from something else"
         return found, ""
 
-    def _pull_shared(self, spec: ImageSpec, builder: ImageBuilder) -> bool:
+    def _pull(self, execution: Execution, name: str) -> None:
+        remedy = "Check the name and the network, and `docker login` to a private registry."
+        _docker(execution, ["pull", *self._platform(), name], name, remedy)
+
+    def _pull_shared(self, execution: Execution, spec: ImageSpec) -> bool:
+        """Take the image from `images.registry`. Return False if it has to be built."""
         if not spec.shared_as:
             return False
         try:
-            builder.pull(spec.shared_as, self.wanted.platform)
+            self._pull(execution, spec.shared_as)
         except NoxyardError as error:
             absent = re.search("manifest unknown|name unknown|not found", error.message, re.I)
-            (builder.ctx.log if absent else builder.ctx.warn)(
-                f"{error.message} Building it instead."
-            )
+            (execution.log if absent else execution.warn)(f"{error.message} Building it instead.")
             return False
-        builder.tag(spec.shared_as, spec.tag)
+        images.add_tag(execution.paths.plan.facts, spec.shared_as, spec.tag)
         return True
 
+    def _proxies(self) -> dict[str, str]:
+        given = {**os.environ, **self.wanted.build_args}
+        return {name: value for name, value in given.items() if _PROXY.fullmatch(name)}
 
-# A step that pushes an image that noxyard built to the team's registry.
+    def _build_words(self, plan: Plan, tag: str, dockerfile: Path, context: Path) -> list[str]:
+        words = ["build", *self._platform(), *(["--no-cache"] if self.wanted.no_cache else [])]
+        if network := plan.settings(Docker).network:
+            words += ["--network", network]
+        proxies = self._proxies()
+        for name, value in {**proxies, **self.wanted.build_args}.items():
+            # A proxy's address may hold a password, so docker reads it from its environment.
+            words += ["--build-arg", name if name in proxies else f"{name}={value}"]
+        return [*words, "-t", tag, "-f", str(dockerfile), str(context)]
+
+    def _build(self, execution: Execution, spec: ImageSpec, dockerfile: Path) -> None:
+        plan, proxies = execution.paths.plan, self._proxies()
+        _check_undeclared(plan, dockerfile, proxies)
+        if plan.settings(CacheSettings).remote and not plan.settings(Images).registry:
+            execution.active.warn(_UNSHARED)
+        # The build sees a copy of what is in its key, and nothing else.
+        context, copy = execution.tmp / spec.content, execution.tmp / dockerfile.name
+        _copy_context(execution, spec.entries, context)
+        shutil.copyfile(dockerfile, copy)
+        Path(f"{copy}.dockerignore").write_text("# The rules have been applied.\n")
+        labels = [f"--label={OWN_LABEL}={spec.content}", f"--label={images.TAG_LABEL}={spec.tag}"]
+        words = [*self._build_words(plan, spec.tag, copy, context), *labels]
+        remedy = "The log has the build's output. If it has no network, set docker.network."
+        _docker(execution, words, spec.tag, remedy, proxies)
 
 
 class PushAction(StepAction[PushImage]):
+    """Pushes an image that noxyard built to the team's registry."""
+
     def describe(self) -> str:
         return f"pushes the image to {self.wanted.registry}"
 
     def execute(self, execution: Execution) -> Verdict:
         image = execution.active.results[self.wanted.built.root.name].image
         assert image
-        name = name_in_registry(image.tag, self.wanted.registry)
-        ImageBuilder(execution.paths.plan.facts, execution, execution.cancel).push(image.id, name)
+        name = images.name_in_registry(image.tag, self.wanted.registry)
+        images.add_tag(execution.paths.plan.facts, image.id, name)
+        remedy = "`docker login` with the right to push there, or turn images.push off."
+        _docker(execution, ["push", name], name, remedy)
         return Verdict(True, name)
 
 
@@ -282,3 +301,63 @@ def _load_image(execution: Execution, tag: str) -> None:
 
 def _builder(execution: Execution) -> ImageBuilder:
     return ImageBuilder(execution.paths.plan.facts, execution, execution.cancel)
+
+
+def _docker(
+    execution: Execution,
+    words: Sequence[str],
+    image: str,
+    remedy: str,
+    hidden_env: Mapping[str, str] | None = None,
+) -> None:
+    """Run the docker command into the step's log. If it fails, raise what it said."""
+    command = images.docker_command(execution.paths.plan.facts, words, hidden_env)
+    code, output = execution.capture(command, check=False)
+    if code:
+        errors = re.findall(r"(?im)^error(?: response from daemon)?: (.+)", output)
+        said = errors or output.strip().splitlines() or [f"docker exited with status {code}"]
+        raise NoxyardError(f"Cannot {words[0]} {image}: {said[-1].strip().rstrip('.')}.", remedy)
+
+
+def _copy_context(execution: Execution, entries: Mapping[str, Path], folder: Path) -> None:
+    folder.mkdir()
+    # What is in a folder goes first, since the folder's own mode may forbid writing.
+    for done, (name, source) in enumerate(sorted(entries.items(), reverse=True)):
+        execution.progress(done, len(entries))
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_symlink() or source.is_file():
+            shutil.copy2(source, target, follow_symlinks=False)
+        elif source.is_dir():
+            target.mkdir(exist_ok=True)
+            shutil.copystat(source, target)
+
+
+def _is_secret(plan: Plan, name: str, value: str) -> bool:
+    masked = Secrets({**os.environ, name: value}).mask(value)
+    return plan.inputs.config.secrets.mask(masked) != value
+
+
+def _check_undeclared(plan: Plan, dockerfile: Path, proxies: Mapping[str, str]) -> None:
+    """Refuse a Dockerfile that would write a proxy's password into the image's history."""
+    lines = [rest for keyword, _, rest in images.instructions(dockerfile) if keyword == "ARG"]
+    for name in (word.partition("=")[0] for line in lines for word in line.split()):
+        if name in proxies and _is_secret(plan, name, proxies[name]):
+            raise NoxyardError(
+                f"{dockerfile} has ARG {name}, so the proxy's password would stay in the image.",
+                "Remove that ARG. RUN gets the proxy without it.",
+            )
+
+
+def _check_runs(execution: Execution, image: LocalImage) -> None:
+    facts = execution.paths.plan.facts
+    assert facts.docker
+    if image.machine == facts.docker.machine:
+        return
+    if not images.can_run(facts, image, execution.active.record.id, execution.cancel):
+        raise NoxyardError(
+            f"{image.tag} is for {image.machine}, which this {facts.docker.machine} engine "
+            "cannot run.",
+            _EMULATE,
+        )
+    execution.warn(f"{image.tag} is for {image.machine}, so it runs slowly, emulated.")

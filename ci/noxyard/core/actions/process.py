@@ -30,8 +30,7 @@ from noxyard.core.network.access import (
 )
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref, output_of
-from noxyard.core.runners.images import DEFAULT_PATH
-from noxyard.core.runners.protocol import Mount, ProcessSpec
+from noxyard.core.runners.protocol import DEFAULT_PATH, Mount, ProcessSpec
 from noxyard.core.secrets import asked_variable, is_secret
 from noxyard.core.settings import Docker
 from noxyard.errors import NoxyardError

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
+import json
 import os
 import re
 import struct
 import subprocess
 import sys
+import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +21,13 @@ from typing import TYPE_CHECKING, Any
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.facts import Facts
 from noxyard.core.files import GIB
+from noxyard.core.network.git import Git
 from noxyard.core.runners.protocol import (
     Exit,
     Mount,
     ProcessSpec,
     Sink,
     WholeCharacters,
-    add_user,
     container_groups,
     docker_argv,
 )
@@ -62,12 +65,11 @@ def no_daemon(facts: Facts) -> NoxyardError:
 
 @contextlib.contextmanager
 def daemon(facts: Facts) -> Iterator[APIClient]:
-    """The daemon's API. Whatever goes wrong with it becomes an error that a user can act on."""
+    """Yield the engine's API. Whatever goes wrong with it becomes an error with a remedy."""
     from http.client import HTTPException
 
     import docker.errors
     import urllib3.exceptions
-    from docker.credentials.errors import StoreError
     from requests import RequestException
 
     if facts.docker_client is None:
@@ -78,7 +80,7 @@ def daemon(facts: Facts) -> Iterator[APIClient]:
         said = str(error.explanation or error).rstrip(".")
         remedy = next((text for sign, text in _EXPLAINED.items() if sign in said.lower()), "")
         raise NoxyardError(f"The Docker engine refused: {said}.", remedy) from None
-    except (docker.errors.DockerException, StoreError) as error:
+    except docker.errors.DockerException as error:
         raise NoxyardError(f"Docker: {error}.", "Check ~/.docker/config.json.") from None
     except (RequestException, urllib3.exceptions.HTTPError, HTTPException, ConnectionError):
         raise NoxyardError("The Docker engine stopped answering.", START_DAEMON) from None
@@ -118,8 +120,8 @@ class DockerRunner:
     def _run(
         self, spec: ProcessSpec, cancel: CancelToken, output: Sink, stdout: Sink | None
     ) -> Exit:
-        with daemon(self.facts) as api, created(api, spec, self.facts, self.run_id) as container:
-            add_user(api, container, spec, self.facts.now)
+        with daemon(self.facts) as api, _created(api, spec, self.facts, self.run_id) as container:
+            _add_user(api, container, spec, self.facts.now)
             # Attached before the start, so nothing is missed, and the daemon need keep no log.
             stream = api.attach_socket(container, {"stdout": 1, "stderr": 1, "stream": 1})
             reader = None
@@ -140,7 +142,7 @@ class DockerRunner:
 
 
 def _make_mount_points(spec: ProcessSpec) -> None:
-    """The daemon would make a missing folder as root, and the caller could not remove it."""
+    """Make the missing folders. The engine would make them as root, beyond the caller's reach."""
     for mount in spec.mounts:
         if mount.writable or mount.target == "/noxyard/pythons":
             if not mount.source.exists():
@@ -152,7 +154,7 @@ def _make_mount_points(spec: ProcessSpec) -> None:
 
 
 @contextlib.contextmanager
-def created(api: APIClient, spec: ProcessSpec, facts: Facts, run_id: str) -> Iterator[str]:
+def _created(api: APIClient, spec: ProcessSpec, facts: Facts, run_id: str) -> Iterator[str]:
     import docker.errors
     from docker import types
 
@@ -208,8 +210,6 @@ def remove_all(facts: Facts, run_id: str) -> None:
 
 def check_sees(facts: Facts, run_id: str, fresh: Path) -> None:
     """Fail unless the daemon can mount a file that was just made. It needs no image of the plan."""
-    import tarfile
-
     name = "noxyard/probe"
     with daemon(facts) as api:
         if not api.images(name):
@@ -219,7 +219,7 @@ def check_sees(facts: Facts, run_id: str, fresh: Path) -> None:
         probe = ProcessSpec(
             ("none",), "/", image=name, mounts=(Mount(fresh, "/probe"),), network="none"
         )
-        with created(api, probe, facts, run_id):
+        with _created(api, probe, facts, run_id):
             pass
 
 
@@ -247,3 +247,76 @@ def _relay(stream: Any, output: Sink, stdout: Sink | None) -> None:
     output(whole[False].held + whole[True].held)
     if stdout:
         stdout(whole[True].held)
+
+
+# The user's account and git settings in a container.
+#
+# The image's own files are extended in the container, before it starts. A mount would hide them.
+
+# A git that was built by hand, as in the manylinux images, reads the second.
+_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig")
+_originals: dict[tuple[str, str], bytes] = {}
+
+
+def _add_user(api: APIClient, container: str, spec: ProcessSpec, call: object) -> None:
+    """Add the user to the container's accounts and git settings. `call` identifies the nox call."""
+    from docker.errors import APIError
+
+    def original(path: str) -> bytes:
+        if (name := (spec.image or "", path)) not in _originals:
+            _originals[name] = _read(api, container, path)
+        return _originals[name]
+
+    added = {}
+    uid, _, gid = (spec.user or "0:0").partition(":")
+    entries = {
+        "/etc/passwd": (uid, f"noxyard:x:{uid}:{gid}::{spec.env.get('HOME', '/')}:/bin/sh\n"),
+        "/etc/group": (gid, f"noxyard:x:{gid}:\n"),
+    }
+    for path, (number, line) in entries.items():
+        if number != "0" and not re.search(
+            rb"(?m)^[^:\n]*:[^:\n]*:%d:" % int(number), original(path)
+        ):
+            added[path] = line
+    if any(os.path.lexists(each.source / ".git") for each in spec.mounts) or spec.needs.online:
+        # It sees only what the step names, and whose those are is the host's business.
+        added |= dict.fromkeys(_GIT_SETTINGS, f"[safe]\ndirectory = *\n{_git_user(call)}")
+    if not added:
+        return
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for path, text in added.items():
+            data = b"\n".join(filter(None, (original(path).rstrip(b"\n"), os.fsencode(text))))
+            info = tarfile.TarInfo(path.lstrip("/"))
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    with contextlib.suppress(APIError):  # Most steps need none of this.
+        api.put_archive(container, "/", archive.getvalue())
+
+
+def _read(api: APIClient, container: str, path: str) -> bytes:
+    from docker.errors import APIError
+
+    try:
+        chunks, about = api.get_archive(container, path)
+    except APIError:
+        return b""
+    data = b"".join(chunks)
+    if about.get("linkTarget") not in (None, "", path):
+        return _read(api, container, about["linkTarget"])
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        file = tar.extractfile(tar.getmembers()[0])
+        return file.read() if file else b""
+
+
+@functools.lru_cache(maxsize=1)
+def _git_user(_call: object) -> str:
+    """Return the user's git settings for name, address and line ends, as a gitconfig text."""
+    names = r"^(user\.(name|email)|core\.autocrlf)$"
+    try:
+        found = Git(Path(os.sep))("config", "--get-regexp", names)
+    except NoxyardError:
+        return ""
+    settings = re.findall(r"^(\w+)\.(\w+) (.*)", found, re.M)
+    quoted = functools.partial(json.dumps, ensure_ascii=False)
+    return "".join(f"[{table}]\n{name} = {quoted(value)}\n" for table, name, value in settings)

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -24,9 +23,6 @@ if TYPE_CHECKING:
     import psutil
 
 
-# Runs a command on this machine.
-
-
 def environment(spec: ProcessSpec) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in spec.unset}
     own = {**spec.env, **spec.hidden_env}
@@ -36,9 +32,9 @@ def environment(spec: ProcessSpec) -> dict[str, str]:
     return env
 
 
-@dataclass(frozen=True)
 class HostRunner:
-    run_id: str = ""
+    def __init__(self, run_id: str = "") -> None:
+        self.run_id = run_id
 
     def run(
         self, spec: ProcessSpec, cancel: CancelToken, output: Sink, stdout: Sink | None = None
@@ -115,7 +111,7 @@ def _reader(stream: IO[bytes], sinks: list[Sink], process: subprocess.Popen[byte
 
 
 def _oom_kills() -> int:
-    """How many processes Linux has killed for memory since it started."""
+    """Return how many processes Linux has killed for memory since it started."""
     with contextlib.suppress(OSError, ValueError):
         words = Path("/proc/vmstat").read_text().split()
         return int(words[words.index("oom_kill") + 1])
@@ -220,7 +216,7 @@ def _marked(mark: str) -> Iterator[psutil.Process]:
 
 
 def _numbers(mark: str) -> range:
-    """The limits that stand for a mark: one for a step's, and all of its steps' for a run's."""
+    """Return the limits that stand for a mark: one for a step, and a whole range for a run."""
 
     def bits(text: str, count: int) -> int:
         return int(hashlib.sha256(text.encode()).hexdigest(), 16) % (1 << count)
@@ -232,7 +228,7 @@ def _numbers(mark: str) -> range:
 
 
 def _limit(pid: int, new: int | None = None) -> int | None:
-    """Give a process's limit, and set another. None where that cannot be done."""
+    """Return a process's RLIMIT_LOCKS, or None if unsupported. Set it to `new` if given."""
     if sys.platform != "linux":
         return None
     import resource

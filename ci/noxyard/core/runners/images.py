@@ -1,45 +1,43 @@
-"""Finds, pulls, builds and pushes images."""
+"""Images: the engine's store of them, the docker command, and the files that a build uses."""
 
 from __future__ import annotations
 
 import contextlib
-import io
+import json
 import os
+import posixpath
 import re
-import tempfile
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+import string
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from docker import APIClient
-from docker.auth import AuthConfig, load_config
-from docker.credentials.errors import StoreError
-from docker.errors import DockerException
+import msgspec
 
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.facts import Facts, machine_name
 from noxyard.core.files import read_text, write_json
 from noxyard.core.runners.containers import OWN_LABEL, DockerRunner, daemon
-from noxyard.core.runners.protocol import ProcessSpec
+from noxyard.core.runners.host import HostRunner
+from noxyard.core.runners.protocol import DEFAULT_PATH, ProcessSpec
 from noxyard.core.verdict import Context
 from noxyard.errors import NoxyardError
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-EMULATE = "Use a machine of that architecture, or install QEMU's binfmt handlers."
-
-ProgressStream = Callable[[], Iterator[dict[str, Any]]]
+TAG_LABEL = "dev.noxyard.tag"
 
 
-@dataclass(frozen=True)
-class LocalImage:
+# The engine's images, through the SDK.
+
+
+class LocalImage(msgspec.Struct, frozen=True):
     id: str
     tag: str
     machine: str
-    path: str
-    content: str
-    """What noxyard built it from; empty for another's image."""
+    path: str = DEFAULT_PATH
+    content: str = ""
+    """The digest of what noxyard built it from; empty if noxyard did not build it."""
+    has_triggers: bool = False
+    """Whether it has ONBUILD instructions, which run in a build that starts from it."""
 
     def describe(self, folder: Path) -> None:
         """Write an image step's output."""
@@ -56,9 +54,14 @@ def find(facts: Facts, tag: str) -> LocalImage | None:
             return None
     config = found.get("Config") or {}
     env = dict(each.partition("=")[::2] for each in config.get("Env") or ())
-    content = (config.get("Labels") or {}).get(OWN_LABEL, "")
-    machine = machine_name(found["Architecture"])
-    return LocalImage(found["Id"], tag, machine, env.get("PATH", DEFAULT_PATH), content)
+    return LocalImage(
+        found["Id"],
+        tag,
+        machine_name(found["Architecture"]),
+        env.get("PATH", DEFAULT_PATH),
+        (config.get("Labels") or {}).get(OWN_LABEL, ""),
+        bool(config.get("OnBuild")),
+    )
 
 
 def name_in_registry(tag: str, registry: str) -> str:
@@ -67,7 +70,7 @@ def name_in_registry(tag: str, registry: str) -> str:
 
 
 def own_images(facts: Facts, name: str | None = None) -> list[dict[str, Any]]:
-    """The images that noxyard built, newest first."""
+    """Return the images that noxyard built, newest first."""
     with daemon(facts) as api:
         found = api.images(name, filters={"label": OWN_LABEL})
     # An image that someone built on top of ours inherits the labels, but not the tag in them.
@@ -76,13 +79,13 @@ def own_images(facts: Facts, name: str | None = None) -> list[dict[str, Any]]:
 
 
 def own_tags(image: Mapping[str, Any]) -> list[str]:
-    tag = image["Labels"].get("dev.noxyard.tag", "noxyard/probe:latest")
+    tag = image["Labels"].get(TAG_LABEL, "noxyard/probe:latest")
     tags = image.get("RepoTags") or ()
     return [each for each in tags if each == tag or each.endswith(f"/{tag.rpartition('/')[2]}")]
 
 
 def remove(facts: Facts, image: Mapping[str, Any]) -> bool:
-    """False when a container still uses it."""
+    """Remove an image that noxyard built. Return False if a container still uses it."""
     import docker.errors
 
     with daemon(facts) as api:
@@ -94,164 +97,175 @@ def remove(facts: Facts, image: Mapping[str, Any]) -> bool:
     return True
 
 
-class ImageBuilder:
-    """Pulls, builds and pushes images, with the progress in one step's log."""
+def add_tag(facts: Facts, image: str, name: str) -> None:
+    repository, _, tag = name.rpartition(":")
+    with daemon(facts) as api:
+        api.tag(image, repository, tag)
 
-    def __init__(self, facts: Facts, ctx: Context, cancel: CancelToken) -> None:
-        self.facts = facts
-        self.ctx = ctx
-        self.cancel = cancel
 
-    def pull(self, name: str, platform: str) -> None:
-        with daemon(self.facts) as api:
-            self._follow(
-                lambda: api.pull(name, stream=True, decode=True, platform=platform or None),
-                f"Cannot pull {name}",
-                "Check the name and the network, and `docker login` to a private registry.",
-            )
+def save(facts: Facts, tag: str, file: Path, ctx: Context) -> None:
+    with daemon(facts) as api, file.open("wb") as archive:
+        for chunk in api.get_image(tag):
+            archive.write(chunk)
+            ctx.progress(archive.tell(), None, "bytes")
 
-    def tag(self, image: str, name: str) -> None:
-        repository, _, tag = name.rpartition(":")
-        with daemon(self.facts) as api:
-            api.tag(image, repository, tag)
 
-    def push(self, image: str, name: str) -> None:
-        self.tag(image, name)
-        with daemon(self.facts) as api:
-            self._follow(
-                lambda: api.push(name, stream=True, decode=True),
-                f"Cannot push {name}",
-                "`docker login` with the right to push there, or turn images.push off.",
-            )
-
-    def build(
-        self,
-        entries: Mapping[str, Path],
-        tag: str,
-        content: str,
-        build_args: Mapping[str, str],
-        **options: Any,
-    ) -> None:
-        # The daemon keeps these arguments out of the image's history.
-        proxies = {
-            n: v
-            for n, v in os.environ.items()
-            if n.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
-        }
-        with daemon(self.facts) as api, tempfile.TemporaryFile(dir=self.ctx.tmp) as tar:
-            write_tar(tar, entries)
-            self._follow(
-                lambda: api.build(
-                    fileobj=tar,
-                    custom_context=True,
-                    tag=tag,
-                    labels={OWN_LABEL: content, "dev.noxyard.tag": tag},
-                    buildargs={**proxies, **build_args},
-                    rm=True,
-                    forcerm=True,
-                    decode=True,
-                    **options,
-                ),
-                f"Cannot build {tag}",
-                "If it needs BuildKit, build it with the docker command and set the image's name; "
-                "if it has no network, set docker.network.",
-            )
-
-    def save(self, tag: str, file: Path) -> None:
-        with daemon(self.facts) as api, file.open("wb") as archive:
-            for chunk in api.get_image(tag):
-                archive.write(chunk)
-                self.ctx.progress(archive.tell(), None, "bytes")
-
-    def load(self, file: Path) -> None:
-        with daemon(self.facts) as api, file.open("rb") as archive:
-            self._follow(
-                lambda: api.load_image(archive) or iter(()),  # type: ignore[no-untyped-call]
-                f"Cannot load {file}",
-                "Check the engine's disk.",
-            )
-
-    def check_runs(self, image: LocalImage, run_id: str) -> None:
-        """Another architecture's image runs only under emulation."""
-        assert self.facts.docker
-        if image.machine == self.facts.docker.machine:
-            return
-        probe = ProcessSpec(("true",), "/", image=image.id, network="none")
-        with contextlib.suppress(NoxyardError):
-            if DockerRunner(self.facts, run_id).run(probe, self.cancel, lambda _: None).code == 0:
-                self.ctx.warn(f"{image.tag} is for {image.machine}, so it runs slowly, emulated.")
-                return
-        raise NoxyardError(
-            f"{image.tag} is for {image.machine}, which this {self.facts.docker.machine} engine "
-            "cannot run.",
-            EMULATE,
-        )
-
-    def _follow(self, start: ProgressStream, failure: str, remedy: str) -> None:
-        """A failure comes as an entry of the stream, with no exception."""
-        import docker.errors
-
-        assert self.facts.docker_client
-        tolerate_broken_helpers(self.facts.docker_client.api)
-        responses: list[Any] = []
-        layers: dict[str, tuple[int, int]] = {}
-
-        def follow() -> None:
-            for entry in start():
-                if error := entry.get("error") or entry.get("errorDetail", {}).get("message"):
-                    raise NoxyardError(f"{failure}: {error.strip().rstrip('.')}.", remedy)
-                if (detail := entry.get("progressDetail") or {}).get("total"):
-                    if entry.get("status") != "Extracting":
-                        layers[entry.get("id", "")] = (detail.get("current", 0), detail["total"])
-                    done, total = map(sum, zip((0, 0), *layers.values(), strict=True))
-                    self.ctx.progress(done, total, "bytes")
-                elif (
-                    text := entry.get("stream")
-                    or f"{entry.get('id', '')} {entry.get('status', '')}"
-                ):
-                    for line in filter(str.strip, text.splitlines()):
-                        self.ctx.log(line)
-
-        hooks = self.facts.docker_client.api.hooks["response"]
-        task: Task[None] | None = None
-
-        def keep(response: Any, **_: Any) -> None:
-            import threading
-
-            if threading.current_thread() is task or task is None:
-                responses.append(response)
-
-        hooks.append(keep)
-        try:
-            task = Task(follow)
-            task.result(self.cancel)
-        except docker.errors.APIError as error:
+def load(facts: Facts, file: Path, cancel: CancelToken) -> None:
+    with daemon(facts) as api, file.open("rb") as archive:
+        task = Task(lambda: list(api.load_image(archive) or ()))  # type: ignore[no-untyped-call]
+        # A failure comes as an entry of the answer, with no exception.
+        for error in filter(None, (entry.get("error") for entry in task.result(cancel))):
             raise NoxyardError(
-                f"{failure}: {str(error.explanation).rstrip('.')}.", remedy
-            ) from None
-        finally:
-            hooks.remove(keep)
-            if task and task.is_alive():
-                # The daemon gives up a build or a pull only when its connection closes.
-                for response in responses:
-                    with contextlib.suppress(OSError, ValueError, RuntimeError):
-                        response.raw.shutdown()
+                f"Cannot load {file}: {error.strip().rstrip('.')}.", "Check the engine's disk."
+            )
 
 
-# An image's build context. The SDK's own `.dockerignore` ignores case and misses `!**/name`.
+def can_run(facts: Facts, image: LocalImage, run_id: str, cancel: CancelToken) -> bool:
+    """Try to start a program in the image. Another architecture's needs emulation for that."""
+    probe = ProcessSpec(("true",), "/", image=image.id, network="none")
+    with contextlib.suppress(NoxyardError):
+        return DockerRunner(facts, run_id).run(probe, cancel, lambda _: None).code == 0
+    return False
 
-CONTEXT_DOCKERFILE = ".noxyard.Dockerfile"
-IGNORE = ".dockerignore"
+
+# The docker command, which builds, pulls and pushes.
+
+
+def docker_command(
+    facts: Facts, words: Sequence[str], hidden_env: Mapping[str, str] | None = None
+) -> ProcessSpec:
+    """Return `docker WORDS`, tied to the engine that the SDK uses and to its own builder."""
+    from docker.context import ContextAPI
+
+    chosen = facts.variable("DOCKER_CONTEXT") or None
+    context = None if facts.variable("DOCKER_HOST") else ContextAPI.get_context(chosen)
+    name = context.Name if context else "default"
+    env = {
+        "DOCKER_CONTEXT": name,
+        # The builder that is named after the context sees the engine's images and adds to them.
+        "BUILDX_BUILDER": name,
+        # Podman has no BuildKit. Its own builder answers the classic request.
+        "DOCKER_BUILDKIT": "0" if facts.docker and facts.docker.podman else "1",
+        "BUILDKIT_PROGRESS": "plain",
+        # An attestation would give the same image a new id in each build.
+        "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
+    }
+    # These would change the image, and they are not in its key.
+    unset = ("DOCKER_DEFAULT_PLATFORM", "SOURCE_DATE_EPOCH")
+    return ProcessSpec(("docker", *words), str(Path.cwd()), env, hidden_env or {}, unset)
+
+
+def missing_program(facts: Facts, *, to_build: bool) -> NoxyardError | None:
+    """Return the problem if the docker command, or the plugin that it builds with, is missing."""
+    if facts.which("docker") is None:
+        return NoxyardError(
+            "Images are built, pulled and pushed by the docker command, which is not on the PATH.",
+            "Install Docker's command line with its buildx plugin, or pass --runner host.",
+        )
+    if to_build:
+        # Before version 23 the command needs no plugin, so it is asked about `build` itself.
+        probe = docker_command(facts, ["build", "--help"])
+        if HostRunner().run(probe, CancelToken(), lambda _: None).code:
+            return NoxyardError(
+                "The docker command cannot build images: its buildx plugin is missing or broken.",
+                "Install the package docker-buildx or docker-buildx-plugin, or pass --runner host.",
+            )
+    return None
+
+
+# The files of its context that a build uses.
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+# Here-documents, triggers, another escape character and another front end.
+_NOT_UNDERSTOOD = re.compile(
+    r"<<|^\s*ONBUILD\s|^\s*#\s*(escape\s*=|syntax\s*=(?!\s*(docker\.io/)?docker/dockerfile\b))",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
-def context_members(context: Path, dockerfile: Path, left_out: Collection[str]) -> list[str]:
-    """The context's files, links and folders that no rule ignores, in order."""
-    files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / IGNORE)
+class Usage(msgspec.Struct, frozen=True):
+    """What a Dockerfile reads. By default that is the whole context."""
+
+    sources: tuple[str, ...] = (".",)
+    """Paths in the context."""
+    bases: tuple[str, ...] = ()
+    """The images that it starts from. Their ONBUILD instructions could read more."""
+
+
+def read_usage(dockerfile: Path, build_args: Mapping[str, str]) -> Usage:
+    """Return what a Dockerfile reads, or the whole context if any part of it leaves a doubt."""
+    if _NOT_UNDERSTOOD.search(read_text(dockerfile)):
+        return Usage()
+    sources: list[str] = []
+    bases: list[str] = []
+    stages = {"scratch"}
+    variables: dict[str, str] = {}
+    started = False
+    try:
+        for keyword, flags, rest in instructions(dockerfile):
+            if keyword == "ARG" and not started:
+                for name, _, default in (each.partition("=") for each in rest.split()):
+                    variables[name] = build_args.get(name, default.strip('"'))
+            elif keyword == "FROM":
+                started = True
+                image, *alias = string.Template(rest).substitute(variables).split()
+                if flags or not re.fullmatch(r"[\w./:@-]+", image):
+                    return Usage()
+                bases += [] if image.lower() in stages else [image]
+                stages.update(each.lower() for each in alias[1:])
+            else:
+                sources += _sources(keyword, flags, rest)
+    except (KeyError, ValueError):
+        return Usage()
+    paths = sorted({posixpath.normpath(f"/{each.lstrip('/')}")[1:] or "." for each in sources})
+    return Usage() if "." in paths else Usage(tuple(paths), tuple(dict.fromkeys(bases)))
+
+
+def instructions(dockerfile: Path) -> list[tuple[str, list[str], str]]:
+    """Return each instruction's keyword in capitals, its flags, and the rest of its text."""
+    text = re.sub(r"(?m)^[ \t]*(#.*)?\r?\n", "", read_text(dockerfile).lstrip("\ufeff"))
+    lines = re.sub(r"\\[ \t]*\r?\n", "", text)
+    found = re.findall(r"(?m)^[ \t]*(\w+)((?:[ \t]+--\S+)*)(.*)", lines)
+    return [(keyword.upper(), flags.split(), rest.strip()) for keyword, flags, rest in found]
+
+
+def _sources(keyword: str, flags: Sequence[str], rest: str) -> list[str]:
+    """Return the paths that one instruction reads. Raise ValueError if they are not literal."""
+    found = []
+    if keyword in ("COPY", "ADD") and not any(re.match(r"--from=\w", each) for each in flags):
+        words = json.loads(rest) if rest.startswith("[") else rest.split()
+        found = [each for each in map(str, words[:-1]) if "://" not in each]
+    for flag in flags:
+        if keyword == "RUN" and flag.startswith("--mount="):
+            fields = (each.partition("=") for each in flag.removeprefix("--mount=").split(","))
+            mount = {name.lower(): value for name, _, value in fields}
+            if mount.get("type", "bind").lower() == "bind" and not mount.get("from"):
+                found.append(mount.get("source") or mount.get("src") or ".")
+    if re.search(r"""[$*?\[\\"']""", " ".join([*found, *flags])):
+        raise ValueError("a variable, a wildcard or a quotation")
+    return found
+
+
+def context_members(
+    context: Path, dockerfile: Path, sources: Sequence[str], left_out: Collection[str]
+) -> list[str]:
+    """Return the files, links and folders in `sources` that `.dockerignore` keeps, in order.
+
+    The SDK's reading of those rules would not do: it ignores case, and misses `!**/name`.
+    """
+    files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore")
     text = next((read_text(file) for file in files if file.is_file()), "")
     lines = [line.strip() for line in text.splitlines() if line.strip() and line[0] != "#"]
     rules = [(line[0] == "!", _pattern(line.removeprefix("!").strip())) for line in lines]
+    has_exceptions = any(keep for keep, _ in rules)
+    on_the_way = {str(path) for each in sources for path in PurePosixPath(each).parents}
+    # A source that is a link may lead anywhere in the context.
+    linked = any((context / each).is_symlink() for each in {*sources, *on_the_way} - {"."})
+    prefixes = ("",) if linked or "." in sources else tuple(f"{each}/" for each in sources)
+
+    def used(name: str) -> bool:
+        inside = name in on_the_way or f"{name}/".startswith(prefixes)
+        return inside and str(context / name) not in left_out
 
     def kept(name: str) -> bool:
         return next((keep for keep, pattern in reversed(rules) if pattern.match(name)), True)
@@ -259,112 +273,17 @@ def context_members(context: Path, dockerfile: Path, left_out: Collection[str]) 
     found: list[str] = []
     for parent, folders, names in os.walk(context):
         here = Path(parent).relative_to(context)
-        theirs = [name for name in folders if str(Path(parent, name)) not in left_out]
-        found += filter(kept, ((here / name).as_posix() for name in names + theirs))
-        exceptions = any(keep for keep, _ in rules)
-        folders[:] = [name for name in theirs if exceptions or kept((here / name).as_posix())]
+        paths = {name: (here / name).as_posix() for name in names + folders}
+        found += [path for path in paths.values() if used(path) and kept(path)]
+        folders[:] = [n for n in folders if used(paths[n]) and (has_exceptions or kept(paths[n]))]
     return sorted(found)
 
 
-def write_tar(file: IO[bytes], entries: Mapping[str, Path]) -> None:
-    """Each entry is one file, link or folder, without what that holds."""
-    import tarfile
-
-    def anonymous(info: tarfile.TarInfo) -> tarfile.TarInfo:
-        if os.name == "nt":  # No execute bits there, so the docker command sets them all too.
-            info.mode = 0o755
-        info.uid = info.gid = 0
-        info.uname = info.gname = ""
-        return info
-
-    with tarfile.open(fileobj=file, mode="w") as tar:
-        for name, path in entries.items():
-            if name != IGNORE or CONTEXT_DOCKERFILE not in entries:
-                tar.add(path, name, recursive=False, filter=anonymous)
-        if CONTEXT_DOCKERFILE in entries:
-            # The rules have been applied. These tell the engine not to copy what noxyard added.
-            info = tarfile.TarInfo(IGNORE)
-            info.size = len(rules := f"{CONTEXT_DOCKERFILE}\n{IGNORE}\n".encode())
-            tar.addfile(info, io.BytesIO(rules))
-    file.seek(0)
-
-
 def _pattern(rule: str) -> re.Pattern[str]:
-    """A rule matches a path, and all below it."""
-    import posixpath
-
+    """Translate a rule of `.dockerignore`. It matches a path, and all below that."""
     tokens = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|\\.|.", posixpath.normpath(rule).strip("/"))
     parts = [
         token if token[0] == "[" and len(token) > 2 else _WILDCARDS.get(token, re.escape(token[-1]))
         for token in tokens
     ]
     return re.compile("".join(parts) + "(?:/|$)")
-
-
-# Where the engine's classic builder, which the SDK uses, differs from today's `docker build`.
-
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_AUTOMATIC = r"(?:TARGET|BUILD)(?:PLATFORM|OS|ARCH|VARIANT)\b"
-_BUILDKIT_ONLY = (
-    r"""(?:RUN|COPY|ADD)\s(?:[^"'\n]|"[^"\n]*"|'[^'\n]*')*?(?<![<\w)])(<<-?["']?[A-Za-z_]\w*)""",
-    r"RUN\s+(--\w+)",
-    r"(?:COPY|ADD)(?:\s+--\S+)*\s+(--(?:chmod|link|parents|exclude|checksum|keep-git-dir)\b)",
-)
-
-
-def check_dockerfile(file: Path) -> None:
-    """Refuse what the classic builder would fail on, or worse, would read as something else."""
-    text = _instructions(file)
-    before_from = re.split(r"(?im)^\s*FROM\s", text)[0]
-    found = [each for form in _BUILDKIT_ONLY for each in re.findall(rf"(?im)^\s*{form}", text)]
-    in_from = re.findall(rf"\$\{{?({_AUTOMATIC})", " ".join(re.findall(r"(?im)^\s*FROM\s.*", text)))
-    found += [f"{name} in FROM" for name in in_from if name not in before_from]
-    if found:
-        raise NoxyardError(
-            f"{file} uses {found[0]}, which needs BuildKit.",
-            "Build it with the docker command, and set the image's name.",
-        )
-
-
-def platform_arguments(file: Path, platform: str, daemon_machine: str) -> dict[str, str]:
-    """The values that BuildKit gives to `ARG TARGETARCH` and its kin, where a file has those."""
-    own = f"linux/{_ARCHITECTURES.get(daemon_machine, daemon_machine)}"
-    values = {}
-    for side, text in {"BUILD": own, "TARGET": platform or own}.items():
-        parts = text.split("/") if "/" in text else ["linux", text]
-        parts[1] = _ARCHITECTURES.get(parts[1], parts[1])
-        values[f"{side}PLATFORM"] = "/".join(parts)
-        values |= {side + n: v for n, v in zip(("OS", "ARCH", "VARIANT"), parts, strict=False)}
-    declared = " ".join(re.findall(r"(?im)^\s*ARG\s.*", _instructions(file)))
-    return {name: values[name] for name in re.findall(_AUTOMATIC, declared) if name in values}
-
-
-def _instructions(file: Path) -> str:
-    return re.sub(r"\\[ \t]*\n", "", re.sub(r"(?m)^[ \t]*#.*\n", "", read_text(file)))
-
-
-# Registry logins as the docker command reads them: a helper that fails only has none.
-
-_FAILURES = (DockerException, StoreError)
-
-
-class TolerantLogins(AuthConfig):
-    def resolve_authconfig(self, registry: str | None = None) -> Any:
-        with contextlib.suppress(*_FAILURES), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return super().resolve_authconfig(registry)
-        return AuthConfig({"auths": self.auths}).resolve_authconfig(registry)
-
-    def get_all_credentials(self) -> dict[str, Any]:
-        found: dict[str, Any] = dict(self.auths)
-        helpers = [{"credHelpers": {host: name}} for host, name in self.cred_helpers.items()]
-        for each in ({"credsStore": self.creds_store}, *helpers):
-            with contextlib.suppress(*_FAILURES), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                found |= AuthConfig(each).get_all_credentials()  # type: ignore[no-untyped-call]
-        return found
-
-
-def tolerate_broken_helpers(api: APIClient) -> None:
-    # The SDK's build takes no logins as an argument.
-    api._auth_configs = TolerantLogins(dict(load_config()))  # type: ignore[attr-defined]

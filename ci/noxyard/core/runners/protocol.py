@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
-import functools
-import io
-import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from noxyard.core.cancel import CancelToken
-from noxyard.core.network.git import Git
 from noxyard.core.steps import Needs
-from noxyard.errors import NoxyardError
 
-if TYPE_CHECKING:
-    from docker import APIClient
-
-
-# What a runner does, what it is given, and what it gives back.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+"""The PATH in an image that sets none."""
 
 Sink = Callable[[bytes], object]
 
@@ -43,8 +36,7 @@ class WholeCharacters:
         return data[:end]
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(msgspec.Struct, frozen=True):
     source: Path
     target: str
     writable: bool = False
@@ -85,8 +77,7 @@ class ProcessSpec:
         return {**self.env, **({"PATH": ":".join((*self.path, base))} if self.path else {})}
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(msgspec.Struct, frozen=True):
     code: int
     """Negative for a signal on the host; a container reports 128 plus the signal."""
     out_of_memory: bool = False
@@ -104,87 +95,10 @@ class Runner(Protocol):
         """Give the user a shell where `spec` would run."""
 
 
-# Makes a container know its user, and lets its git use the user's checkouts.
-#
-# The image's own files are extended in the container, before it starts. A mount would hide them.
-
-# A git that was built by hand, as in the manylinux images, reads the second.
-_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig")
-_originals: dict[tuple[str, str], bytes] = {}
-
-
 def container_groups(spec: ProcessSpec) -> list[str]:
-    """The caller's other groups, through which a team's folder is often readable."""
+    """Return the caller's other groups, through which a team's folder is often readable."""
     own = spec.user not in (None, "0:0") and hasattr(os, "getgroups")
     return [*spec.needs.groups, *(map(str, os.getgroups()) if own else ())]
-
-
-def add_user(api: APIClient, container: str, spec: ProcessSpec, call: object) -> None:
-    """Add the user to the container's accounts and git settings. `call` identifies the nox call."""
-    import tarfile
-
-    from docker.errors import APIError
-
-    def original(path: str) -> bytes:
-        if (name := (spec.image or "", path)) not in _originals:
-            _originals[name] = _read(api, container, path)
-        return _originals[name]
-
-    added = {}
-    uid, _, gid = (spec.user or "0:0").partition(":")
-    entries = {
-        "/etc/passwd": (uid, f"noxyard:x:{uid}:{gid}::{spec.env.get('HOME', '/')}:/bin/sh\n"),
-        "/etc/group": (gid, f"noxyard:x:{gid}:\n"),
-    }
-    for path, (number, line) in entries.items():
-        if number != "0" and not re.search(
-            rb"(?m)^[^:\n]*:[^:\n]*:%d:" % int(number), original(path)
-        ):
-            added[path] = line
-    if any(os.path.lexists(each.source / ".git") for each in spec.mounts) or spec.needs.online:
-        # It sees only what the step names, and whose those are is the host's business.
-        added |= dict.fromkeys(_GIT_SETTINGS, f"[safe]\ndirectory = *\n{_git_user(call)}")
-    if not added:
-        return
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for path, text in added.items():
-            data = b"\n".join(filter(None, (original(path).rstrip(b"\n"), os.fsencode(text))))
-            info = tarfile.TarInfo(path.lstrip("/"))
-            info.size = len(data)
-            tar.addfile(info, io.BytesIO(data))
-    with contextlib.suppress(APIError):  # Most steps need none of this.
-        api.put_archive(container, "/", archive.getvalue())
-
-
-def _read(api: APIClient, container: str, path: str) -> bytes:
-    import tarfile
-
-    from docker.errors import APIError
-
-    try:
-        chunks, about = api.get_archive(container, path)
-    except APIError:
-        return b""
-    data = b"".join(chunks)
-    if about.get("linkTarget") not in (None, "", path):
-        return _read(api, container, about["linkTarget"])
-    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
-        file = tar.extractfile(tar.getmembers()[0])
-        return file.read() if file else b""
-
-
-@functools.lru_cache(maxsize=1)
-def _git_user(_call: object) -> str:
-    """The user's name, address and line ends, which a repository's own settings still beat."""
-    names = r"^(user\.(name|email)|core\.autocrlf)$"
-    try:
-        found = Git(Path(os.sep))("config", "--get-regexp", names)
-    except NoxyardError:
-        return ""
-    settings = re.findall(r"^(\w+)\.(\w+) (.*)", found, re.M)
-    quoted = functools.partial(json.dumps, ensure_ascii=False)
-    return "".join(f"[{table}]\n{name} = {quoted(value)}\n" for table, name, value in settings)
 
 
 # A process as a command that can be pasted into a shell.
@@ -211,7 +125,7 @@ def make_folders(folders: Sequence[str], *, windows: bool) -> str:
 
 
 def docker_argv(spec: ProcessSpec, *flags: str) -> list[str]:
-    """The same container from the docker command. Hidden values come from its environment."""
+    """Return the container as a `docker run`, which reads hidden values from its environment."""
     given = [word for option in _docker_options(spec) for word in option]
     return ["docker", "run", "--rm", *flags, *given, spec.image or "", *spec.argv[1:]]
 
@@ -236,7 +150,7 @@ def _docker_options(spec: ProcessSpec) -> list[tuple[str, str]]:
     return [(flag, str(value)) for flag, value in options if value]
 
 
-class ShellFunction(NamedTuple):
+class ShellFunction(msgspec.Struct, frozen=True):
     """What all commands that start one program have in common."""
 
     name: str
@@ -251,7 +165,7 @@ class ShellFunction(NamedTuple):
 
 
 def shared_functions(specs: Sequence[ProcessSpec]) -> list[ShellFunction]:
-    """A function for each program that several of `specs` start with much the same settings."""
+    """Return a function for each program that several of `specs` start with similar settings."""
     groups: dict[tuple[str | None, str], list[list[str]]] = {}
     for spec in specs:
         if not spec.windows and "=" not in spec.argv[0]:  # `env` would take it for a variable.
@@ -267,7 +181,7 @@ def shared_functions(specs: Sequence[ProcessSpec]) -> list[ShellFunction]:
 
 
 def pasteable_command(spec: ProcessSpec, functions: Sequence[ShellFunction] = ()) -> str:
-    """With `functions`, it leaves out what its own one says."""
+    """Return a shell line. If one of `functions` fits, the line calls it for what they share."""
     if spec.windows:
         return quoted_words(docker_argv(spec), windows=True) if spec.image else _in_powershell(spec)
     own = next((f for f in functions if (f.image, f.program) == (spec.image, spec.argv[0])), None)
@@ -280,7 +194,7 @@ def pasteable_command(spec: ProcessSpec, functions: Sequence[ShellFunction] = ()
 
 
 def _settings(spec: ProcessSpec) -> list[str]:
-    """A container's options, or a host process's variables, each quoted for a POSIX shell."""
+    """Return a container's options, or a host process's variables, quoted for a POSIX shell."""
     if spec.image:
         return list(map(shlex.join, _docker_options(spec)))
     settings = [f"{name}={shlex.quote(value)}" for name, value in spec.env.items()]
