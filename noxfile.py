@@ -59,7 +59,7 @@ def docs(session: nox.Session) -> None:
 def lock(session: nox.Session) -> None:
     """Write the locks that CI jobs install from; `-- --upgrade` for newer versions."""
     install(session)
-    session.run("python", "-m", "noxyard.workflows.relock", *session.posargs)
+    session.run("python", ".ci/relock.py", *session.posargs)
     session.notify("ci", [])  # It copies the installer's lock.
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 
 import pytest
@@ -11,10 +12,10 @@ from uv import find_uv_bin
 
 from noxyard.core.environments import indexes
 from noxyard.core.settings import Packages
-from noxyard.workflows import relock, uv_install
+from noxyard.workflows import uv_install
 from tests.workflows.project import ROOT, run
 
-WANTED = relock.requirements(ROOT / "pyproject.toml")
+WANTED = runpy.run_path(str(ROOT / ".ci/relock.py"))["requirements"](ROOT / "pyproject.toml")
 
 
 @pytest.mark.parametrize("lock", WANTED, ids=lambda lock: lock.name)

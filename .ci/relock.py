@@ -1,4 +1,4 @@
-"""Writes the two locks that CI jobs install from: `python -m noxyard.workflows.relock [--upgrade]`.
+"""Writes the two locks that CI jobs install from: `nox -s lock [-- --upgrade]`.
 
 It runs in noxyard's own checkout. Further arguments go to `uv pip compile`.
 """
