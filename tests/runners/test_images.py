@@ -123,7 +123,26 @@ def test_a_declared_proxy_with_a_password_is_refused(desk, name, monkeypatch):
     dockerfile = desk.write(f"image/{name}.Dockerfile", f"FROM {BASE}\nARG FTP_PROXY\nRUN true\n")
     outcome = in_container(desk, "true", image=Image(dockerfile=dockerfile))
     assert "has ARG FTP_PROXY" in outcome["image"].error
-    assert "--build-arg FTP_PROXY " in outcome["image"].command
+
+
+@docker
+def test_a_proxy_is_in_no_argument_list_and_a_named_network_warns(desk, name, monkeypatch):
+    spy = f'#!/bin/sh\necho "$@" >>{desk.folder}/said\nexec {shutil.which("docker")} "$@"\n'
+    (program := desk.write("programs/docker", spy)).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+    dockerfile = desk.write(f"image/{name}.Dockerfile", "FROM scratch\nCOPY . /\n")
+    proxy = {"FTP_PROXY": "http://me:planted-proxy@127.0.0.1:9"}
+
+    @pipeline(runner="docker")
+    def job(plan):
+        plan.image("image", Image(dockerfile=dockerfile, build_args=proxy))
+
+    outcome = desk.run(job, "--set", "docker.network=teams")
+    assert outcome.status == "passed"
+    assert "cannot join the network teams" in outcome["image"].warnings[0]
+    said = (desk.folder / "said").read_text()
+    assert "--build-arg FTP_PROXY " in said
+    assert "planted" not in said
 
 
 @docker

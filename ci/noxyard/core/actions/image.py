@@ -34,6 +34,7 @@ _UNSHARED = (
     "Set images.registry to share the image too."
 )
 _EMULATE = "Use a machine of that architecture, or install QEMU's binfmt handlers."
+_BUILD_NETWORKS = ("host", "none")
 # Docker keeps these build arguments out of the image's history, unless an ARG declares them.
 _PROXY = re.compile("(https?|ftp|all|no)_proxy|(HTTPS?|FTP|ALL|NO)_PROXY")
 
@@ -237,7 +238,7 @@ class ImageAction(StepAction[MakeImage]):
 
     def _build_words(self, plan: Plan, tag: str, dockerfile: Path, context: Path) -> list[str]:
         words = ["build", *self._platform(), *(["--no-cache"] if self.wanted.no_cache else [])]
-        if network := plan.settings(Docker).network:
+        if (network := plan.settings(Docker).network) in _BUILD_NETWORKS:
             words += ["--network", network]
         proxies = self._proxies()
         for name, value in {**proxies, **self.wanted.build_args}.items():
@@ -250,6 +251,8 @@ class ImageAction(StepAction[MakeImage]):
         _check_undeclared(plan, dockerfile, proxies)
         if plan.settings(CacheSettings).remote and not plan.settings(Images).registry:
             execution.active.warn(_UNSHARED)
+        if (network := plan.settings(Docker).network) not in ("", "bridge", *_BUILD_NETWORKS):
+            execution.warn(f"BuildKit cannot join the network {network}, so it uses the default.")
         # The build sees a copy of what is in its key, and nothing else.
         context, copy = execution.tmp / spec.content, execution.tmp / dockerfile.name
         _copy_context(execution, spec.entries, context)
@@ -288,7 +291,7 @@ def _keep_image(execution: Execution, step: str) -> None:
     name = _entry_name(image.tag)
     if bundle.entry(name).get("id") != image.id:
         archive = execution.tmp / "image.tar"
-        _builder(execution).save(image.tag, archive)
+        images.save(execution.paths.plan.facts, image.tag, archive, execution)
         file = bundle.put(archive, f"images/{name}.tar", keep=False)
         bundle.add(name, [file], holds=image.tag, id=image.id)
 
@@ -296,11 +299,8 @@ def _keep_image(execution: Execution, step: str) -> None:
 def _load_image(execution: Execution, tag: str) -> None:
     entry = needed_entry(execution.paths.plan, _entry_name(tag), f"the image {tag}")
     for file, sha256 in entry["files"].items():
-        _builder(execution).load(bundle_of(execution).verified(file, sha256))
-
-
-def _builder(execution: Execution) -> ImageBuilder:
-    return ImageBuilder(execution.paths.plan.facts, execution, execution.cancel)
+        archive = bundle_of(execution).verified(file, sha256)
+        images.load(execution.paths.plan.facts, archive, execution.cancel)
 
 
 def _docker(
