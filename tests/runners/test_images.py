@@ -139,7 +139,7 @@ def test_a_proxy_is_in_no_argument_list_and_a_named_network_warns(desk, name, mo
 
     outcome = desk.run(job, "--set", "docker.network=teams")
     assert outcome.status == "passed"
-    assert "cannot join the network teams" in outcome["image"].warnings[0]
+    assert "cannot join the network teams" in outcome.record.warnings[0]
     said = (desk.folder / "said").read_text()
     assert "--build-arg FTP_PROXY " in said
     assert "planted" not in said
