@@ -36,7 +36,6 @@ from noxyard.core.environments.venvs import (
     date_flags,
     included_files,
     local_packages,
-    pins_of,
     project_name,
     requirement_lines,
     requirement_variables,
@@ -48,7 +47,7 @@ from noxyard.core.references import OUT, Arg, Ref, output_of
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install
-from noxyard.core.store.bundle import WHEELS, Bundle
+from noxyard.core.store.bundle import WHEELS, Bundle, pins_of
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Key
 from noxyard.core.text import plural

@@ -23,7 +23,6 @@ from noxyard.core.environments import venvs
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.environments.venvs import (
     cut_off_instant,
-    pins_of,
     project_name,
     requirement_lines,
     resolve_cut_off,
@@ -37,7 +36,7 @@ from noxyard.core.references import TMP, UV, Arg
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install, Step
-from noxyard.core.store.bundle import WHEELS
+from noxyard.core.store.bundle import WHEELS, pins_of
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural
 from noxyard.core.verdict import Verdict

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
@@ -12,7 +11,7 @@ from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
 from typing import Protocol
 
-from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from noxyard import catalog
 from noxyard.core.facts import Facts, Machine
@@ -93,17 +92,6 @@ _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 def project_name(requirement: str) -> str:
     """Return the normalised name of the package that a requirement asks for."""
     return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])
-
-
-def pins_of(files: Iterable[str]) -> dict[str, str]:
-    """Return the version of each project that has a wheel or an sdist among these files."""
-    pins: dict[str, str] = {}
-    for file in files:
-        parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
-        with contextlib.suppress(ValueError):  # It is neither.
-            name, version, *_ = parse(Path(file).name)
-            pins[name] = str(version)
-    return pins
 
 
 def _lines(file: Path) -> list[str]:

@@ -6,15 +6,15 @@ without a lock, and a copy of it needs only what is new.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from packaging.utils import canonicalize_version
+from packaging.utils import canonicalize_version, parse_sdist_filename, parse_wheel_filename
 
-from noxyard.core.environments.venvs import pins_of
 from noxyard.core.files import move, read_own_json, sha256_file, write_json
 from noxyard.errors import NoxyardError
 
@@ -105,6 +105,17 @@ class Bundle:
 
     def _path(self, name: str) -> Path:
         return self.folder / _checked(name, self.folder)
+
+
+def pins_of(files: Iterable[str]) -> dict[str, str]:
+    """Return the version of each project that has a wheel or an sdist among these files."""
+    pins: dict[str, str] = {}
+    for file in files:
+        parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
+        with contextlib.suppress(ValueError):  # It is neither.
+            name, version, *_ = parse(Path(file).name)
+            pins[name] = str(version)
+    return pins
 
 
 def _is_pinned(file: str, pins: Mapping[str, str]) -> bool:
