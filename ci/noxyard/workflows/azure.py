@@ -21,8 +21,6 @@ from noxyard.workflows.site import (
     workflow_keys,
 )
 
-# The steps of a job on Azure, and the template that holds those which all jobs share.
-
 # The tools folder outlives a job on a self-hosted agent, and the environments with it.
 DEFAULT_CACHE_DIR = "$(Agent.ToolsDirectory)/noxyard"
 _SOURCES = "$(System.DefaultWorkingDirectory)"
@@ -74,7 +72,7 @@ def upload_step(name: str, folder: str, on_failure: bool) -> Native:
 
 
 def steps_template(project: Project) -> Native:
-    """The template of steps: all that a job does, with places for steps of the job's own."""
+    """Return the template of steps: all that a job does, with places for steps of the job's own."""
     defaults = {"python": project.python, "cache_dir": DEFAULT_CACHE_DIR}
     parameters = [
         OneLine(name=name, displayName=text, type="string", default=defaults.get(name, ""))
@@ -231,7 +229,7 @@ class _AzureJob:
             self.from_run = f"replace({chosen}, 'False', '')"
 
     def render(self, template: str, parameters: Native) -> Iterator[Native]:
-        """The job, after the job that waits for its approval if it needs one."""
+        """Yield the job, after the job that waits for its approval if it needs one."""
         job, site = self.job, self.site
         matrix: object = {
             leg["id"]: OneLine({f"leg_{key}": value for key, value in leg.items()})

@@ -262,7 +262,7 @@ MIGRAPHX_BENCHMARK = Workflow(
 
 
 def built_in(release_machines: Iterable[str], sessions: Collection[str]) -> list[Workflow]:
-    """The five workflows, for a noxfile with these sessions.
+    """Return the five workflows, for a noxfile with these sessions.
 
     `py-packaging` gets a job for each machine that builds release wheels, and its job `publish`
     where the noxfile has that session.

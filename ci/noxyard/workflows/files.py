@@ -38,7 +38,7 @@ def render(
     root: Path,
     folder: Path,
 ) -> Iterator[tuple[Path, str]]:
-    """Each workflow's file, then the composite action or the template that they share."""
+    """Yield each workflow's file, then the composite action or the template that they share."""
     shared = _shared_folder(system, root, folder, project)
     for workflow in workflows:
         place = (root / workflow.folders.get(system, folder)).resolve()
@@ -105,7 +105,7 @@ def _dump(value: Native) -> str:
 
 
 def _styled(value: Any) -> Any:
-    """A copy, which also keeps what is used twice from becoming an anchor: Azure has none."""
+    """Return a copy, so that a value used twice makes no YAML anchor: Azure has none."""
     if isinstance(value, dict):
         pairs = CommentedMap(
             {k if k.isprintable() else _styled(k): _styled(each) for k, each in value.items()}

@@ -1,4 +1,9 @@
-"""A workflow in the words of GitHub Actions."""
+"""Renders a workflow for GitHub Actions.
+
+A job normally calls one composite action, which holds the steps that all jobs share. If a site's
+additions cannot reach into an action, the job has those steps written out. In a site's reusable
+workflow, which takes no steps, it is a script.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +27,6 @@ from noxyard.workflows.site import (
     without_empty,
     workflow_keys,
 )
-
-# The steps of a job on GitHub, and the composite action that holds those which all jobs share.
 
 # Each action's commit, and the release that it is.
 ACTIONS = {
@@ -54,7 +57,7 @@ class GithubSteps:
         return self.uses("setup-python", {"python-version": version}, condition)
 
     def download(self, name: str, from_run: str, condition: str = "") -> Native:
-        """`from_run` is an expression for an earlier run's id, which may come out empty."""
+        """Download an artifact. `from_run` is an expression for an earlier run's id, or empty."""
         if "*" in name:
             inputs = {"pattern": name, "path": self.project.path("incoming")}
         else:
@@ -88,7 +91,7 @@ def _always(condition: str) -> str:
 
 
 def composite_action(project: Project) -> Native:
-    """The composite action: all that a job does between its checkout and its end."""
+    """Return the composite action: all that a job does between its checkout and its end."""
     leg = expression("matrix.id && format('-{0}', matrix.id) || ''")
     reports = f"reports-{expression('github.job')}{leg}"
     defaults = {"python": project.python, "cache_dir": DEFAULT_CACHE_DIR, "reports": reports}
@@ -145,7 +148,7 @@ def _action_steps(project: Project) -> Iterator[Native]:
 
 
 def quoted(text: str) -> str:
-    """A text as a literal in an expression."""
+    """Return a text as a literal in an expression."""
     return "'" + text.replace("'", "''") + "'"
 
 
@@ -156,8 +159,6 @@ def _chained(commands: list[str]) -> object:
     text.fold_pos = [end + len(" &&") for end in ends]
     return text
 
-
-# A job in the words of GitHub Actions.
 
 # `head.repo.fork` would not do: it is also true for a branch of a team's own fork.
 _MAY_PUSH = (
@@ -298,7 +299,7 @@ class GithubJob:
         yield from map(self._upload, call.other_gives)
 
     def _steps_in_full(self) -> Iterator[Native]:
-        """The action's steps written out, with the site's own among them."""
+        """Yield the action's steps written out, with the site's own among them."""
         call, project, steps = self.call, self.project, self.steps
         results = project.path("results"), f"{call.results}-results"
         variables = {CACHE_DIR: self.cache_dir, **self._fetched(call.takes)}
@@ -341,7 +342,7 @@ class GithubJob:
         return found | {name: as_text(value) for name, value in self.site.variables.items()}
 
     def _caches(self) -> Iterator[tuple[str, str, Sequence[str]]]:
-        """The folder, name and key files of each cache that the job declares."""
+        """Yield the folder, name and key files of each cache that the job declares."""
         for cache in self.job.caches if self.site.caches else ():
             name = f"{self.workflow.name}-{self.call.label}-{jobs.cache_name(cache)}"
             yield jobs.cache_path(self.cache_dir, cache), name, cache.key_files
@@ -363,7 +364,7 @@ class GithubJob:
         return self.steps.upload(jobs.upload_name(artifact), folder, artifact.on_failure)
 
     def _reusable_call(self) -> Native:
-        """The job as a script for a reusable workflow, which brings machine and checkout."""
+        """Return the job as a script for a reusable workflow, which brings machine and checkout."""
         workflow, job, site = self.workflow, self.job, self.site
         variables = parameter_variables(workflow) | self._settings(identity=False)
         lacking = {
@@ -400,7 +401,7 @@ class GithubJob:
 def render(
     workflow: Workflow, project: Project, sites: Mapping[str, SiteAdditions], action: str
 ) -> Native:
-    """`action` is the folder of the composite action, as `uses` takes it."""
+    """Render a workflow. `action` is the folder of the composite action, as `uses` takes it."""
     for name in project.actions.keys() - ACTIONS.keys():
         raise NoxyardError(
             f"ci.actions names {name}, which no wrapper uses.", did_you_mean(name, ACTIONS)

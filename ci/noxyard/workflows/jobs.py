@@ -36,12 +36,12 @@ def has_legs(job: Job) -> bool:
 
 
 def output_name(machine: str) -> str:
-    """The name of the job output that lists a machine's legs."""
+    """Return the name of the job output that lists a machine's legs."""
     return "legs_" + re.sub(r"\W", "_", machine)
 
 
 def fixed_legs(job: Job) -> list[dict[str, str]]:
-    """The legs of the job's `matrix`, each with an `id`."""
+    """Return the legs of the job's `matrix`, each with an `id`."""
     rows = job.matrix or ()
     if isinstance(rows, Mapping):
         rows = [dict(zip(rows, each, strict=True)) for each in itertools.product(*rows.values())]
@@ -71,7 +71,7 @@ def filled_in(value: T, leg: Callable[[str], str]) -> T:
 
 
 def expanded_legs(job: Job) -> list[Job]:
-    """The job as each leg of its `matrix` runs it, or just the job if it has no matrix."""
+    """Return the job as each leg of its `matrix` runs it, or just the job if it has no matrix."""
     return [filled_in(job, leg.__getitem__) for leg in fixed_legs(job)] or [job]
 
 
@@ -79,13 +79,13 @@ def expanded_legs(job: Job) -> list[Job]:
 
 
 def handed_on(job: Job) -> list[str]:
-    """The names under which other jobs can take this job's artifacts."""
+    """Return the names under which other jobs can take this job's artifacts."""
     artifacts = (artifact for leg in expanded_legs(job) for artifact in gives(leg))
     return [upload_name(each) for each in artifacts if not each.on_failure]
 
 
 def givers(workflow: Workflow, job: Job, pattern: str) -> list[str]:
-    """The other jobs that upload an artifact whose name matches `pattern`."""
+    """Return the other jobs that upload an artifact whose name matches `pattern`."""
     return [
         other.name
         for other in workflow.jobs
@@ -108,7 +108,7 @@ def needs(workflow: Workflow, job: Job) -> list[str]:
 
 
 def hands_on(workflow: Workflow, job: Job) -> bool:
-    """Whether another job takes one of this job's artifacts."""
+    """Return whether another job takes one of this job's artifacts."""
     return any(job.name in _all_givers(workflow, other) for other in workflow.jobs)
 
 
@@ -122,7 +122,7 @@ def may_take_earlier(workflow: Workflow, job: Job) -> bool:
 
 
 def may_follow_a_skip(workflow: Workflow, job: Job) -> bool:
-    """Whether the job should run although a job before it, at any distance, was skipped.
+    """Return whether the job should run although a job before it, at any distance, was skipped.
 
     Both systems' default condition looks at all of those jobs, so such a job needs its own.
     """
@@ -133,7 +133,7 @@ def may_follow_a_skip(workflow: Workflow, job: Job) -> bool:
 
 
 def must_pass(workflow: Workflow, job: Job) -> list[str]:
-    """The jobs whose results the job's condition has to name."""
+    """Return the jobs whose results the job's condition has to name."""
     if gathers(job) or may_take_earlier(workflow, job):
         return list(job.needs)
     return needs(workflow, job) if may_follow_a_skip(workflow, job) else []
@@ -167,7 +167,7 @@ def kind(parameter: Parameter) -> str:
 
 
 def is_hosted(pool: str, job: Job) -> bool:
-    """Whether `pool` names a hosted image, in every leg of the job's matrix."""
+    """Return whether `pool` names a hosted image, in every leg of the job's matrix."""
     names = [filled_in(pool, leg.__getitem__) for leg in fixed_legs(job)] or [pool]
     hosted = {bool(_HOSTED.fullmatch(name)) for name in names}
     if len(hosted) > 1:
@@ -215,7 +215,7 @@ def job_sessions(job: Job) -> list[str]:
 
 
 def takes(job: Job) -> list[str]:
-    """The artifacts that the job downloads, its wheel's first."""
+    """Return the artifacts that the job downloads, its wheel's first."""
     published = job.wheel.partition(":")[0] in ("", "pypi", "git")
     return list(dict.fromkeys([*([] if published else [job.wheel]), *job.takes]))
 

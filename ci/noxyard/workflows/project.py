@@ -120,11 +120,11 @@ class Project:
         return self.noxfile.with_name(f"{self.shared_name}-ci.txt")
 
     def path(self, *parts: str) -> str:
-        """A place in the work folder."""
+        """Return a place in the work folder."""
         return str(self.noxfile.parent.joinpath(".noxyard", *parts))
 
     def install_commands(self) -> dict[str, str]:
-        """The commands that install noxyard, by title. All that they fetch is pinned."""
+        """Return the commands that install noxyard, by title. All that they fetch is pinned."""
         pip = ["python", "-m", "pip", "install", "-q"]
         # Forced, since pip takes two commits with one version number for the same thing.
         alone = ["--no-deps", "--no-build-isolation", "--force-reinstall"]
@@ -148,11 +148,11 @@ class Project:
         return jobs.command(words)
 
     def fetched(self, names: Sequence[str]) -> str:
-        """The value of `FETCHED`, from which a failed run says how to get its artifacts."""
+        """Return the value of `FETCHED`, from which a failed run says how to get its artifacts."""
         return ";".join(f"{n}={self.path('incoming', n)}" for n in names if "*" not in n)
 
     def setting_variables(self, job: Job, identity: bool) -> dict[str, str]:
-        """The job's own settings, as variables."""
+        """Return the job's own settings, as variables."""
         return {
             jobs.variable(key): as_text(value)
             .replace("{incoming}", self.path("incoming"))
@@ -161,14 +161,14 @@ class Project:
         }
 
     def remote(self, job: Job, site: SiteAdditions) -> str:
-        """The shared cache that the job uses, if one is set."""
+        """Return the shared cache that the job uses, if one is set."""
         if not _keeps_results(job):
             return ""
         own = job.settings.get("cache.remote", self.cache_remote)
         return str(site.variables.get(CACHE_REMOTE, own))
 
     def secrets_to_push(self, job: Job, site: SiteAdditions) -> Sequence[str]:
-        """The CI system's secrets with which the job writes to its shared cache."""
+        """Return the CI system's secrets with which the job writes to its shared cache."""
         if not (remote := self.remote(job, site)):
             return ()
         if self.cache_secrets is not None:
@@ -241,7 +241,7 @@ class JobCall:
         return [each for each in self.gives if each != Artifact(self.shared_give)]
 
     def shared_inputs(self, project: Project, from_run: str) -> dict[str, str]:
-        """The values of `SHARED_INPUTS` that differ from their defaults."""
+        """Return the values of `SHARED_INPUTS` that differ from their defaults."""
         inputs = {
             "cache_dir": self.cache_dir,
             "takes": self.shared_take,

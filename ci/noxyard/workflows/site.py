@@ -124,7 +124,7 @@ def merged(first: Native, second: Mapping[str, Any]) -> Native:
 
 
 def workflow_keys(by_job: Mapping[str, SiteAdditions]) -> Native:
-    """The keys that a site adds to a file. A table that matches several jobs counts once."""
+    """Return the keys that a site adds to a file. A table that matches several jobs counts once."""
     result: Native = {}
     for site in by_job.values():
         result = _united(result, site.workflow_keys)

@@ -335,7 +335,7 @@ def _copy_context(execution: Execution, entries: Mapping[str, Path], folder: Pat
 
 def _is_secret(plan: Plan, name: str, value: str) -> bool:
     masked = Secrets({**os.environ, name: value}).mask(value)
-    return plan.inputs.config.secrets.mask(masked) != value
+    return bool(plan.inputs.config.secrets.mask(masked) != value)
 
 
 def _check_undeclared(plan: Plan, dockerfile: Path, proxies: Mapping[str, str]) -> None:
