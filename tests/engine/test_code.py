@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from noxyard.core.files import PACKAGE, shipped_folder
+from noxyard.core.files import PACKAGE, Memo, shipped_folder
 from noxyard.core.store import code
-from noxyard.core.store.hashing import Memo
 from tests.ort.build.support import standin
 
 

@@ -19,10 +19,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from noxyard.core import gpus as nvidia
-from noxyard.core.files import MIB, parse_toml, read_text, sha256_file, shipped_folder
+from noxyard.core.files import MIB, Answer, Memo, parse_toml, read_text, sha256_file, shipped_folder
 from noxyard.core.gpus import Gpu as Gpu
 from noxyard.core.secrets import is_secret_name
-from noxyard.core.store.hashing import Answer, Memo
 from noxyard.core.text import decode, wrong_key
 from noxyard.errors import NoxyardError, did_you_mean
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import marshal
 import os
 import re
 import shutil
@@ -12,13 +13,16 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from noxyard.core.cancel import CancelToken
 from noxyard.errors import NoxyardError
+
+if sys.platform == "win32":
+    from noxyard.core import windows
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -151,6 +155,100 @@ def size_text(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+# Telling from `stat` that files have not changed.
+
+TICK_NS = 30_000_000
+
+Stats = dict[str, tuple[int, int, int, int, int]]
+"""Each file's mode, size, both times and inode, by its relative path."""
+
+T = TypeVar("T")
+Answer = tuple[T, list[str] | None]
+"""JSON data, and the paths that it depends on, present or not. None means that they are unknown."""
+
+
+def stat_all(root: Path | None, names: Iterable[str], *, follow: bool = True) -> Stats:
+    """Return the `stat` of each name that exists below `root`. An empty name is `root` itself.
+
+    With no root, the names are whole paths.
+    """
+    prefix, stats = f"{root}{os.sep}" if root else "", {}
+    for name in names:
+        path = prefix + name if name else str(root)
+        try:
+            found = os.lstat(path)
+            if follow and stat.S_ISLNK(found.st_mode) and os.path.isfile(path):  # noqa: PTH113
+                found = os.stat(path)  # noqa: PTH116 (no Path objects in the hot loop)
+            if sys.platform == "win32":
+                changed = windows.change_time_ns(path, follow=not stat.S_ISLNK(found.st_mode))
+            else:
+                changed = found.st_ctime_ns
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        stats[name] = (found.st_mode, found.st_size, found.st_mtime_ns, changed, found.st_ino)
+    return stats
+
+
+def signature_of(stats: Stats) -> str:
+    # Version 2 writes no back references, which would depend on reference counts.
+    return hashlib.sha256(marshal.dumps(stats, 2)).hexdigest()
+
+
+def is_settled(entry: tuple[int, ...], began: int) -> bool:
+    """Whether another write would have to change the file's times: clocks tick in steps."""
+    newest = max(entry[2:4])
+    tick = 2_000_000_000 if newest % 10_000_000 == 0 else TICK_NS
+    return newest + tick < began
+
+
+class Memo:
+    """Remembers slow answers between runs, each for as long as the files behind it are unchanged.
+
+    Asking writes nothing. The engine calls `save` after a real run.
+    """
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        """Where the answers are kept. With none, each question is asked again."""
+        self._new: dict[Path, tuple[str, str, object]] = {}
+
+    def answer(self, question: object, ask: Callable[[], Answer[T]], given: object = None) -> T:
+        """Return the remembered answer to `question`, or else call `ask`.
+
+        One answer is kept for each question, and it holds only while `given` is the same.
+        """
+        if self.folder is None:
+            return ask()[0]
+        name, condition = (hashlib.sha256(repr(e).encode()).hexdigest() for e in (question, given))
+        file = self.folder / name[:32]
+        with suppress(OSError, ValueError):
+            head, body = file.read_bytes().split(b"\n", 1)
+            signature, *rest = head.decode().split()
+            if rest == [condition, hashlib.sha256(body).hexdigest()]:
+                value, paths = json.loads(body)
+                if signature_of(stat_all(None, paths)) == signature:
+                    return cast("T", value)
+        began = time.time_ns()
+        value, paths = ask()
+        with suppress(OSError):
+            stats = stat_all(None, paths or ())
+            if stats and all(is_settled(each, began) for each in stats.values()):
+                self._new[file] = (signature_of(stats), condition, (value, paths))
+        return value
+
+    def save(self) -> None:
+        while self._new:
+            file, content = self._new.popitem()
+            write_cache_file(file, *content)
+
+
+def write_cache_file(file: Path, signature: str, digest: str, content: object) -> None:
+    body = json.dumps(content).encode()
+    head = f"{signature} {digest} {hashlib.sha256(body).hexdigest()}\n"
+    with suppress(OSError):  # A full disk only makes the next run slower.
+        write_atomically(file, head.encode() + body)
 
 
 # Files that come with noxyard.

@@ -75,7 +75,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
                 yield from _files_in(source, Path(place), ())
 
     def _manifest(self, active: ActiveRun, files: tuple[ManifestFile, ...]) -> Manifest:
-        results, record, origin = active.results, active.record, active.origin()
+        results, record, origin = active.results, active.record, active.origin.now()
         before = [each.name for each in active.selection.ancestors([self.step])]
         current = {name: results[name].current for name in before if name in results}
         commit = origin.get("commit")

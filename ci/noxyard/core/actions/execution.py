@@ -10,7 +10,7 @@ import re
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from noxyard import catalog
-from noxyard.core.actions.paths import InputFiles, Results, StepPaths
+from noxyard.core.actions.paths import InputFiles, Origin, Results, StepPaths
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
 from noxyard.core.facts import Facts
@@ -256,10 +256,7 @@ class ActiveRun(msgspec.Struct, frozen=True):
     inputs: InputFiles
     work_lease: Lease
     cache_lease: Lease
-    origin: Callable[[], dict[str, Any]]
-    """The checkout's commit, and whether it is dirty by now."""
-    commit: Callable[[], str | None]
-    """The commit alone, which costs nothing to ask again."""
+    origin: Origin
 
     @property
     def folder(self) -> Path:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -12,10 +14,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import msgspec
 
 from noxyard.core.cancel import CancelToken
-from noxyard.core.files import read_text, walk
-from noxyard.core.network.git import NEVER_INPUTS, checkout_files, checkout_history
+from noxyard.core.files import Answer, read_text, walk
+from noxyard.core.network.git import (
+    NEVER_INPUTS,
+    checkout_files,
+    checkout_history,
+    checkout_origin,
+    state_files,
+)
 from noxyard.core.plan import Plan
-from noxyard.core.records import SkipReason
+from noxyard.core.records import RunRecord, SkipReason
 from noxyard.core.references import (
     Content,
     ExitCode,
@@ -211,6 +219,51 @@ class InputFiles:
         if what not in seen:
             seen[what] = look()
         return cast("T", seen[what])
+
+
+class Origin:
+    """Says which commit the plan's checkout is at, and whether it is dirty."""
+
+    def __init__(self, plan: Plan, inputs: InputFiles, record: RunRecord) -> None:
+        self._root = next((each.root for each in plan.checkouts if each.path), None)
+        self._memo, self._inputs, self._record = plan.facts.memo, inputs, record
+        self._first: dict[str, Any] | None = None
+
+    def look(self, steps: Iterable[Step]) -> None:
+        """Note the state before any step runs.
+
+        If a step's key needs a scan of the whole checkout anyway, git need not make a second one.
+        """
+        root, inputs = self._root, self._inputs
+        read = any(ref.root == root and not ref.scope for step in steps for ref in step.refs)
+        if isinstance(root, SourceTree) and (tree := root.path) and read and not root.excluded:
+            with contextlib.suppress(NoxyardError):  # The step will report an unreadable file.
+                scan = inputs.of_checkout(root)
+
+                def ask() -> Answer[dict[str, Any]]:
+                    found = self._ask()
+                    lasts = scan.settled and found["commit"]
+                    return found, state_files(tree, inputs.in_checkout(root)) if lasts else None
+
+                variables = sorted(e for e in os.environ.items() if e[0].startswith("GIT_CONFIG"))
+                given = [scan.signature, inputs.own_folders, variables]
+                self._first = self._memo.answer(["origin", str(tree)], ask, given)
+        self.first()
+
+    def first(self) -> dict[str, Any]:
+        if self._first is None:
+            self._first = self._ask()
+        return self._first
+
+    def now(self) -> dict[str, Any]:
+        """Return the first state, marked as dirty if a step has changed the checkout since."""
+        first = self.first()
+        ran = any(step.status == "ran" for step in self._record.steps)
+        return {**first, "dirty": True} if ran and self._ask() != first else first
+
+    def _ask(self) -> dict[str, Any]:
+        tree = self._root and self._root.path
+        return checkout_origin(tree, self._inputs.own_folders) if tree else {}
 
 
 BY_HAND = "by-hand"

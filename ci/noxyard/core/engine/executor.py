@@ -452,7 +452,7 @@ class Attempts:
             execution.warnings,
             made_by={
                 "run": self.active.record.id,
-                "commit": self.active.commit(),
+                "commit": self.active.origin.first().get("commit"),
                 "seconds": round(seconds, 3),
             },
             size=measure(out)[0],

@@ -15,15 +15,14 @@ from typing import Any, cast
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import ActiveRun, RunOptions, error_text
-from noxyard.core.actions.paths import InputFiles, Results
-from noxyard.core.cancel import CancelToken, Task, on_signals
+from noxyard.core.actions.paths import InputFiles, Origin, Results
+from noxyard.core.cancel import CancelToken, on_signals
 from noxyard.core.config import cache_credentials
 from noxyard.core.engine import preflight
 from noxyard.core.engine.decision import Decider, Selection, last_outputs
 from noxyard.core.engine.executor import Executor
 from noxyard.core.files import GIB, Lock, file_name, lock_beside, machine_wide_lock, write_json
 from noxyard.core.network import git
-from noxyard.core.network.git import checkout_origin
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report.files import write_reports
@@ -104,8 +103,8 @@ def _open(
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     selection = Selection(plan, options.only if plan.steps else ())
     inputs = InputFiles(plan, CancelToken(options.cancelled))
-    origin, commit = _origin(plan, inputs, record)
-    return ActiveRun(record, options, selection, Results(plan), inputs, work, cache, origin, commit)
+    origin = Origin(plan, inputs, record)
+    return ActiveRun(record, options, selection, Results(plan), inputs, work, cache, origin)
 
 
 def _run_steps(active: ActiveRun, began: float) -> None:
@@ -121,9 +120,10 @@ def _run_steps(active: ActiveRun, began: float) -> None:
             for wanted in _folder_locks(active):
                 held.enter_context(executor.holding(*wanted))
             held.enter_context(withheld_variables(_unasked_credentials(active)))
+            active.origin.look(step for step in steps if step.name in active.selection.needed)
             executor.run()
     finally:
-        record.origin = active.origin()
+        record.origin = active.origin.now()
         finished = {step.name: step for step in record.steps}
         record.steps = [
             finished.get(step.name)
@@ -191,24 +191,6 @@ def _folder_locks(active: ActiveRun) -> Iterator[tuple[Lock, str, str]]:
         else:
             lock = machine_wide_lock(digest_of(str(folder.resolve()))[:16])
             yield lock, step.name, f"the checkout {folder}"
-
-
-def _origin(
-    plan: Plan, inputs: InputFiles, record: RunRecord
-) -> tuple[Callable[[], dict[str, Any]], Callable[[], str | None]]:
-    """Gives the checkout's commit. git is asked beside the first steps, and after any has run."""
-    tree = next((each.path for each in plan.checkouts if each.path), None)
-
-    def ask() -> dict[str, Any]:
-        return checkout_origin(tree, inputs.own_folders) if tree else {}
-
-    def origin() -> dict[str, Any]:
-        first = asking.result(CancelToken())
-        ran = any(step.status == "ran" for step in record.steps)
-        return {**first, "dirty": True} if ran and ask() != first else first
-
-    asking = Task(ask)
-    return origin, lambda: asking.result(CancelToken()).get("commit")
 
 
 def _finish(plan: Plan, options: RunOptions, record: RunRecord) -> None:

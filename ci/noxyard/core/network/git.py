@@ -8,7 +8,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -251,6 +251,42 @@ def checkout_origin(root: Path, own: Collection[str] = ()) -> dict[str, Any]:
     # Python leaves bytecode beside the noxfile, which no ignore rule need cover.
     dirty = any(not re.match(r"#|[?1] (.*[ /])?__pycache__/", line) for line in lines)
     return {"commit": commit, "dirty": dirty, "path": str(root)}
+
+
+def state_files(root: Path, names: Iterable[str] = ()) -> list[str] | None:
+    """Return the paths, beyond the files `names`, that decide a checkout's commit and status.
+
+    They are the files' folders, git's settings, and the HEAD and index of the repository and of
+    each submodule. None means that they cannot be listed.
+    """
+    folders = {root}
+    for inner in {name.rpartition("/")[0] for name in names}:
+        folders.update(root / each for each in (inner, *Path(inner).parents))
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
+    settings = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "git")
+    paths = [*folders, home / ".gitconfig", settings / "config", Path("/etc/gitconfig")]
+    try:
+        for folder in folders:
+            paths += _repository_files(folder / ".git") if (folder / ".git").exists() else ()
+    except (OSError, ValueError):
+        return None
+    return sorted(map(str, paths))
+
+
+def _repository_files(dot_git: Path) -> list[Path]:
+    own = common = dot_git
+    if dot_git.is_file():  # In a worktree or a submodule, it names the real folder.
+        own = common = dot_git.parent / dot_git.read_text("utf-8").removeprefix("gitdir:").strip()
+    if (own / "commondir").exists():
+        common = own / (own / "commondir").read_text("utf-8").strip()
+    names = ["HEAD", "index", "config", "config.worktree", "packed-refs", "reftable/tables.list"]
+    ref = own / "HEAD"
+    while ref.is_file() and (text := ref.read_text("utf-8")).startswith("ref:"):
+        if (name := text.removeprefix("ref:").strip()) in names:
+            break
+        names.append(name)
+        ref = common / name
+    return [dot_git, *(folder / name for folder in {own, common} for name in names)]
 
 
 def commit_date(root: Path) -> str | None:

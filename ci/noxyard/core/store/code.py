@@ -18,8 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from noxyard.core.files import PACKAGE, sha256_file, walk
-from noxyard.core.store.hashing import Answer, Memo, digest_of
+from noxyard.core.files import PACKAGE, Answer, Memo, sha256_file, walk
+from noxyard.core.store.hashing import digest_of
 
 Loaded = dict[str, list[str]]
 """A module's relative path and digest, or a library's version, by its name."""

@@ -5,33 +5,29 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import marshal
 import os
 import re
 import stat
-import sys
 import time
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
-from noxyard.core.files import sha256_file, walk, write_atomically
+from noxyard.core.files import (
+    TICK_NS,
+    Stats,
+    is_settled,
+    sha256_file,
+    signature_of,
+    stat_all,
+    walk,
+    write_cache_file,
+)
 from noxyard.errors import NoxyardError
-
-if sys.platform == "win32":
-    from noxyard.core import windows
 
 MISSING = "missing"
 MOST_LINKED = 500_000
-_TICK_NS = 30_000_000
-
-Stats = dict[str, tuple[int, int, int, int, int]]
-"""Each file's mode, size, both times and inode, by its relative path."""
-
-T = TypeVar("T")
-Answer = tuple[T, list[str] | None]
-"""JSON data, and the paths that it depends on, present or not. None means that they are unknown."""
 
 
 class Snapshot(NamedTuple):
@@ -39,32 +35,12 @@ class Snapshot(NamedTuple):
     """A digest of the names, contents and execute bits."""
     signature: str
     """A digest of the `stat` results. It differs after any write, even one that was undone."""
+    settled: bool = False
+    """False if a file is so new that a further write might leave its times as they are."""
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def stat_all(root: Path | None, names: Iterable[str], *, follow: bool = True) -> Stats:
-    """Return the `stat` of each name that exists below `root`. An empty name is `root` itself.
-
-    With no root, the names are whole paths.
-    """
-    prefix, stats = f"{root}{os.sep}" if root else "", {}
-    for name in names:
-        path = prefix + name if name else str(root)
-        try:
-            found = os.lstat(path)
-            if follow and stat.S_ISLNK(found.st_mode) and os.path.isfile(path):  # noqa: PTH113
-                found = os.stat(path)  # noqa: PTH116 (no Path objects in the hot loop)
-            if sys.platform == "win32":
-                changed = windows.change_time_ns(path, follow=not stat.S_ISLNK(found.st_mode))
-            else:
-                changed = found.st_ctime_ns
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        stats[name] = (found.st_mode, found.st_size, found.st_mtime_ns, changed, found.st_ino)
-    return stats
 
 
 def behind_links(root: Path, stats: Stats, left_out: Collection[str]) -> Stats:
@@ -125,12 +101,12 @@ class Hasher:
     def assume_digest(self, root: Path, digest: str, *, follow: bool) -> None:
         """Take this digest for a folder that was just made and verified, with no second read."""
         stats = stat_all(root, sorted(walk(root)), follow=follow)
-        time.sleep(_TICK_NS / 1e9)
-        if all(_settled(each, time.time_ns()) for each in stats.values()):
-            self._save(root, _signature(stats), digest, {})
+        time.sleep(TICK_NS / 1e9)
+        if all(is_settled(each, time.time_ns()) for each in stats.values()):
+            self._save(root, signature_of(stats), digest, {})
 
     def _save(self, root: Path, signature: str, digest: str, entries: object) -> None:
-        _write_cache_file(self.cache_file(root), signature, digest, entries)
+        write_cache_file(self.cache_file(root), signature, digest, entries)
 
     def cache_file(self, root: Path) -> Path:
         return self._folder / digest_of(str(root))[:32]
@@ -144,12 +120,12 @@ class Hasher:
             stats |= behind_links(root, stats, self.left_out) if follow else {}
             if not stats and not root.is_dir():
                 return Snapshot(MISSING, MISSING), {}
-            signature = _signature(stats)
+            signature = signature_of(stats)
             known: dict[str, list[object]] = {}
             with contextlib.suppress(OSError, ValueError), self.cache_file(root).open("rb") as file:
-                settled, digest, seal = file.readline().decode().split()
-                if settled == signature and not listing:
-                    return Snapshot(digest, signature), {}
+                saved, digest, seal = file.readline().decode().split()
+                if saved == signature and not listing:
+                    return Snapshot(digest, signature, settled=True), {}
                 if hashlib.sha256(body := file.read()).hexdigest() == seal:
                     known = json.loads(body)
             contents = {
@@ -162,12 +138,11 @@ class Hasher:
         digest = digest_of(
             [(name, contents[name], _executable(each[0])) for name, each in stats.items()]
         )
+        entries = {n: [*each, contents[n]] for n, each in stats.items() if is_settled(each, began)}
+        settled = len(entries) == len(stats)
         if not self._read_only:
-            entries = {
-                n: [*each, contents[n]] for n, each in stats.items() if _settled(each, began)
-            }
-            self._save(root, signature if len(entries) == len(stats) else "-", digest, entries)
-        return Snapshot(digest, signature), contents
+            self._save(root, signature if settled else "-", digest, entries)
+        return Snapshot(digest, signature, settled), contents
 
     def _content(
         self, root: Path, name: str, now: tuple[int, ...], known: dict[str, list[object]]
@@ -184,53 +159,6 @@ class Hasher:
             return MISSING
 
 
-class Memo:
-    """Remembers slow answers between runs, each for as long as the files behind it are unchanged.
-
-    Asking writes nothing. The engine calls `save` after a real run.
-    """
-
-    def __init__(self) -> None:
-        self.folder: Path | None = None
-        """Where the answers are kept. With none, each question is asked again."""
-        self._new: dict[Path, tuple[str, str, object]] = {}
-
-    def answer(self, question: object, ask: Callable[[], Answer[T]], given: object = None) -> T:
-        """Return the remembered answer to `question`, or else call `ask`.
-
-        One answer is kept for each question, and it holds only while `given` is the same.
-        """
-        if self.folder is None:
-            return ask()[0]
-        file, condition = self.folder / digest_of([question])[:32], digest_of(given)
-        with contextlib.suppress(OSError, ValueError):
-            head, body = file.read_bytes().split(b"\n", 1)
-            signature, *rest = head.decode().split()
-            if rest == [condition, hashlib.sha256(body).hexdigest()]:
-                value, paths = json.loads(body)
-                if _signature(stat_all(None, paths)) == signature:
-                    return cast("T", value)
-        began = time.time_ns()
-        value, paths = ask()
-        with contextlib.suppress(OSError):
-            stats = stat_all(None, paths or ())
-            if stats and all(_settled(each, began) for each in stats.values()):
-                self._new[file] = (_signature(stats), condition, (value, paths))
-        return value
-
-    def save(self) -> None:
-        while self._new:
-            file, content = self._new.popitem()
-            _write_cache_file(file, *content)
-
-
-def _write_cache_file(file: Path, signature: str, digest: str, content: object) -> None:
-    body = json.dumps(content).encode()
-    head = f"{signature} {digest} {hashlib.sha256(body).hexdigest()}\n"
-    with contextlib.suppress(OSError):  # A full disk only makes the next run slower.
-        write_atomically(file, head.encode() + body)
-
-
 def is_cache_file(folder: Path, name: str) -> bool:
     """Whether a `Hasher` or a `Memo` wrote this file: its name and its first line show that."""
     with contextlib.suppress(OSError), (folder / name).open("rb") as file:
@@ -238,17 +166,5 @@ def is_cache_file(folder: Path, name: str) -> bool:
     return False
 
 
-def _signature(stats: Stats) -> str:
-    # Version 2 writes no back references, which would depend on reference counts.
-    return hashlib.sha256(marshal.dumps(stats, 2)).hexdigest()
-
-
 def _executable(mode: int) -> bool:
     return stat.S_ISREG(mode) and bool(mode & stat.S_IXUSR)
-
-
-def _settled(entry: tuple[int, ...], began: int) -> bool:
-    """Whether another write would have to change the file's times: clocks tick in steps."""
-    newest = max(entry[2:4])
-    tick = 2_000_000_000 if newest % 10_000_000 == 0 else _TICK_NS
-    return newest + tick < began

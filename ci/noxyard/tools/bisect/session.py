@@ -10,7 +10,7 @@ from noxyard import catalog
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.environments.indexes import Indexes
-from noxyard.core.files import lock_beside, remove_tree, walk, write_json
+from noxyard.core.files import lock_beside, remove_tree, stat_all, walk, write_json
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import commit_of
 from noxyard.core.network.lockfile import is_remote
@@ -23,7 +23,7 @@ from noxyard.core.report.summary import Line
 from noxyard.core.request import Request, split_title
 from noxyard.core.run import Call, Shared, find_session, passed, run, tool
 from noxyard.core.settings import Packages, Settings
-from noxyard.core.store.hashing import digest_of, stat_all
+from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError, did_you_mean
