@@ -18,6 +18,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
+
 from noxyard.core import gpus as nvidia
 from noxyard.core.files import MIB, Answer, Memo, parse_toml, read_text, sha256_file, shipped_folder
 from noxyard.core.gpus import Gpu as Gpu
@@ -35,12 +37,11 @@ _MACHINES = {"amd64": "x86_64", "x64": "x86_64", "arm64": "aarch64"}
 
 
 def machine_name(name: str) -> str:
-    """One spelling for an architecture: `x86_64` or `aarch64`."""
+    """Return noxyard's spelling of an architecture, such as `x86_64` or `aarch64`."""
     return _MACHINES.get(name.lower(), name.lower())
 
 
-@dataclass(frozen=True)
-class DockerDaemon:
+class DockerDaemon(msgspec.Struct, frozen=True):
     version: str
     system: str
     machine: str
@@ -50,7 +51,7 @@ class DockerDaemon:
     podman: bool
     nvidia_runtime: bool
     address: str
-    """Where the user points to it; empty for the default."""
+    """The value of DOCKER_HOST or DOCKER_CONTEXT; empty for the default engine."""
 
 
 class Facts:
@@ -163,7 +164,7 @@ class Facts:
         )
 
     def variable(self, name: str) -> str:
-        """An environment variable; empty when unset. Never read a secret with it."""
+        """Return an environment variable, or "" if it is unset. Never read a secret with it."""
         return os.environ.get(name, "")
 
     def which(self, program: str) -> Path | None:
@@ -171,13 +172,13 @@ class Facts:
         return Path(found) if found else None
 
     def compiler(self, *command: str) -> str:
-        """A digest of the compiler that a command such as `ccache g++` runs; empty with none."""
+        """Return a digest of the compiler that a command such as `ccache g++` runs, or ""."""
         if command not in self._compilers:
             self._compilers[command] = _remembered_identity(command, self.memo)
         return self._compilers[command]
 
     def found(self) -> dict[str, Any]:
-        """For the run record: which machine this is, and the costlier facts that were asked."""
+        """Describe this machine for the run record, with the slow facts that are known already."""
         known = vars(self)
         facts: dict[str, Any] = {"host": platform.node(), "system": self.system}
         facts |= {"machine": self.machine, "cpus": self.cpus}
@@ -186,7 +187,7 @@ class Facts:
         if "gpus" in known:
             facts["gpus"] = [dataclasses.asdict(gpu) for gpu in self.gpus]
         if known.get("docker"):
-            facts["docker"] = dataclasses.asdict(known["docker"])
+            facts["docker"] = msgspec.structs.asdict(known["docker"])
         return facts
 
 
@@ -205,7 +206,7 @@ def _docker_problem(error: Exception) -> str:
 
 
 def _cgroup_values(name: str) -> list[list[str]]:
-    """The words of a cgroup file, for this process's group and each one above it."""
+    """Return the words of a cgroup file, for this process's group and each one above it."""
     try:
         own = Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2]
     except (OSError, IndexError):

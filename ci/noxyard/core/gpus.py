@@ -6,13 +6,14 @@ import dataclasses
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from noxyard.core.files import MIB
+import msgspec
 
-# This machine's NVIDIA GPUs and CUDA toolkits, as nvidia-smi and nvcc describe them.
+from noxyard.core.files import MIB
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -41,15 +42,14 @@ class Gpu:
         return self.memory if self.free is None else self.free
 
 
-@dataclass(frozen=True)
-class InstalledToolkit:
+class InstalledToolkit(msgspec.Struct, frozen=True):
     home: Path
     version: str
     """Such as `13.0`."""
 
 
 def installed(machine_memory: Callable[[], int]) -> tuple[Gpu, ...]:
-    """Every GPU, in nvidia-smi's order. It takes no notice of CUDA_VISIBLE_DEVICES."""
+    """Return every GPU in nvidia-smi's order, whatever CUDA_VISIBLE_DEVICES says."""
     # A driver before 510 refuses the whole query when it names compute_cap.
     for columns in (_COLUMNS, tuple(each for each in _COLUMNS if each != "compute_cap")):
         query = (f"--query-gpu={','.join(columns)}", "--format=csv,noheader,nounits")
@@ -61,7 +61,7 @@ def installed(machine_memory: Callable[[], int]) -> tuple[Gpu, ...]:
 
 
 def _gpu(row: dict[str, str], machine_memory: Callable[[], int]) -> Gpu:
-    """A value that the driver does not have reads `[N/A]`."""
+    """Make a GPU of a row, in which a value that the driver lacks reads `[N/A]`."""
     total, free = row["memory.total"], row.get("memory.free", "")
     capability = row.get("compute_cap", "")
     return Gpu(
@@ -76,7 +76,7 @@ def _gpu(row: dict[str, str], machine_memory: Callable[[], int]) -> Gpu:
 
 
 def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
-    """Those that CUDA_VISIBLE_DEVICES leaves to a program, with its default device first."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves to a program, its default one first."""
     if chosen is None:  # CUDA then puts the fastest first, unless it is told otherwise.
         by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         return tuple(gpus if by_bus else sorted(gpus, key=lambda gpu: -(gpu.architecture or 0)))
@@ -94,7 +94,7 @@ def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
 
 
 def _partitions(gpus: Sequence[Gpu]) -> Iterator[Gpu]:
-    """The MIG devices. Only `nvidia-smi -L` lists them, each below its GPU."""
+    """Yield the MIG devices. Only `nvidia-smi -L` lists them, each below its GPU."""
     whole = None
     for line in _output("nvidia-smi", "-L").splitlines():
         part = re.match(r"\s+(MIG \S*?(\d+)gb\S*).*UUID: (\S+)\)", line)
@@ -106,7 +106,7 @@ def _partitions(gpus: Sequence[Gpu]) -> Iterator[Gpu]:
 
 
 def toolkits() -> tuple[InstalledToolkit, ...]:
-    """The one that the variables name, then that of nvcc on the PATH, then the usual folders'."""
+    """Return the toolkits that the variables name, then the PATH, then the usual folders."""
     homes = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
     homes += [_home_of(Path(nvcc))] if (nvcc := shutil.which("nvcc")) else []
     homes += [*sorted(Path("/usr/local").glob("cuda*"), reverse=True), Path("/opt/cuda")]
@@ -131,9 +131,7 @@ def toolkit_at(home: Path) -> InstalledToolkit | None:
 
 
 def _output(program: str, *args: str) -> str:
-    """Empty when the program is missing, or fails."""
-    import subprocess
-
+    """Return what a program prints, or "" if it is missing or fails."""
     if (found := shutil.which(program)) is None:
         return ""
     try:
@@ -165,8 +163,7 @@ _DRIVERS = {
 _OLDEST_FOR_CUDA_13 = 75
 
 
-@dataclass(frozen=True)
-class Misfit:
+class Misfit(msgspec.Struct, frozen=True):
     message: str
     remedy: str
     fatal: bool = True
@@ -220,7 +217,7 @@ class GpuCode:
 
 
 def _lacking_driver(gpu: Gpu, cuda: tuple[int, ...]) -> int | None:
-    """The driver that came with that CUDA version, if the GPU's is older."""
+    """Return the driver that came with this CUDA version, if the GPU's is older."""
     needed = max((driver for version, driver in _DRIVERS.items() if version <= cuda), default=0)
     major = gpu.driver.partition(".")[0]
     # Tegra's drivers have numbers of their own, and they and others may show as [N/A].

@@ -183,7 +183,7 @@ class Secrets:
         return b"PRIVATE KEY" in data or any(_bytes(each) in data for each in self.masks)
 
     def mask(self, value: Any) -> Any:
-        """Text, JSON data or a dataclass, with every secret replaced."""
+        """Return text, JSON data or a record with every secret replaced."""
         if isinstance(value, str):
             for secret, shown in self.masks.items():
                 value = value.replace(secret, shown)
@@ -242,7 +242,7 @@ def _bytes(text: str) -> bytes:
 
 
 def _unfinished(data: bytes, secret: bytes) -> int:
-    """Where the end of `data` could be the start of `secret`; else its length."""
+    """Return where the end of `data` could be the start of `secret`, or else its length."""
     start = data.find(secret[:1], max(0, len(data) - len(secret) + 1))
     while start >= 0 and not secret.startswith(data[start:]):
         start = data.find(secret[:1], start + 1)

@@ -152,8 +152,6 @@ def _mark_steps(active: ActiveRun) -> None:
 
 
 def _preflight(active: ActiveRun, decider: Decider) -> None:
-    from noxyard.core.runners import containers
-
     plan, selection = active.results.plan, active.selection
     steps = [
         step
@@ -164,6 +162,8 @@ def _preflight(active: ActiveRun, decider: Decider) -> None:
     predict = functools.cache(decider.for_prediction().predict)
     found = [*preflight.problems(plan, steps, predict), *selection.hidden_failures(decider.history)]
     if any(step.image for step in steps) and (daemon := plan.facts.docker):
+        from noxyard.core.runners import containers
+
         try:
             for lease in (active.work_lease, active.cache_lease):
                 # A file that was only just made cannot be on another machine by chance.

@@ -261,7 +261,7 @@ def state_files(root: Path, names: Iterable[str] = ()) -> list[str] | None:
     """
     folders = {root}
     for inner in {name.rpartition("/")[0] for name in names}:
-        folders.update(root / each for each in (inner, *Path(inner).parents))
+        folders |= {root / inner, *(root / each for each in Path(inner).parents)}
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
     settings = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "git")
     paths = [*folders, home / ".gitconfig", settings / "config", Path("/etc/gitconfig")]

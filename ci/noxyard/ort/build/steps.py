@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from noxyard.core.facts import System
 from noxyard.core.files import shipped_dockerfile, shipped_folder
 from noxyard.core.plan import Environment, Plan
@@ -46,10 +48,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-# One call of build.py, worked out from a recipe, the settings, the checkout and the machine.
-
 SYSTEM_IMAGE_PYTHON = "3.13"
 UNIT_TESTS = "onnxruntime_BUILD_UNIT_TESTS"
+_CMAKE_FALSE = ("", "0", "OFF", "NO", "FALSE", "N")
 _BUILD_ARGS = "tools/ci_build/build_args.py"
 _DEPS_FLAGS = {
     "vcpkg": ["--use_vcpkg"],
@@ -87,7 +88,7 @@ class Recipe:
 
 
 def usual_python(plan: Plan, release: releases.Minor) -> str:
-    """The wheel's Python when the settings name none. The host uses one that it has."""
+    """Return the wheel's Python for when the settings name none. A host uses one that it has."""
     row = releases.row_for(release)
     if plan.runner == "docker":
         return row.toolchain.python
@@ -96,6 +97,8 @@ def usual_python(plan: Plan, release: releases.Minor) -> str:
 
 
 class BuildJob:
+    """One call of build.py, from a recipe, the settings, the checkout and the machine."""
+
     def __init__(self, plan: Plan, recipe: Recipe, cfg: Build, source: Checkout) -> None:
         self.plan, self.recipe, self.cfg, self.source = plan, recipe, cfg, source
         self.version = releases.version(plan, source)
@@ -149,14 +152,7 @@ class BuildJob:
     @property
     def builds_tests(self) -> bool:
         value = self._defines().get(UNIT_TESTS, "ON")
-        return not isinstance(value, str) or value.upper() not in (
-            "",
-            "0",
-            "OFF",
-            "NO",
-            "FALSE",
-            "N",
-        )
+        return not isinstance(value, str) or value.upper() not in _CMAKE_FALSE
 
     @cached_property
     def compilers(self) -> str:
@@ -254,7 +250,7 @@ class BuildJob:
         return flags + [flag for flag, on in switches.items() if on]
 
     def _goals(self) -> list[str]:
-        """What to make this time. An older build.py takes one target, or else builds them all."""
+        """Return the flags that name the targets. An older build.py takes one, or builds all."""
         targets = self.recipe.targets
         if self.recipe.wheel:
             return ["--build_wheel"]
@@ -264,7 +260,7 @@ class BuildJob:
         return ["--targets", *targets] if several else []
 
     def _without_our_folders(self, value: object) -> str:
-        """`value` as text that is the same wherever the project, the cache and noxyard lie."""
+        """Return `value` as text without the paths of the project, the cache and noxyard."""
         inputs, text = self.plan.inputs, repr(value)
         folders = (inputs.root, inputs.cache_dir, shipped_folder("scripts"))
         for folder in sorted((each.as_posix() for each in folders), key=len, reverse=True):
@@ -283,7 +279,7 @@ class BuildJob:
         return {**defines, **shortcut_defines(self), **self.recipe.defines, **self.cfg.defines}
 
     def _architectures(self) -> list[str]:
-        """`native` is settled here: CMake could not, in a container that has no GPU."""
+        """Return the architectures with `native` resolved, which CMake cannot do without a GPU."""
         names = self.cfg.architecture_list
         if "native" in names:
             gpus = self.plan.facts.gpus
@@ -298,7 +294,7 @@ class BuildJob:
         return list(dict.fromkeys(names))
 
     def _may_be_root(self) -> bool:
-        """On Linux always, so that root in CI and a user at a desk have the same keys."""
+        """Whether to allow root. Linux always does, so that CI and a desk have the same keys."""
         if self.system == "macos":  # build_args.py declares the flag for Linux alone.
             return self.plan.facts.uid == 0 and not self.source.exists(_BUILD_ARGS)
         return self.system == "linux"
@@ -326,9 +322,7 @@ def _system_defines(empty: Ref) -> dict[str, Arg]:
     }
 
 
-# Adds the steps that build ONNX Runtime to any plan.
-
-__all__ = ["CPU", "CUDA", "Build", "Built", "Recipe", "build", "wheel"]
+# The steps of a build.
 
 CPU = Recipe(
     flags=("--build_shared_lib", "--enable_onnx_tests", "--enable_pybind"),
@@ -366,8 +360,7 @@ class BuildEnvironment:
         return [self.image.out / "image.json", *packages] if self.image else packages
 
 
-@dataclass(frozen=True)
-class Built:
+class Built(msgspec.Struct, frozen=True):
     step: Step
     """The call of build.py. Its output folder holds the one fresh wheel."""
     source: Checkout
@@ -462,7 +455,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
 
 def _environment_of(job: BuildJob) -> BuildEnvironment:
     plan, python = job.plan, job.toolchain.python
-    image = add_image(job) if job.in_docker else None
+    image = _add_image(job) if job.in_docker else None
     mounts = _mounts(job) if image else {}
     if job.system_deps:
         command = python if re.search(r"[/\\]", python) else f"python{python}"
@@ -476,7 +469,7 @@ def _environment_of(job: BuildJob) -> BuildEnvironment:
 
 
 def _mounts(job: BuildJob) -> dict[str, Ref | Path]:
-    """The paths of ONNX Runtime's CI. They stand in every compile command, so ccache needs them."""
+    """Mount at the paths of ONNX Runtime's CI. They are fixed, since ccache keys on them."""
     plan = job.plan
     mounts: dict[str, Ref | Path] = {SOURCE_MOUNT: job.source, "/build": job.tree}
     if job.java:  # Gradle builds in its source folder.
@@ -494,7 +487,7 @@ def _mounts(job: BuildJob) -> dict[str, Ref | Path]:
 
 
 def _version_of(python: str) -> str:
-    """`3.11` from a version, or from a path such as `/opt/python/cp311-cp311/bin/python`."""
+    """Find `3.11` in a version, or in a path such as `/opt/python/cp311-cp311/bin/python`."""
     for text in (python, str(Path(python).resolve()) if Path(python).is_absolute() else ""):
         if found := re.findall(r"(?:^|python|cp|[/\\])3\.?(\d\d?t?)\b", text, re.IGNORECASE):
             return f"3.{found[-1]}"
@@ -515,8 +508,8 @@ _CHECKOUT_CUDA_ARGS = {
 }
 
 
-def add_image(job: BuildJob) -> Step | None:
-    """The user's image, else the checkout's Dockerfile if asked for, else one of ours."""
+def _add_image(job: BuildJob) -> Step | None:
+    """Add the user's image, else the checkout's Dockerfile if asked for, else noxyard's own."""
     plan, image, toolchain = job.plan, job.cfg.image, job.toolchain
     if image.name or image.dockerfile:
         return plan.image("image", image)

@@ -94,7 +94,7 @@ def _defines(job: BuildJob) -> dict[str, str]:
 
 
 def _words(command: str) -> list[str]:
-    """As CMake reads CC: a program whose path has a space, or a program and its arguments."""
+    """Split CC as CMake does: into a program whose path has a space, or one with arguments."""
     if os.path.isfile(command):  # noqa: PTH113 (no error for a name that is too long)
         return [command]
     try:
@@ -104,7 +104,7 @@ def _words(command: str) -> list[str]:
 
 
 def _files(job: BuildJob, texts: list[str]) -> list[Path]:
-    """The host's files among paths that are written as the build sees them."""
+    """Return the host's files among paths that are written as the build sees them."""
     paths = [Path(text) for text in texts if Path(text).is_absolute()]
     if job.in_docker:
         mounts = {SOURCE_MOUNT: job.source.path, **job.cfg.mounts}
@@ -128,7 +128,7 @@ def _usable_majors(release: releases.Minor) -> range:
 
 
 def host_cuda_toolkit(plan: Plan, cfg: Build, release: releases.Minor) -> InstalledToolkit | None:
-    """With none that will do, preflight fails. A version that `build.cuda` names is trusted."""
+    """Choose a toolkit, or make preflight fail. A version that `build.cuda` names is trusted."""
     if cfg.cuda_home:
         found = list(filter(None, [toolkit_at(Path(cfg.cuda_home))]))
     else:
@@ -172,7 +172,7 @@ def available_resources(plan: Plan, in_docker: bool) -> tuple[int, int]:
 
 
 def jobs_for(cpus: int, memory: int, nvcc_threads: int = 0) -> int:
-    """As many jobs as there are CPUs, if the memory holds them. No threads means no CUDA."""
+    """Return one job for each CPU, if memory allows. `nvcc_threads` is 0 without CUDA."""
     each = nvcc_threads * MEMORY_PER_NVCC_THREAD or MEMORY_PER_CXX_JOB
     return max(1, min(cpus, memory // each))
 
@@ -220,7 +220,7 @@ def ccache_variables(
 
 
 def ccache_report(ctx: Context, folder: Path) -> Verdict:
-    """The hit rate of the build whose output is `folder`. A cache never fails a build."""
+    """Report the hit rate of the build whose output is `folder`. A cache never fails a build."""
     log = folder / CCACHE_STATISTICS
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
     counts = Counter(line.replace("secondary_", "remote_") for line in lines)

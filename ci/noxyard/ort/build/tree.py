@@ -1,4 +1,4 @@
-"""Looking after a kept build tree, before and after build.py runs in it."""
+"""Looks after a kept build tree, before and after build.py runs in it."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def prepare(
 
 
 def needs_preparing(tree: Path, config: str, scope: Scope) -> str:
-    """Why `prepare` has work even though its inputs are unchanged, or "" if it has none."""
+    """Say why `prepare` has work though its inputs are unchanged, or return ""."""
     if leftover := next((tree / config / "dist").glob("*.whl"), None):
         return f"{leftover.name} was left in the build tree"
     if _has_half_a_vcpkg(tree):
@@ -184,7 +184,7 @@ _SOURCE_FOLDER = re.compile(rb"^CMAKE_HOME_DIRECTORY:INTERNAL=(.*)/cmake$", re.M
 
 
 def refresh_staged(folder: Path, source: Path, edited: Collection[str]) -> bool:
-    """Whether it could: that needs each edited file to be one that the build merely copies."""
+    """Copy edited files into the staged package. Return False if one needs a real build."""
     if not edited:
         return False
     try:
@@ -199,7 +199,7 @@ def refresh_staged(folder: Path, source: Path, edited: Collection[str]) -> bool:
 
 
 def _copies(folder: Path) -> dict[Path, str]:
-    """Each staged file that is a plain copy of one of the checkout, with its name there.
+    """Map each staged file that is a plain copy of a source file to its name in the checkout.
 
     Raises `ValueError` when the build runs anything but CMake's own file commands.
     """
@@ -299,7 +299,7 @@ def record_outside_files(
 
 
 def outside_changes(listing: Path, folder: Path, scope: Scope) -> dict[str, bool]:
-    """What differs from a build's list, and for each whether the tree has to start again."""
+    """Map each file that differs from a build's list to whether the tree must be emptied."""
     listed = read_own_json(listing)
     changed = {}
     for name, known in listed.get("files", {}).items():
@@ -313,7 +313,7 @@ def outside_changes(listing: Path, folder: Path, scope: Scope) -> dict[str, bool
 
 
 def first_outside_change(listing: Path, folder: Path, scope: Scope) -> str:
-    """Why the build that left `listing` has to run again, or "" if it need not."""
+    """Say why the build that left `listing` has to run again, or return ""."""
     return next((f"{name} changed" for name in outside_changes(listing, folder, scope)), "")
 
 
@@ -322,7 +322,7 @@ def _identities(folder: Path, scope: Scope) -> list[str]:
 
 
 def _look(path: str, known: Any) -> tuple[str, list[int]]:
-    """A file's digest and stamp. It is read only when the stamp is not the known one."""
+    """Return a file's digest and `stat` stamp. It is read only if the stamp has changed."""
     try:
         found = Path(path).stat()
         if not stat.S_ISREG(found.st_mode):
@@ -334,14 +334,14 @@ def _look(path: str, known: Any) -> tuple[str, list[int]]:
 
 
 def _compilers(folder: Path) -> Iterator[list[str]]:
-    """Those that CMake chose, which a toolchain file may have worked out."""
+    """Yield the compilers that CMake chose, which a toolchain file may have worked out."""
     for file in sorted(folder.glob("CMakeFiles/*/CMake*Compiler.cmake")):
         if found := _COMPILER.findall(os.fsdecode(file.read_bytes())):
             yield [found[0], *" ".join(found[1:]).split()]
 
 
 def _compiled_inputs(folder: Path) -> Iterator[str]:
-    """The headers, from the records of paths in Ninja's log of dependencies."""
+    """Yield the headers, from the records of paths in Ninja's log of dependencies."""
     file = folder / ".ninja_deps"
     data, at = file.read_bytes() if file.exists() else b"", len("# ninjadeps\n") + 4
     while at + 4 <= len(data):
@@ -352,7 +352,7 @@ def _compiled_inputs(folder: Path) -> Iterator[str]:
 
 
 def _declared_inputs(folder: Path) -> Iterator[str]:
-    """The libraries that are linked, and the files that CMake read."""
+    """Yield the libraries that are linked, and the files that CMake read."""
     file = folder / "build.ninja"
     for line in file.read_bytes().splitlines() if file.exists() else ():
         if line.startswith(b"build "):
