@@ -11,14 +11,14 @@ import types
 import typing
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_origin
 
 from noxyard import catalog
-from noxyard.core import settings
+from noxyard.core import frozen, settings
 from noxyard.core.files import parse_toml, read_text
 from noxyard.core.secrets import Secrets, asked_variable, is_secret_name
 from noxyard.core.settings import CacheSettings, Location, Settings, absolute
@@ -68,7 +68,7 @@ class Layer(NamedTuple):
             return self.value
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """The layers of settings that the user gave, weakest first."""
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core import gpus as nvidia
 from noxyard.core.files import MIB, Answer, Memo, parse_toml, read_text, sha256_file, shipped_folder
 from noxyard.core.gpus import Gpu as Gpu
@@ -297,7 +298,7 @@ FORMAT = 1
 _REMEDY = "`noxyard probe | ssh HOST python3 > FILE` writes one; docs/offline.md has its keys."
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     python: str
     """Such as `3.12.3`."""

@@ -8,11 +8,11 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.files import MIB
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -20,7 +20,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 _COLUMNS = ("name", "memory.total", "driver_version", "compute_cap", "uuid", "memory.free")
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     name: str
     memory: int
@@ -173,7 +173,7 @@ class Misfit(msgspec.Struct, frozen=True):
         return f"{self.message} {self.remedy}"
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuCode:
     """What a wheel or a library was compiled for. With no architecture named, they are unknown."""
 

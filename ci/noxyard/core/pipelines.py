@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Literal
 
+from noxyard.core import frozen
 from noxyard.core.plan import CheckoutKind, Inputs, Plan, RunnerName
 from noxyard.core.settings import Settings
 from noxyard.core.steps import located_error
@@ -14,7 +14,7 @@ from noxyard.core.steps import located_error
 Body = Callable[..., None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pipeline:
     name: str
     doc: str

@@ -7,10 +7,10 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
+from noxyard.core import frozen
 from noxyard.core.config import Config
 from noxyard.core.facts import Facts, Machine
 from noxyard.core.files import file_name, shipped_folder
@@ -63,7 +63,7 @@ if TYPE_CHECKING:
 RunnerName = Literal["docker", "host"]
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckoutKind:
     """How to recognise a project's source tree."""
 
@@ -80,14 +80,14 @@ class CheckoutKind:
         return next((each for each in self.markers if not (folder / each).exists()), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class FoundCheckout:
     path: Path | None
     """None in a dry run, for a git URL that has not been cloned yet."""
     commit_date: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Inputs:
     """What a plan is made from: settings, facts, folders and checkouts."""
 
@@ -555,7 +555,7 @@ class Plan:
         return list(done.values())
 
 
-@dataclass(frozen=True)
+@frozen
 class Environment:
     """A virtual environment and the layers over it. All are cached, and read-only once made.
 

@@ -6,7 +6,6 @@ import copyreg
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.files import MIB, PACKAGE, file_name, read_text, shipped_folder, walk, write_json
 from noxyard.core.network.git import NEVER_INPUTS, checkout_files
 
@@ -284,14 +284,14 @@ def _in_project(path: Path | None, project: Path) -> str:
     return path.relative_to(project).as_posix() if path and inside else ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Match:
     """The one entry that fits a glob pattern."""
 
     pattern: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Ref:
     """A file or folder. A step that names one depends on the content of its whole root."""
 
@@ -319,7 +319,7 @@ class Ref:
         raise TypeError("A reference has no text until its step runs: use join() to add text.")
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkout(Ref):
     """A source tree. Its content is what git would see, less what git ignores."""
 
@@ -360,24 +360,24 @@ class Checkout(Ref):
         return Ref(FileListing(self.root.name, self.root.path, excluded=self.root.excluded))
 
 
-@dataclass(frozen=True)
+@frozen
 class Content:
     file: Ref
 
 
-@dataclass(frozen=True)
+@frozen
 class Joined:
     parts: tuple[Arg, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Unkeyed:
     """A value that cannot change the result, such as a number of jobs: it reruns nothing."""
 
     value: Any
 
 
-@dataclass(frozen=True)
+@frozen
 class Secret:
     """A variable's value, for a step's `env` or a function's argument; masked wherever shown.
 
@@ -388,7 +388,7 @@ class Secret:
     optional: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class ExitCode:
     pass
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
+from noxyard.core import frozen
 
 if sys.version_info >= (3, 11):
     from typing import dataclass_transform
@@ -52,6 +54,7 @@ class Settings:
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    __signature__: ClassVar[inspect.Signature]
     _table: ClassVar[str] = ""
     _shorthand: ClassVar[str] = ""
     _rest: ClassVar[str] = ""
@@ -75,26 +78,12 @@ class Settings:
         if check := getattr(self, "__post_init__", None):
             check()
 
-    def __repr__(self) -> str:
-        shown = (each.name for each in dataclasses.fields(self) if each.repr)
-        pairs = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
-        return f"{type(self).__qualname__}({pairs})"
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._compared() == other._compared()
-
-    def __hash__(self) -> int:
-        return hash(self._compared())
-
-    def _compared(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, each.name) for each in dataclasses.fields(self) if each.compare)
-
     def __init_subclass__(cls, table: str = "", shorthand: str = "") -> None:
         for name, default in reversed(list(cls._more_fields.items())):
             cls.__annotations__ = {name: type(default), **cls.__annotations__}
             setattr(cls, name, default)
-        # All tables share the methods above: to generate them for each would slow every start.
-        dataclasses.dataclass(init=False, repr=False, eq=False, frozen=True, kw_only=True)(cls)
+        frozen(cls, init=False, kw_only=True)  # To compile an `__init__` for each would be slow.
+        cls.__signature__ = inspect.Signature([_parameter(e) for e in dataclasses.fields(cls)])
         cls._shorthand = shorthand or cls._shorthand
         if not table:
             return
@@ -112,6 +101,15 @@ class Settings:
     @classmethod
     def _is_built_in(cls) -> bool:
         return cls.__module__.startswith("noxyard.")
+
+
+def _parameter(setting: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Describe a setting as an argument of its table, for `help` and for editors."""
+    default: Any = setting.default
+    if default is dataclasses.MISSING:
+        required = setting.default_factory is dataclasses.MISSING
+        default = inspect.Parameter.empty if required else ...
+    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=default)
 
 
 _PINNED_ID = r"[\w.-]+/[\w.-]+@\S+"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from numbers import Real
 from pathlib import Path, PurePath
 from types import FrameType, TracebackType
 from typing import Any, ClassVar, Literal, TypedDict
 
+from noxyard.core import frozen
 from noxyard.core.facts import System
 from noxyard.core.records import StepKind
 from noxyard.core.references import (
@@ -31,7 +32,7 @@ Effect = Literal["computes", "fetches", "measures", "publishes"]
 """What a step does. Skipping, sharing, `--offline` and replays all follow from it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     """What a step needs. Preflight reports all that is missing before anything slow starts."""
 
@@ -64,7 +65,7 @@ class Needs:
                 object.__setattr__(self, name, (value,))
 
 
-@dataclass(frozen=True)
+@frozen
 class Hint:
     """A remedy, shown when a failed step's log has a line that fits a regular expression."""
 
@@ -72,7 +73,7 @@ class Hint:
     remedy: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     """A module-level function and its frozen arguments. References arrive as host paths."""
 
@@ -106,7 +107,7 @@ class Action:
         return iter(())
 
 
-@dataclass(frozen=True)
+@frozen
 class Command(Action):
     kind: ClassVar[StepKind] = "command"
     argv: tuple[Arg, ...]
@@ -118,7 +119,7 @@ class Command(Action):
         yield from _of_words(self.argv)
 
 
-@dataclass(frozen=True)
+@frozen
 class Function(Call, Action):
     """A function that takes a `Context` first. It fails by raising, or with a failed `Verdict`."""
 
@@ -128,7 +129,7 @@ class Function(Call, Action):
         return _of_call(self.function, ("the context", *self.args))
 
 
-@dataclass(frozen=True)
+@frozen
 class Fetch(Function):
     """A function that only downloads, so that a bundle can hold its output."""
 
@@ -137,7 +138,7 @@ class Fetch(Function):
     """The words for what it downloads. They may be a URL whose token is renewed."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Gate(Call, Action):
     """A function that returns a `Verdict`. Anything else is a failure."""
 
@@ -148,7 +149,7 @@ class Gate(Call, Action):
         return _of_call(self.function, self.args)
 
 
-@dataclass(frozen=True)
+@frozen
 class MakeImage(Action):
     """Pull `name`, or else build `dockerfile`."""
 
@@ -164,7 +165,7 @@ class MakeImage(Action):
     keep: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class PushImage(Action):
     """Push the image that the step `built` made to `registry`."""
 
@@ -173,7 +174,7 @@ class PushImage(Action):
     registry: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Install(Action):
     """Make a virtual environment for `python`, or, with no `python`, a layer over another."""
 
@@ -193,7 +194,7 @@ class Install(Action):
         return _of_words((*self.packages, *self.no_deps, *self.overrides))
 
 
-@dataclass(frozen=True)
+@frozen
 class MakeArtifact(Action):
     kind: ClassVar[StepKind] = "artifact"
     name: str
@@ -206,7 +207,7 @@ class MakeArtifact(Action):
             yield f"has {source!r:.80} as a file", "Give a Path, or a reference such as step.out."
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """One node of a plan. `StepOptions` explains the fields; other steps are named by name."""
 

@@ -7,17 +7,17 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 from xml.etree import ElementTree
 
+from noxyard.core import frozen
 from noxyard.core.files import MIB, size_text
 from noxyard.core.text import decode, plural
 from noxyard.errors import NoxyardError
 
 
-@dataclass(frozen=True)
+@frozen
 class Measure:
     """A number, with the limits that it has to keep. NaN keeps no limit."""
 
@@ -34,7 +34,7 @@ class Measure:
         return below and above
 
 
-@dataclass(frozen=True)
+@frozen
 class Case:
     """One test inside a step, such as a GoogleTest case."""
 
@@ -44,7 +44,7 @@ class Case:
     detail: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Picture:
     """A PNG or JPEG to show in the report. In a run record, `path` is relative to the run."""
 
@@ -52,7 +52,7 @@ class Picture:
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     """Rows of plain text to show under the summary."""
 
@@ -60,7 +60,7 @@ class Table:
     rows: tuple[tuple[str, ...], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class BarChart:
     """Horizontal bars for the report. Each row is a label, and a value for each of `series`."""
 
@@ -73,7 +73,7 @@ class BarChart:
 SubjectOrigin = Literal["build", "index", "file"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """The file that a step made or took for later steps to test, such as a wheel."""
 
@@ -84,7 +84,7 @@ class Subject:
     """Whether this step built it, downloaded it from a package index, or copied it from a file."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     """A step's findings. They are kept with its output, and shown again when it is skipped.
 

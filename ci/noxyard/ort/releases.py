@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from packaging.version import Version
 
+from noxyard.core import frozen
 from noxyard.core.gpus import Gpu
 from noxyard.core.plan import CheckoutKind, Plan
 from noxyard.core.references import Checkout
@@ -66,7 +66,7 @@ def toolkit_for(cuda: str, gpus: Sequence[Gpu] = ()) -> CudaToolkit:
 Minor = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Toolchain:
     """The defaults for building a release from its source."""
 

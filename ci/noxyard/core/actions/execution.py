@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from noxyard import catalog
+from noxyard.core import frozen
 from noxyard.core.actions.paths import InputFiles, Origin, Results, StepPaths
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
@@ -68,7 +69,7 @@ class CallState:
         self.secrets.add_named("", [spec.argv, spec.env, spec.hidden_env])
 
 
-@dataclass(frozen=True)
+@frozen
 class RunOptions:
     """What a run is given besides its plan."""
 

@@ -6,13 +6,13 @@ import bisect
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.cancel import CancelToken
 from noxyard.core.files import Answer, read_text, walk
 from noxyard.core.network.git import (
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from noxyard.core.runners.images import LocalImage
 
 
-@dataclass(frozen=True)
+@frozen
 class StepPaths:
     """Where one step's references lead."""
 

@@ -7,12 +7,13 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.cancel import CancelToken
 from noxyard.core.steps import Needs
 
@@ -42,7 +43,7 @@ class Mount(msgspec.Struct, frozen=True):
     writable: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class ProcessSpec:
     """A command with every reference rendered."""
 

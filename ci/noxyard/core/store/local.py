@@ -10,13 +10,14 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.files import Lock, file_name, read_own_json, write_json
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import decode, field_values
@@ -25,7 +26,7 @@ from noxyard.core.verdict import Verdict, prepare_verdict
 RUNNER = "the runner"
 
 
-@dataclass(frozen=True)
+@frozen
 class Key:
     """A digest of all that can change a step's result, in named parts."""
 
@@ -55,7 +56,7 @@ ATTEMPT = re.compile(r"[0-9a-f]{12}")
 """An attempt's folder. Its scratch folder and its pictures have the same name, and a suffix."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheEntry:
     key: str
     parts: dict[str, str]

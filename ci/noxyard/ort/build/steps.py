@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from noxyard.core import frozen
 from noxyard.core.facts import System
 from noxyard.core.files import shipped_dockerfile, shipped_folder
 from noxyard.core.plan import Environment, Plan
@@ -62,7 +63,7 @@ _DEPS_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     """What one pipeline's build has of its own. Users' choices are in `Build`, and win."""
 
@@ -335,7 +336,7 @@ _DATA_MOUNTS = {"/data/onnx": Path("/data/onnx"), "/build/models": Path("/data/m
 _WINDOWS_REQUIREMENTS = "tools/ci_build/requirements/pybind/requirements.txt"
 
 
-@dataclass(frozen=True)
+@frozen
 class BuildEnvironment:
     """Where a build runs: its image, Python and mounts."""
 

@@ -13,10 +13,10 @@ import stat
 import struct
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from noxyard.core import frozen
 from noxyard.core.facts import identify
 from noxyard.core.files import read_own_json, remove_tree, sha256_file, size_text, write_json
 from noxyard.core.verdict import Context, Subject, Verdict
@@ -246,7 +246,7 @@ _PYTHON = re.compile(r"/include/python3|/libpython3")
 _COMPILER = re.compile(r'^set\(CMAKE_(?:C|CXX|CUDA)_COMPILER(?:_ARG1)? "(.*)"\)$', re.MULTILINE)
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     """Where a build stands on this machine. None of it is in a key."""
 

@@ -17,6 +17,7 @@ from noxyard.core.steps import Hint, Needs, Step, StepOptions
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ort import releases
 from noxyard.ort.build import steps as ort
+from noxyard.ort.build.settings import Build
 from noxyard.ort.build.steps import SYSTEM_IMAGE_PYTHON
 from noxyard.ort.build.suites import python_tests
 from noxyard.ort.release import findings, matrix
@@ -86,9 +87,9 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     plan.artifact(leg.artifact, wheel, about=about, after=gates)
 
 
-def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str) -> ort.Build:
+def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str) -> Build:
     """Return the user's `[build]` table, with the values that the matrix decides replaced."""
-    target, user = leg.target, plan.settings(ort.Build(timeout_minutes=360, nvcc_threads=1))
+    target, user = leg.target, plan.settings(Build(timeout_minutes=360, nvcc_threads=1))
     image, python = user.image, leg.python
     if target.os == "linux" and plan.runner == "docker":
         if user.deps != "system":
@@ -229,7 +230,7 @@ def check_leg(
     return Verdict(True, f"{wheel.name} is sound{', but for what is waived' if faults else ''}")
 
 
-def _choices(cfg: Package, settings: ort.Build, recipe: ort.Recipe) -> dict[str, Any]:
+def _choices(cfg: Package, settings: Build, recipe: ort.Recipe) -> dict[str, Any]:
     """Describe how the wheel was built, for its manifest."""
     return {
         "build_type": settings.config,
