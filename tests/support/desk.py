@@ -9,7 +9,7 @@ import psutil
 from noxyard import pipeline
 from noxyard.cli import sessions
 from noxyard.core.records import RunRecord
-from noxyard.core.run import Call
+from noxyard.core.run import Invocation
 from tests.support.yard import Yard
 
 PYTHON = (sys.executable, "-S", "-c")
@@ -18,7 +18,7 @@ PYTHON = (sys.executable, "-S", "-c")
 def call_in(folder, *args):
     """The call that these options make, when they are typed beside a noxfile in `folder`."""
     sessions._parsed.cache_clear()
-    return Call(*sessions._parsed(tuple(map(str, args)), folder / "noxfile.py", folder))
+    return Invocation(*sessions._parsed(tuple(map(str, args)), folder / "noxfile.py", folder))
 
 
 class Desk(Yard):

@@ -22,7 +22,7 @@ from noxyard.errors import NoxyardError, did_you_mean
 if TYPE_CHECKING:
     from noxyard.core.pipelines import Pipeline
     from noxyard.core.request import Request, Siblings
-    from noxyard.core.run import Call, Shared, Tool
+    from noxyard.core.run import Invocation, Shared, Tool
 
 
 def register(*sessions: str | Pipeline) -> None:
@@ -121,7 +121,7 @@ def launch(
             request = run.with_argument_set(request, target, others)
             if request.shell == "" and not (request.dry_run or request.on):
                 request = run.as_it_failed(request)
-            return _dispatch(run.Call(request, shared, others), target)
+            return _dispatch(run.Invocation(request, shared, others), target)
     except NoxyardError as error:
         raise NoxyardError(*secrets.mask([error.message, error.remedy])) from None
     except SystemExit as error:  # It would end nox, and lose the other sessions' failures.
@@ -146,7 +146,7 @@ def _parsed(args: tuple[str, ...], noxfile: Path, cwd: Path) -> tuple[Request, S
         raise NoxyardError(*secrets.mask([error.message, error.remedy])) from None
 
 
-def _dispatch(call: Call, target: Pipeline | Tool) -> bool:
+def _dispatch(call: Invocation, target: Pipeline | Tool) -> bool:
     from noxyard.core.pipelines import Pipeline
 
     request = call.request

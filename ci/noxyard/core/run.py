@@ -43,7 +43,7 @@ def run(request: Request, shared: Shared | None = None) -> RunRecord:
     pipeline = find_session(request.session)
     if not isinstance(pipeline, Pipeline):
         raise NoxyardError(f"There is no pipeline {request.session}.", "nox -l lists the sessions.")
-    return Call(request, shared).run(pipeline)
+    return Invocation(request, shared).run(pipeline)
 
 
 def passed(record: RunRecord) -> bool:
@@ -78,7 +78,7 @@ class Shared:
         """The clones that have been brought up to date."""
 
 
-class Call:
+class Invocation:
     """A request, with the settings, folders and plans that follow from it on this machine.
 
     With `siblings`, the options are the user's own, so the last run says which ones nothing read.
@@ -198,7 +198,7 @@ class Call:
         Return None if that fails: a real run of the request then reports the cause.
         """
         try:
-            dry_run = Call(request.replace(dry_run=True), Shared(self.secrets, self.facts))
+            dry_run = Invocation(request.replace(dry_run=True), Shared(self.secrets, self.facts))
             return dry_run.choose(pipeline)[0]
         except NotReplayable:
             raise
@@ -391,7 +391,7 @@ def offline_guard(request: Request) -> contextlib.AbstractContextManager[None]:
 
 # The two kinds of session: a pipeline, and a tool's function.
 
-Tool = Callable[[Call], None]
+Tool = Callable[[Invocation], None]
 
 TOOL_TABLES: dict[Tool, tuple[type[Settings], ...]] = {}
 
@@ -523,7 +523,7 @@ def _newest_failure(request: Request) -> RunRecord | None:
 class Checkouts:
     """Finds the checkouts that a call's plans ask for, and clones those that are only a URL."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Invocation) -> None:
         self._call = call
         self._found: dict[CheckoutKind, FoundCheckout | None] = {}
         self._locks: dict[Path, Lock] = {}

@@ -15,7 +15,7 @@ from noxyard.core.config import Config, leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import setting_variables, split_title
-from noxyard.core.run import Call, Shared, find_session, tool
+from noxyard.core.run import Invocation, Shared, find_session, tool
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.release import matrix
@@ -58,7 +58,7 @@ class Ci(Settings, table="ci"):
 
 
 @tool(Ci)
-def ci(call: Call) -> None:
+def ci(call: Invocation) -> None:
     """Write the GitHub Actions and Azure Pipelines wrappers."""
     changes = _stale_here(call)
     if call.request.dry_run:
@@ -74,7 +74,7 @@ def ci(call: Call) -> None:
 
 
 @tool(Ci)
-def ci_check(call: Call) -> None:
+def ci_check(call: Invocation) -> None:
     """Fail if the CI wrappers are stale."""
     if changes := _stale_here(call):
         _show_diffs(call, changes)
@@ -85,7 +85,7 @@ def ci_check(call: Call) -> None:
     print("The CI wrappers are up to date.")
 
 
-def _stale_here(call: Call) -> list[Change]:
+def _stale_here(call: Invocation) -> list[Change]:
     sessions = call.shared.sessions
     changes = stale(call.config, call.request.noxfile, sessions)
     for workflow in _chosen(call.config, sessions):
@@ -94,7 +94,7 @@ def _stale_here(call: Call) -> list[Change]:
     return changes
 
 
-def _refuse_copies(call: Call, changes: list[Change]) -> None:
+def _refuse_copies(call: Invocation, changes: list[Change]) -> None:
     if copies := [_label(call, change.path) for change in changes if change.is_copy]:
         raise NoxyardError(
             f"Left over, outside the folders that noxyard writes to: {', '.join(copies)}.",
@@ -103,13 +103,13 @@ def _refuse_copies(call: Call, changes: list[Change]) -> None:
         )
 
 
-def _show_diffs(call: Call, changes: list[Change]) -> None:
+def _show_diffs(call: Invocation, changes: list[Change]) -> None:
     for change in changes:
         if not change.is_copy:
             print(change.diff(_label(call, change.path)), flush=True)
 
 
-def _label(call: Call, path: Path) -> str:
+def _label(call: Invocation, path: Path) -> str:
     base = call.request.invoked_from.resolve()
     return str(path.relative_to(base) if path.is_relative_to(base) else path)
 
@@ -209,7 +209,7 @@ def _with_default(parameter: Parameter, config: Config) -> Parameter:
     return dataclasses.replace(parameter, default=after, choices=choices)
 
 
-def check_gives(call: Call, workflow: Workflow) -> Iterator[str]:
+def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
     """Raise if a job gives an artifact that its plans lack. Yield a note where that is unknown."""
     for job in (leg for each in workflow.jobs for leg in expanded_legs(each) if each.gives):
         try:
@@ -220,7 +220,7 @@ def check_gives(call: Call, workflow: Workflow) -> Iterator[str]:
             jobs.check_gives(workflow, job, made)
 
 
-def _assignments(call: Call, workflow: Workflow, job: Job) -> list[str]:
+def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
     """Return the job's settings that are known before it runs, with default parameters."""
     parameters = (_with_default(each, call.config) for each in workflow.parameters if each.setting)
     values = {each.setting: each.default for each in parameters if each.default not in ("", None)}
@@ -235,11 +235,11 @@ def _assignments(call: Call, workflow: Workflow, job: Job) -> list[str]:
     return [layer.assignment for layer in layers]
 
 
-def _planned_artifacts(call: Call, job: Job, given: list[str]) -> list[str]:
+def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str]:
     assert call.shared.parse
     asked = call.shared.parse([*(f"--set={each}" for each in given), *job.arguments])
     request = asked.replace(dry_run=True, config=call.request.config or asked.config)
-    dry_run = Call(request, Shared(call.secrets))
+    dry_run = Invocation(request, Shared(call.secrets))
     plans = []
     for session in jobs.job_sessions(job):
         name, variant = split_title(session)

@@ -14,7 +14,7 @@ from typing import Literal, get_args
 
 from noxyard.core.files import GIB, lock_beside, size_text, walk
 from noxyard.core.records import EDITED_FOLDER, MANIFEST_NAME, Manifest, rescue_edits
-from noxyard.core.run import Call, tool
+from noxyard.core.run import Invocation, tool
 from noxyard.core.runners import images
 from noxyard.core.settings import Settings
 from noxyard.core.store import ownership
@@ -64,7 +64,7 @@ class Item:
 
 
 @tool(Clean)
-def clean(call: Call) -> None:
+def clean(call: Invocation) -> None:
     """Show what noxyard keeps, and remove it on request."""
     cfg, dry_run = call.settings(Clean), call.request.dry_run
     work, cache = Store(call.inputs.workdir), Store(call.inputs.cache_dir)
@@ -97,7 +97,7 @@ def clean(call: Call) -> None:
     print(f"{'That would free' if dry_run else 'Freed'} {size_text(freed)}.")
 
 
-def _show_kinds(items: list[Item], work: Store, cache: Store, call: Call) -> None:
+def _show_kinds(items: list[Item], work: Store, cache: Store, call: Invocation) -> None:
     print(f"Work folder: {work.base}\nCache: {cache.base}\n")
     for kind, about in _ABOUT.items():
         sizes = [each.size for each in items if each.kind == kind]
@@ -242,7 +242,7 @@ def _has_environments(cache: Store) -> bool:
     return ownership.any_live(cache) or any(cache.base.glob("steps/*/*/pyvenv.cfg"))
 
 
-def _images(call: Call, cache: Store) -> Iterator[Item]:
+def _images(call: Invocation, cache: Store) -> Iterator[Item]:
     with contextlib.suppress(NoxyardError):
         for image in images.own_images(call.facts):
 

@@ -27,7 +27,7 @@ from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Inputs, Plan
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
-from noxyard.core.run import Call
+from noxyard.core.run import Invocation
 from noxyard.core.settings import Packages
 from noxyard.errors import NoxyardError
 
@@ -81,18 +81,18 @@ class Diagnosis(NamedTuple):
     problems: list[NoxyardError]
 
 
-def doctor(call: Call) -> None:
+def doctor(call: Invocation) -> None:
     """Describe this machine, and check each session's plans as preflight would."""
     reach = None if call.inputs.offline else Reach.probe(call.inputs)
     # A dry run clones nothing.
-    dry_run = Call(call.request.replace(dry_run=True), call.shared)
+    dry_run = Invocation(call.request.replace(dry_run=True), call.shared)
     findings = [each for pipeline in _pipelines(call) for each in _check(dry_run, pipeline, reach)]
     console.show([*_verdict(findings, call), Line()])
     console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
     console.show([Line(), *_sessions(findings, call)])
 
 
-def _verdict(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
+def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
     """Yield what can run now, and the one command to try next."""
     ready = [each for each in findings if not each.problems]
     if not ready:
@@ -112,7 +112,7 @@ def _verdict(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
     yield Line([("Try next:  ", "bold"), (command_line(argv), "")])
 
 
-def _machine(call: Call) -> Iterator[Line]:
+def _machine(call: Invocation) -> Iterator[Line]:
     facts, inputs = call.facts, call.inputs
     yield Line([("This machine", "bold")])
     size = f"{facts.cpus} cores, {size_text(facts.memory)} of memory"
@@ -136,7 +136,7 @@ def _gpu(gpu: Gpu, visible: bool) -> str:
     return f"{gpu.name}, capability {capability}, {memory}, driver {gpu.driver}{hidden}"
 
 
-def _shared_cache(call: Call) -> Iterator[Line]:
+def _shared_cache(call: Invocation) -> Iterator[Line]:
     said: list[str] = []
     try:
         if shared := configured_cache(call.inputs, call.run_options, said.append):
@@ -172,7 +172,7 @@ def _folder(path: Path) -> str:
     return f"{path} ({size_text(disk.free)} free)"
 
 
-def _pipelines(call: Call) -> Iterator[Pipeline]:
+def _pipelines(call: Invocation) -> Iterator[Pipeline]:
     """Yield this noxfile's pipelines, a team's own among them."""
     built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
     return (
@@ -180,7 +180,7 @@ def _pipelines(call: Call) -> Iterator[Pipeline]:
     )
 
 
-def _check(call: Call, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
+def _check(call: Invocation, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
     """Yield one finding for each profile, or one for each variant where those differ."""
     asked = call.request.profile
     for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
@@ -196,7 +196,7 @@ def _check(call: Call, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diag
 
 
 def _problems(
-    call: Call,
+    call: Invocation,
     pipeline: Pipeline,
     profile: str | None,
     variant: str | None,
@@ -209,7 +209,7 @@ def _problems(
         return [error]
 
 
-def _sessions(findings: list[Diagnosis], call: Call) -> Iterator[Line]:
+def _sessions(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
     """List the sessions. What many of them lack is told once, under a number."""
     remedies: dict[str, str] = {}
     for finding in findings:

@@ -7,7 +7,7 @@ import sys
 
 from noxyard.core.plan import Plan
 from noxyard.core.report.summary import columns
-from noxyard.core.run import Call, tool
+from noxyard.core.run import Invocation, tool
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
 from noxyard.workflows.jobs import fan_out
@@ -16,7 +16,7 @@ FORMAT = 1
 
 
 @tool(Package)
-def package_matrix(call: Call) -> None:
+def package_matrix(call: Invocation) -> None:
     """Print the release matrix."""
     cfg, facts = call.settings(Package), call.inputs.facts
     version, why = matrix.release_version(Plan("package_matrix", None, "host", None, call.inputs))

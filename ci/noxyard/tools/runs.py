@@ -13,7 +13,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.report import console, summary, wording
 from noxyard.core.report.summary import Line
 from noxyard.core.request import Request
-from noxyard.core.run import Call, tool, workdir_of
+from noxyard.core.run import Invocation, tool, workdir_of
 from noxyard.core.settings import Runs
 from noxyard.core.text import printable, shorten
 from noxyard.errors import NoxyardError, did_you_mean
@@ -24,7 +24,7 @@ Found = dict[Path, RunRecord]
 
 
 @tool(Runs)
-def runs(call: Call) -> None:
+def runs(call: Invocation) -> None:
     """List recent runs, or show one's summary, logs or report."""
     cfg = call.settings(Runs)
     found, unreadable = _read(call.inputs.workdir / "runs")

@@ -21,7 +21,7 @@ from noxyard.core.references import input_paths
 from noxyard.core.report import console
 from noxyard.core.report.summary import Line
 from noxyard.core.request import Request, split_title
-from noxyard.core.run import Call, Shared, find_session, passed, run, tool
+from noxyard.core.run import Invocation, Shared, find_session, passed, run, tool
 from noxyard.core.settings import Packages, Settings
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural
@@ -64,7 +64,7 @@ class Bisect(Settings, table="bisect", shorthand="session"):
 
 
 @tool(Bisect)
-def bisect(call: Call) -> None:
+def bisect(call: Invocation) -> None:
     """Find the two neighbouring releases, or commits, between which a session's result changes."""
     cfg = call.settings(Bisect)
     kind, good, bad = cfg.ends()
@@ -110,7 +110,7 @@ def bisect(call: Call) -> None:
     folder = call.inputs.workdir / "state" / f"bisect-{question}"
     search = Search(between, run_at, _say, folder / "progress.json")
     # It is made first, so that its record has the time of the whole search.
-    conclusion = Call(call.request.replace(only=()), Shared(call.secrets))
+    conclusion = Invocation(call.request.replace(only=()), Shared(call.secrets))
     answered = passed(conclusion.run(_answer(search, title, _find(search))))
     remove_tree(folder)
     if not answered:
@@ -153,21 +153,21 @@ def _compares(request: Request) -> bool:
     return isinstance(catalog.load(request.session).forms.get(None), Compare)
 
 
-def _against(call: Call, request: Request, good: str) -> Request:
+def _against(call: Invocation, request: Request, good: str) -> Request:
     """Make the good end the base of a comparison, unless the user has named another base."""
     if not _compares(request) or call.settings(Compare).base:
         return request
     return request.replace(set=(*request.set, f"compare.base={good}"))
 
 
-def _checkout(call: Call, title: str, sample: Plan | None) -> Path:
+def _checkout(call: Invocation, title: str, sample: Plan | None) -> Path:
     read = [each.path for each in (sample.checkouts if sample else ()) if each.path]
     if checkout := call.request.source or next(iter(read), None):
         return checkout
     raise NoxyardError(f"{title} has no checkout to take revisions from.", "Pass --source DIR.")
 
 
-def _with_commits(call: Call, request: Request, checkout: Path) -> Request:
+def _with_commits(call: Invocation, request: Request, checkout: Path) -> Request:
     """Put commits in the request's `git:` REFs: the worktree has none of the user's branches."""
 
     def pinned(ref: str | None) -> str | None:
@@ -181,7 +181,7 @@ def _with_commits(call: Call, request: Request, checkout: Path) -> Request:
     )
 
 
-def _releases(call: Call, good: str, bad: str) -> ReleaseRange:
+def _releases(call: Invocation, good: str, bad: str) -> ReleaseRange:
     found = Indexes.of(call.settings(Packages), call.request.invoked_from)
     indexes, links = found.urls, found.find_links
     if call.inputs.offline and any(map(is_remote, (*indexes, *links))):
@@ -192,7 +192,7 @@ def _releases(call: Call, good: str, bad: str) -> ReleaseRange:
     return ReleaseRange(good, bad, "onnxruntime", indexes, links, call.settings(Downloads))
 
 
-def _identity(call: Call, request: Request, between: Range, sample: Plan | None) -> str:
+def _identity(call: Invocation, request: Request, between: Range, sample: Plan | None) -> str:
     """Return a digest of the question, so that tries with other settings or files do not count."""
     refs = [ref for step in sample.steps.values() for ref in step.refs] if sample else []
     paths = input_paths(refs)

@@ -31,7 +31,15 @@ from noxyard.core.report import console, wording
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
 from noxyard.core.request import Request, option_variable
-from noxyard.core.run import Call, Shared, Tool, own_table, passed, provider_setting, with_provider
+from noxyard.core.run import (
+    Invocation,
+    Shared,
+    Tool,
+    own_table,
+    passed,
+    provider_setting,
+    with_provider,
+)
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import Location, Runs, Settings, absolute
 from noxyard.core.steps import Step
@@ -56,7 +64,7 @@ from noxyard.tools.remote.connection import (
 _TOOLS = ("doctor", "runs", "clean")
 
 
-def run_on(call: Call, target: Pipeline | Tool) -> bool:
+def run_on(call: Invocation, target: Pipeline | Tool) -> bool:
     """Return whether the session passed there."""
     name = call.request.session
     if not isinstance(target, Pipeline) and name not in _TOOLS:
@@ -74,7 +82,7 @@ def run_on(call: Call, target: Pipeline | Tool) -> bool:
 
 
 class _RemoteCall:
-    def __init__(self, call: Call, pipeline: Pipeline | None) -> None:
+    def __init__(self, call: Invocation, pipeline: Pipeline | None) -> None:
         assert call.request.on
         self.call, self.pipeline = call, pipeline
         self.machine = call.settings(Machines).named(call.request.on)
@@ -127,11 +135,11 @@ class _RemoteCall:
                     as_there = self._as_there(dry_run=True, offline=False, bundle=None)
                     self.plans.append(as_there.plan(self.pipeline, profile, asked.variant))
 
-    def _as_there(self, **changes: object) -> Call:
+    def _as_there(self, **changes: object) -> Invocation:
         """Return a call that plans here as that machine would."""
         own, _ = settings_as_options({}, self.machine, self.typed, str, self.call.secrets)
         request = self.call.request.replace(on=None, set=(*own, *self.call.request.set), **changes)
-        return Call(request, Shared(self.call.secrets, DescribedFacts(self.described)))
+        return Invocation(request, Shared(self.call.secrets, DescribedFacts(self.described)))
 
     def fill_bundle(self) -> Path:
         """Fill a bundle and return it. It always holds noxyard, so that machine needs no pip."""

@@ -21,7 +21,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request
-from noxyard.core.run import Call, Shared, find_session, passed, problems, run, tool
+from noxyard.core.run import Invocation, Shared, find_session, passed, problems, run, tool
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
 from noxyard.core.text import printable, shorten
@@ -33,7 +33,7 @@ from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_rep
 
 
 @tool(Reproduce)
-def reproduce(call: Call) -> None:
+def reproduce(call: Invocation) -> None:
     """Run a recorded run again, such as a red CI job, with its settings, files and wheel."""
     cfg = call.settings(Reproduce)
     make_workdir(call.inputs.workdir)
@@ -50,7 +50,7 @@ def reproduce(call: Call) -> None:
 
 
 class _Rerun:
-    def __init__(self, call: Call, reported: Reported, trust: bool) -> None:
+    def __init__(self, call: Invocation, reported: Reported, trust: bool) -> None:
         self.call, self.reported, self.record = call, reported, reported.record
         self.pipeline = _pipeline(self.record)
         if not reported.inputs.python:
@@ -215,14 +215,14 @@ class _Rerun:
         request, shell = self._request_with(self.replay.applied), self.call.request.shell
         shared = Shared(self.call.secrets, self.call.facts)
         if request.dry_run:
-            Call(request, shared).preview(self.pipeline)
+            Invocation(request, shared).preview(self.pipeline)
             return
         record = run(request, shared)
         succeeded = passed(record)
         outcome = printable(outcome_difference(self.record, record))
         console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
         if shell or (shell == "" and wording.failures(record)):
-            Call(request.replace(shell=shell), shared).preview(self.pipeline)
+            Invocation(request.replace(shell=shell), shared).preview(self.pipeline)
         if not succeeded:
             raise NoxyardError(f"{record.title} failed.")
 
