@@ -13,12 +13,12 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.ml import gtest
-from noxyard.ort.build import suites
+from noxyard.ort import suites
 from noxyard.ort.build.settings import Build
 from noxyard.ort.build.steps import CPU, CUDA, UNIT_TESTS, BuildEnvironment, build
-from noxyard.ort.build.suites import OrtTests, Suites
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import runtime_image
+from noxyard.ort.suites import OrtTests, Suites
 from noxyard.ort.wheel.under_test import under_test
 
 # Windows allows a command line 32,767 characters.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.ort.build.settings import Build
-from noxyard.ort.build.suites import OrtTests
 from noxyard.ort.release import matrix
 from noxyard.ort.release.leg import add_leg
 from noxyard.ort.release.settings import Package
+from noxyard.ort.suites import OrtTests
 
 
 @pipeline(Package(), runner="docker", also_reads=(Build, OrtTests))

@@ -19,7 +19,6 @@ from noxyard.ort import releases
 from noxyard.ort.build import steps as ort
 from noxyard.ort.build.settings import Build
 from noxyard.ort.build.steps import SYSTEM_IMAGE_PYTHON
-from noxyard.ort.build.suites import python_tests
 from noxyard.ort.release import findings, matrix
 from noxyard.ort.release.binaries import CUDA_SONAMES
 from noxyard.ort.release.check import SMOKE_TEST
@@ -28,6 +27,7 @@ from noxyard.ort.release.settings import Package, Release
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import smoke_steps
+from noxyard.ort.suites import python_tests
 from noxyard.ort.wheel.choice import WheelName
 
 AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
