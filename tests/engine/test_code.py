@@ -86,3 +86,9 @@ def test_every_import_that_python_sees_is_found():
         tree = ast.parse(file.read_bytes())
         seen = {name for name in imports_in(tree) if name.split(".")[0] == "noxyard"}
         assert seen <= code.own_imports(file.relative_to(PACKAGE).as_posix()), file
+
+
+def test_what_the_catalog_adds_to_every_step_is_reached():
+    reached = code.reachable_files(["noxyard.core.actions.command"])
+    assert {"ml/torch.py", "ort/__init__.py", "genai/__init__.py"} <= reached
+    assert not {"ort/runtime.py", "tools/ci.py", "pipelines/whisper.py"} & reached

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from noxyard import catalog
 from noxyard.core.files import PACKAGE, Answer, Memo, sha256_file, walk
 from noxyard.core.store.hashing import digest_of
 
@@ -52,7 +53,8 @@ def reachable_files(modules: Collection[str]) -> set[str]:
     """Return the files of noxyard's modules, and of all that they import, in functions too.
 
     A package's `__init__.py` counts for each module in it. Its own imports are lazy, so they are
-    followed only when a name is taken from the package itself.
+    followed only when a name is taken from the package itself. The catalog imports by name what
+    the framework and the upstream projects add to every step, so that counts as its import.
     """
     followed, packages, waiting = set(), {"__init__.py"}, list(modules)
     while waiting:
@@ -63,6 +65,9 @@ def reachable_files(modules: Collection[str]) -> set[str]:
         if name and name not in followed:
             followed.add(name)
             waiting += own_imports(name)
+            if name == "catalog.py":
+                waiting.append(f"noxyard.{catalog.FRAMEWORK}")
+                packages |= {f"{each}/__init__.py" for each in catalog.UPSTREAMS}
     return followed | set(filter(_own_file_digest, packages))
 
 
