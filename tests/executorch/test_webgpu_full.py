@@ -44,9 +44,19 @@ def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
-def caches(tmp_path, source):
-    plan = plan_of(webgpu_native, tmp_path, profile="full", source=source)
+def caches(tmp_path, source, *settings, **more):
+    plan = plan_of(webgpu_native, tmp_path, *settings, profile="full", source=source, **more)
     return {ref.root.name for ref in plan["deps"].refs if ref.root.label == "cache"}
+
+
+def test_a_cache_follows_what_the_dockerfile_holds_and_not_where_it_lies(tmp_path, source):
+    def named(file, text):
+        (tmp_path / file).write_text(text)
+        setting = f"webgpu.image.dockerfile={tmp_path / file}"
+        return caches(tmp_path, source, setting, runner="docker")
+
+    assert named("here", "FROM debian") == named("there", "FROM debian")
+    assert named("here", "FROM debian") != named("here", "FROM ubuntu")
 
 
 def test_a_cache_changes_only_with_its_own_pins(tmp_path, source, monkeypatch):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from noxyard.core.files import shipped_dockerfile
+from noxyard.core.files import sha256_file, shipped_dockerfile
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
@@ -56,11 +58,18 @@ def webgpu_native(plan: Plan, cfg: WebGpu) -> None:
     (_executorch_tests if plan.profile == "full" else _small_models)(plan, cfg)
 
 
+def _without_paths(image: Image) -> tuple[Image, str]:
+    """Describe an image alike on every machine: its Dockerfile counts by what it holds."""
+    file = image.dockerfile
+    content = sha256_file(file) if file and os.path.isfile(file) else ""  # noqa: PTH113 (never raises)
+    return replace(image, dockerfile=None, context=None), content
+
+
 def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
     source = plan.checkout(webgpu.EXECUTORCH).writable(*webgpu.BUILD_FOLDERS)
     webgpu.check_checkout(plan, source)
     image = plan.image("image", cfg.image)
-    place = cfg.image if image else None
+    place = _without_paths(cfg.image) if image else None
     needs = (
         Needs(online=True)
         if image
