@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from noxyard.core.environments.indexes import Indexes
 from noxyard.ort import releases
 from noxyard.ort.models import python
 from noxyard.ort.runtime import same_as_numpy
@@ -14,6 +15,7 @@ from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
 from tests.ort import standins
 from tests.ort.planning import plan_of
+from tests.support import packages
 from tests.transfer.servers import serving
 
 PUBLISHER = """
@@ -121,6 +123,26 @@ def test_a_checkouts_unreleased_version_gets_the_nearest_wheel(desk, version, pu
     index = publish(desk, "1.24.1", "1.24.2", "1.25.0")
     source = standins.checkout(desk.folder / "ort", version=version)
     assert f"onnxruntime-{published}-" in taken(desk, *index, "--source", source, "--wheel", "pypi")
+
+
+@pytest.mark.parametrize("given_in", ["variable", "setting"])
+def test_a_published_wheel_is_downloaded_with_the_login_of_its_index(desk, monkeypatch, given_in):
+    file = standins.wheel(desk.folder / "served", version="1.24.1")
+    with packages.index(file.parent, login="me:open@sesame") as server:
+        url = server.url.replace("://", "://me:open%40sesame@")
+        variables = {"PIP_INDEX_URL": url} if given_in == "variable" else {}
+        packages.only_these_sources(monkeypatch, **variables)
+        options = () if variables else ("--set", f"packages.index_url={url}")
+        assert file.name in taken(desk, *options, "--wheel", "pypi:1.24.1")
+    written = (each for each in desk.folder.rglob("*") if each.is_file())
+    assert not [each for each in written if b"sesame" in each.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "url", ["https://b.test/x.whl", "https://a.test:8443/x.whl", "http://a.test/x.whl", "/x.whl"]
+)
+def test_the_login_of_an_index_goes_to_no_other_server(url):
+    assert Indexes("https://me:sesame@a.test/simple").with_login(url) == url
 
 
 def test_a_url_whose_token_is_never_shown(yard, file, zipped):

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from noxyard.core.files import parse_toml, read_own_json, read_text, shipped_folder, write_json
 from noxyard.core.network.access import Network, file_url_path, login_of, refuse_exposure
-from noxyard.core.network.lockfile import entry_name, is_remote
+from noxyard.core.network.lockfile import entry_name, is_remote, split_url
 from noxyard.core.settings import Location, Packages, absolute
 from noxyard.errors import NoxyardError
 
@@ -132,6 +132,19 @@ class Indexes(NamedTuple):
                 variables = (f"UV_INDEX_{name}_{part}" for part in ("PASSWORD", "USERNAME"))
                 login = next(filter(os.environ.get, variables), "") or login_of(url)
                 refuse_exposure(url, login, network.proxies(url))
+
+    def with_login(self, url: str) -> str:
+        """Return a file's URL with the login of the index on the same server, if that has one.
+
+        uv leaves logins out of the addresses that it writes.
+        """
+        if not is_remote(url) or "@" in (file := split_url(url)).netloc:
+            return url
+        for source in map(split_url, filter(is_remote, (*self.urls, *self.find_links))):
+            login, _, server = source.netloc.rpartition("@")
+            if login and (source.scheme, server.lower()) == (file.scheme, file.netloc.lower()):
+                return file._replace(netloc=source.netloc).geturl()
+        return url
 
     def folders(self) -> list[Path]:
         indexes = [path for each in self.urls if (path := local(each))]

@@ -25,6 +25,7 @@ from noxyard.ort import releases
 
 if TYPE_CHECKING:
     from noxyard.core.network.download import Downloads
+    from noxyard.core.settings import Packages
 
 
 MAX_ENTRIES = 200_000
@@ -357,11 +358,13 @@ def take(
     requirements: Sequence[str],
     expected: Expected,
     lock: Path,
-    options: Downloads,
+    settings: tuple[Downloads, Packages],
 ) -> Verdict:
     """Download the wheel of the first requirement that the index has, and check its SHA-256."""
+    from noxyard.core.environments.indexes import Indexes
     from noxyard.core.network.download import fetch
 
+    options, packages = settings
     files = {}
     for each in _look_up(ctx, uv, requirements, expected.target)["wheels"]:
         place = each.get("url") or str(ctx.tmp / each["path"])
@@ -370,6 +373,7 @@ def take(
     # An index may have one build under several tags. Any of them would do.
     file, name = choose(sorted(fitting)[-1:] or files, expected.target, "The package index")
     place, entry = files[file]
+    place = Indexes.of(packages).with_login(place)
     fetch(ctx, place, name.file, entry.get("hashes", {}).get("sha256"), lock, options)
     return described(ctx.out / name.file, name, expected, "index")
 

@@ -18,7 +18,7 @@ from noxyard.core.network.lockfile import is_remote, shown
 from noxyard.core.network.zips import Archive, open_zip
 from noxyard.core.plan import Plan
 from noxyard.core.references import UV, Arg, Ref, Unkeyed
-from noxyard.core.settings import absolute
+from noxyard.core.settings import Packages, absolute
 from noxyard.core.steps import Step
 from noxyard.errors import NoxyardError
 from noxyard.ml import gpu_code
@@ -182,7 +182,7 @@ class _Finder:
             choice.take,
             *(UV, wanted, expected),
             Unkeyed(plan.inputs.root / lockfile.NAME),
-            Unkeyed(plan.settings(Downloads)),
+            Unkeyed((plan.settings(Downloads), plan.settings(Packages))),
             shared=True,
             background=True,
             fetches=request.description,
