@@ -54,7 +54,7 @@ SESSIONS = {
     "migraphx_bench": Entry("pipelines.migraphx_bench", "Benchmark, store and judge the results."),
     "bench_report": Entry("pipelines.migraphx_bench", "Judge the newest benchmark by its history."),
     "package_matrix": Entry("tools.package_matrix", "Print the release matrix."),
-    "package": Entry("pipelines.package", "Build and smoke-test the release wheels."),
+    "package": Entry("pipelines.release", "Build and smoke-test the release wheels."),
     "release_check": Entry(
         "pipelines.release", "Check that the release wheels are whole and sound."
     ),
@@ -85,7 +85,7 @@ TABLES = {
     "llama2": "pipelines.llama2",
     "machines": "tools.remote.connection",
     "ort_tests": "pipelines.ort_tests",
-    "package": "pipelines.package",
+    "package": "pipelines.release",
     "release": "pipelines.release",
     "reproduce": "tools.reproduce.replay",
     "run_model": "ort.diagnose.model",

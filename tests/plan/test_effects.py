@@ -7,7 +7,7 @@ import pytest
 from noxyard import Image, NoxyardError, Secret, pipeline
 from noxyard.core.facts import Facts
 from noxyard.pipelines.migraphx_bench import bench_report, migraphx_bench
-from noxyard.pipelines.package import package
+from noxyard.pipelines.release import package
 from tests.ort.planning import inputs_in, plan_of
 from tests.support.desk import PYTHON
 
