@@ -244,6 +244,7 @@ class Step:
     slot: str = field(default="", compare=False)
     """The name of its folder and its log, which no other step of the plan has."""
     effect: Effect = "computes"
+    watch: bool | None = None
 
     @property
     def out(self) -> Ref:
@@ -351,6 +352,8 @@ class StepOptions(TypedDict, total=False):
     `--offline` takes its output from the bundle."""
     exclusive: str
     """Run alone, and hold the machine-wide lock of this name."""
+    watch: bool
+    """For built-in steps: whether to find out what it reads. By default, only a team's step is."""
     announce: str
     """Said before the run starts, if this step will run: for what takes very long."""
     hints: Sequence[Hint]

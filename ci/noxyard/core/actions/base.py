@@ -49,6 +49,8 @@ class StepAction(Generic[A]):
     """Whether it runs inside noxyard's own process, and so sees all of its variables."""
     bundled = False
     """Whether it fetches something that a bundle can hold."""
+    finds_inputs = False
+    """Whether this kind of step runs code that may read anything."""
     shareable = True
     """Whether the result of this kind of step can serve on another machine."""
     cached = True

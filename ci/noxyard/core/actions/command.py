@@ -30,6 +30,7 @@ class CommandAction(StepAction[Command]):
     """A step that runs a program."""
 
     has_shell = True
+    finds_inputs = True
 
     def problems(self, plan: Plan) -> Iterator[NoxyardError]:
         step = self.step
@@ -76,6 +77,7 @@ class CommandAction(StepAction[Command]):
 class FunctionAction(StepAction[Function]):
     """A step that calls a function, with a `Context`."""
 
+    finds_inputs = True
     in_process = True
 
     def calls(self) -> list[Call]:

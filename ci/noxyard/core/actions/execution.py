@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 import re
 import signal
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -30,6 +31,7 @@ from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
 from noxyard.core.secrets import Secrets, StreamMask, asked_variable
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
+from noxyard.core.store.code import is_teams
 from noxyard.core.store.ownership import Lease
 from noxyard.core.text import as_data, decode, printable, shorten, strip_ansi, tail_of, wrong_field
 from noxyard.core.verdict import Unit, Verdict
@@ -38,6 +40,7 @@ from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 if TYPE_CHECKING:
     from noxyard.core.engine.decision import Selection
     from noxyard.core.runners.protocol import Exit, ProcessSpec, Runner, Sink
+    from noxyard.core.runners.watching import Accesses
 
 
 @dataclass
@@ -267,11 +270,18 @@ class ActiveRun(msgspec.Struct, frozen=True):
         """The run's lease on the folder that keeps the step's output."""
         return self.cache_lease if step.shared else self.work_lease
 
+    def note(self, text: str) -> None:
+        if text not in self.record.notes:
+            self.record.notes.append(text)
+
     def warn(self, text: str) -> None:
         text = self.options.call.secrets.mask(text)
         if text not in self.record.warnings:
             self.record.warnings.append(text)
             self.options.listener.warning(text)
+
+
+T = TypeVar("T")
 
 
 class Execution(msgspec.Struct):
@@ -284,6 +294,9 @@ class Execution(msgspec.Struct):
     warnings: list[str] = msgspec.field(default_factory=list)
     exit_code: int = 0
     private: str = ""
+    accesses: Accesses | None = None
+    """What the step's programs and a team's functions do with files, if that is being watched."""
+    _is_watching: bool = False
 
     @property
     def out(self) -> Path:
@@ -368,8 +381,11 @@ class Execution(msgspec.Struct):
     def call(self, call: Call, *first: object) -> object:
         """Call a function on a thread of its own, so that the step can still be stopped."""
         arguments = (*first, *self.paths.values(call.args, self.exit_code))
+        work: Callable[[], object] = functools.partial(call.function, *arguments)
+        if self.paths.step.watch or is_teams(getattr(call.function, "__module__", None) or ""):
+            work = self._watched(work, only_children=False)
         try:
-            return Task(lambda: call.function(*arguments)).result(self.cancel, GRACE_S + 0.3)
+            return Task(work).result(self.cancel, GRACE_S + 0.3)
         except (NoxyardError, Cancelled, OSError):
             raise
         except BaseException as error:
@@ -388,7 +404,22 @@ class Execution(msgspec.Struct):
             for lease in (active.work_lease, active.cache_lease) if spec.image else ():
                 noted.enter_context(lease.container())
             runner = runner_for(spec, self.paths.plan.facts, active.record.id)
-            return runner.run(spec, self.cancel, output, stdout)
+            work = functools.partial(runner.run, spec, self.cancel, output, stdout)
+            if spec.image or self.accesses is None or self._is_watching:
+                return work()
+            return Task(self._watched(work, only_children=True)).result(CancelToken())
+
+    def _watched(self, work: Callable[[], T], *, only_children: bool) -> Callable[[], T]:
+        def watch() -> T:
+            if self.accesses is None:
+                return work()
+            self._is_watching = True
+            try:
+                return self.accesses.watch(work, only_children=only_children)
+            finally:
+                self._is_watching = False
+
+        return watch
 
 
 def as_verdict(result: object) -> Verdict:

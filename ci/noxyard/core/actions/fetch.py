@@ -27,6 +27,8 @@ from noxyard.errors import NoxyardError
 class FetchAction(FunctionAction):
     """A function step that only downloads. Under `--offline`, its output comes from the bundle."""
 
+    finds_inputs = False  # What it fetches is the same, however it reaches the network.
+
     bundled = True
     wanted: Fetch
 

@@ -16,6 +16,7 @@ import msgspec
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import RunOptions
+from noxyard.core.actions.found import FoundInputs, is_shareable
 from noxyard.core.actions.paths import Decision, InputFiles, Result, Results
 from noxyard.core.cancel import CancelToken
 from noxyard.core.engine.keys import key_of
@@ -26,7 +27,6 @@ from noxyard.core.records import RESULTS_FOLDER, SkipReason
 from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
 from noxyard.core.steps import Step
-from noxyard.core.store import code
 from noxyard.core.store.hashing import MISSING
 from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, Store, pictures_of
 from noxyard.core.store.ownership import Lease
@@ -183,6 +183,8 @@ class Outputs(msgspec.Struct):
         """Share a result that was made here. One that was fetched is not ours to sign."""
         if not (self.shared and self.shared.pushing and self.may_share(step)) or entry.archive:
             return
+        if not is_shareable(entry.found):
+            return
         # The plan is asked each time, so an entry is held back whichever run or release made it.
         sources = self.results.made_from(step)
         results = {each.name: self.results.get(each.name) for each in sources}
@@ -196,7 +198,7 @@ class Outputs(msgspec.Struct):
             return
         if not (if_missing and self.shared.look_up(entry.key, step.name)):
             folder = self.results.folder(step, entry.attempt)
-            small = dataclasses.replace(entry, rechecked=_rechecked(step, folder))
+            small = dataclasses.replace(entry, found=entry.found | _rechecked(step, folder))
             self.shared.push(small, folder, step.name, lambda: self.damage(step, entry))
 
     def _private(self, step: Step, result: Result | None) -> Iterator[str]:
@@ -218,7 +220,7 @@ def rechecked_names(step: Step) -> list[str]:
 def _rechecked(step: Step, output: Path) -> dict[str, str]:
     files = {name: output / name for name in rechecked_names(step)}
     return {
-        name: base64.b64encode(file.read_bytes()).decode()
+        f"recheck {name}": base64.b64encode(file.read_bytes()).decode()
         for name, file in files.items()
         if file.is_file() and file.stat().st_size <= 4 * MIB
     }
@@ -353,11 +355,12 @@ class Decider:
         return refused or Decision(True, self._why_unknown(step, key), key)
 
     def _with_entry(self, step: Step, key: Key, entry: CacheEntry, skip: SkipReason) -> Decision:
-        if code.has_changed(self.results.plan.inputs.root, entry.code):
-            return Decision(True, "its code changed", key)
+        found = FoundInputs(self.results.paths(step), self.inputs)
+        if change := entry.found and found.first_change(entry.found):
+            return Decision(True, change, key)
         if damage := self.outputs.damage(step, entry):
             return Decision(True, damage, key)
-        at_hand = entry.fetched or set(rechecked_names(step)) <= entry.rechecked.keys()
+        at_hand = entry.fetched or set(rechecked_names(step)) <= entry.recheck_files.keys()
         if not at_hand and self.outputs.lease:
             if not (fetched := self.outputs.fetch(step, entry)):
                 return Decision(True, "its output could not be fetched", key)
@@ -373,7 +376,7 @@ class Decider:
             out = self.results.folder(step, entry.attempt)
             if not entry.fetched:
                 out = Path(held.enter_context(tempfile.TemporaryDirectory()))
-                for name, content in entry.rechecked.items():
+                for name, content in entry.recheck_files.items():
                     write_atomically(out / name, base64.b64decode(content))
             arguments = self.results.paths(step, out).values(step.recheck.args)
             return str(step.recheck.ask(*arguments) or "")

@@ -27,14 +27,16 @@ from noxyard.core.actions.execution import (
     error_text,
     prepare,
 )
+from noxyard.core.actions.found import Found
 from noxyard.core.actions.paths import Decision, Result
 from noxyard.core.cancel import CancelToken
 from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache
 from noxyard.core.engine.keys import key_of
+from noxyard.core.engine.watch import Watch
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
 from noxyard.core.records import StepRecord
 from noxyard.core.steps import Step
-from noxyard.core.store import code, ownership
+from noxyard.core.store import ownership
 from noxyard.core.store.hashing import MISSING, digest_of
 from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, pictures_of
 from noxyard.core.store.ownership import measure
@@ -354,14 +356,13 @@ class Attempts:
         record.status, record.reason, record.made_by = "failed", decision.reason, {}
         if earlier := self.options.call.failed.get((step.name, key.digest)):
             raise NoxyardError(f"It has just failed in {earlier}, and was not tried again.")
-        if key.modules:
-            code.watch()
         with self._execution(step, record) as execution:
             try:
                 before = [each.name for each in self.results.before_in_state(step)]
                 for state in step.states:
                     StateLog(state).keep_only(before)
-                verdict = self._verdict(step, execution)
+                watch = Watch(execution, key, self.history.last(step.name), decision.despite_key)
+                verdict = watch.during(lambda: self._verdict(step, execution))
                 record.verdict = self.shown(verdict, execution.out, step)
                 if verdict and not verdict.passed:
                     record.error = verdict.summary
@@ -371,7 +372,8 @@ class Attempts:
                     entry = self._entry(
                         step, decision, execution, verdict, time.monotonic() - began
                     )
-                    self._commit(step, decision, execution, entry)
+                    entry = dataclasses.replace(entry, obstacle=watch.obstacle)
+                    self._commit(step, decision, execution, entry, watch.found_inputs())
                 else:
                     self._find_again(step, key, execution)
                 record.status = "ran"
@@ -460,10 +462,14 @@ class Attempts:
         )
 
     def _commit(
-        self, step: Step, decision: Decision, execution: Execution, entry: CacheEntry
+        self,
+        step: Step,
+        decision: Decision,
+        execution: Execution,
+        entry: CacheEntry,
+        found: Found | None,
     ) -> None:
-        loaded = self._loaded_code(decision.key)
-        unchanged = loaded is not None and key_of(step, self.results, self.inputs) == decision.key
+        unchanged = found is not None and key_of(step, self.results, self.inputs) == decision.key
         self._refuse_writes(step)
         if not unchanged:
             execution.warn(f"The inputs of {step.name} changed while it ran, so it will run again.")
@@ -473,8 +479,8 @@ class Attempts:
                 StateLog(state).add(step.name, kept.entry.lineage)
             return
         novelty = entry.attempt if decision.despite_key else ""
-        lineage = digest_of([entry.key, sorted((loaded or {}).items()), novelty])
-        entry = dataclasses.replace(entry, code=loaded or {}, lineage=lineage)
+        lineage = digest_of([entry.key, sorted((found or {}).items()), novelty])
+        entry = dataclasses.replace(entry, found=found or {}, lineage=lineage)
         self.active.lease(step).keep(execution.out)
         os.utime(execution.out)  # Pruning goes by when an output was last used.
         for state in step.states if unchanged else ():
@@ -485,15 +491,6 @@ class Attempts:
             self.outputs.push(step, entry)
         self.history.add_pass(step.name, entry)
         self.results[step.name] = self.results.of_entry(step, entry, current=unchanged)
-
-    def _loaded_code(self, key: Key | None) -> code.Loaded | None:
-        if not (key and key.modules):
-            return {}
-        plan = self.results.plan
-        own = tuple(f"{each}{os.sep}" for each in self.inputs.own_folders)
-        return code.loaded(
-            plan.inputs.root, key.modules, own, int(plan.facts.now.timestamp() * 1e9)
-        )
 
     def _find_again(self, step: Step, key: Key, execution: Execution) -> None:
         found = action_of(step).look_up(execution.paths, self.inputs)

@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
         own = code.own_digest(modules, facts.memo)
         parts["its code"] = digest_of([own, sys.version_info[:2], encoder.sources()])
 
-    signatures = {}
+    signatures, alike = {}, Counter[str]()
     refs = refs_in(step.arguments, keyed_only=True)
     written = {ref.root.path for ref in refs if ref.root.writable}
     hashed = [Ref(ref.root, ref.parts[: ref.scope], ref.scope) for ref in refs]
@@ -70,9 +71,10 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
         if root.step and not ref.scope:
             parts[f"the output of {root.step}"] = results[root.step].identity
         elif snapshot := root.snapshot(ref, paths, inputs):
-            name = root.title(ref, paths)
-            while name in parts and (root.input_path or parts[name] != snapshot.digest):
-                name = f"another {name}"
+            name = title = root.title(ref, paths)
+            alike[title] += 1
+            if name in parts:
+                name = f"another {title} ({alike[title]})"
             parts[name] = snapshot.digest
             if not root.step and root.path not in written:
                 signatures[name] = snapshot.signature

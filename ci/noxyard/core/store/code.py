@@ -22,9 +22,6 @@ from noxyard import catalog
 from noxyard.core.files import PACKAGE, Answer, Memo, sha256_file, walk
 from noxyard.core.store.hashing import digest_of
 
-Loaded = dict[str, list[str]]
-"""A module's relative path and digest, or a library's version, by its name."""
-
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]")
 # The formatter gives noxyard's own imports these forms, and a test holds the patterns to them.
 _OWN_IMPORT = re.compile(r"\n *(?:from|import) (noxyard[\w.]*)(?: import (\([^)]*|.*))?")
@@ -128,40 +125,41 @@ def watch() -> None:
 
 def loaded(
     root: Path, modules: Collection[str], left_out: tuple[str, ...], since_ns: int
-) -> Loaded | None:
-    """The team's code that is loaded now, and the libraries that it imports.
+) -> dict[str, str] | None:
+    """Return the team's loaded code, and the libraries that it imports, as found inputs.
 
     `modules` are the team's even if they are installed as a library. None means that a file has
     changed since `since_ns`, so that what ran may not be what is on the disk.
     """
     packages = {name.partition(".")[0] for name in modules}
-    files = {}
+    files: dict[str, str] = {}
     for name, file in _files(packages):
         if os.path.isfile(file) and not file.startswith(left_out):  # noqa: PTH113 (never raises)
-            files[name or _relative(file, root)] = file
+            files[name or f"-{len(files)}"] = file
     changed = {name: os.stat(file) for name, file in files.items()}  # noqa: PTH116
     if any(max(each.st_mtime_ns, each.st_ctime_ns) > since_ns for each in changed.values()):
         return None
-    found = {name: [_relative(file, root), source_digest(file)] for name, file in files.items()}
-    imported = {word for name, file in files.items() for word in _imported(file, found[name][1])}
+    found = {
+        f"module {n} {_relative(file, root)}": source_digest(file) for n, file in files.items()
+    }
+    imported = {word for file in files.values() for word in _imported(file, source_digest(file))}
     for name in sorted((imported & sys.modules.keys()) - packages - {"nox", "noxyard"}):
         if _LIBRARY.search(_file_of(sys.modules[name])):
-            found |= {f"{each}==": [_version(each)] for each in _distributions().get(name, ())}
+            found |= {f"package {each}": _version(each) for each in _distributions().get(name, ())}
     return found
 
 
-def has_changed(root: Path, before: Loaded) -> bool:
-    for name, (*place, digest) in before.items():
-        if not place:
-            now = _version(name.removesuffix("=="))
-        else:  # Another file may have come to stand under the module's name.
-            unloaded = name.isidentifier() and name not in sys.modules
-            spec = PathFinder.find_spec(name) if unloaded else None
-            file = _file_of(sys.modules.get(name)) or (spec and spec.origin) or root / place[0]
-            now = source_digest(str(file))
-        if now != digest:
-            return True
-    return False
+def state_of(root: Path, found: str) -> str:
+    """Return today's state of one of the inputs that `loaded` names."""
+    kind, _, rest = found.partition(" ")
+    if kind == "package":
+        return _version(rest)
+    # Another file may have come to stand under the module's name.
+    name, _, place = rest.partition(" ")
+    spec = PathFinder.find_spec(name) if name.isidentifier() and name not in sys.modules else None
+    return source_digest(
+        str(_file_of(sys.modules.get(name)) or (spec and spec.origin) or root / place)
+    )
 
 
 def _files(packages: Collection[str]) -> Iterator[tuple[str, str]]:

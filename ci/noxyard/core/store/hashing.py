@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -98,6 +98,27 @@ class Hasher:
     def listing(self, root: Path, names: Callable[[], Iterable[str]]) -> dict[str, str]:
         return self._scan(root, names, True, listing=True)[1]
 
+    def of_files(self, name: str, files: Mapping[str, os.stat_result]) -> dict[str, str]:
+        """Return the digests of files from anywhere. They are remembered together, under `name`."""
+        began, file = time.time_ns(), self._folder / digest_of(name)[:32]
+        known: dict[str, list[object]] = {}
+        with contextlib.suppress(OSError, ValueError):
+            head, body = file.read_bytes().split(b"\n", 1)
+            known = json.loads(body) if head.endswith(_seal(body)) else {}
+        digests, new = {}, {}
+        for path, found in files.items():
+            now = (found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+            try:
+                digests[path] = self._content(path, now, known.get(path))
+            except OSError:
+                digests[path] = "unreadable"
+                continue
+            if known.get(path) != [*now, digests[path]] and is_settled(now, began):
+                new[path] = [*now, digests[path]]
+        if new and not self._read_only:
+            write_cache_file(file, "-", digest_of(name), known | new)
+        return digests
+
     def assume_digest(self, root: Path, digest: str, *, follow: bool) -> None:
         """Take this digest for a folder that was just made and verified, with no second read."""
         stats = stat_all(root, sorted(walk(root)), follow=follow)
@@ -126,10 +147,13 @@ class Hasher:
                 saved, digest, seal = file.readline().decode().split()
                 if saved == signature and not listing:
                     return Snapshot(digest, signature, settled=True), {}
-                if hashlib.sha256(body := file.read()).hexdigest() == seal:
+                if _seal(body := file.read()) == seal.encode():
                     known = json.loads(body)
             contents = {
-                name: self._content(root, name, each, known) for name, each in stats.items()
+                name: self._content(
+                    f"{root}{os.sep}{name}" if name else str(root), each, known.get(name)
+                )
+                for name, each in stats.items()
             }
         except OSError as error:
             raise NoxyardError(
@@ -144,19 +168,20 @@ class Hasher:
             self._save(root, signature if settled else "-", digest, entries)
         return Snapshot(digest, signature, settled), contents
 
-    def _content(
-        self, root: Path, name: str, now: tuple[int, ...], known: dict[str, list[object]]
-    ) -> str:
-        if (entry := known.get(name)) and tuple(entry[:-1]) == now:
-            return str(entry[-1])
+    def _content(self, path: str, now: tuple[int, ...], known: list[object] | None) -> str:
+        if known and tuple(known[:-1]) == now:
+            return str(known[-1])
         self._check()
-        path = f"{root}{os.sep}{name}" if name else str(root)
         try:
             if stat.S_ISLNK(now[0]):
                 return digest_of(["link", os.readlink(path)])  # noqa: PTH115
             return sha256_file(path) if stat.S_ISREG(now[0]) else digest_of(stat.S_IFMT(now[0]))
         except FileNotFoundError:
             return MISSING
+
+
+def _seal(body: bytes) -> bytes:
+    return hashlib.sha256(body).hexdigest().encode()
 
 
 def is_cache_file(folder: Path, name: str) -> bool:

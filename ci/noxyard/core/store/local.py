@@ -69,8 +69,10 @@ class CacheEntry:
     """The digest that stands for this output in later steps' keys."""
     verdict: Verdict | None = None
     warnings: list[str] = field(default_factory=list)
-    code: dict[str, list[str]] = field(default_factory=dict)
-    """The team's code that was loaded when the step ran. The entry holds only while that does."""
+    found: dict[str, str] = field(default_factory=dict)
+    """The inputs that the step turned out to have. The entry holds only while they are the same."""
+    obstacle: str = ""
+    """What the step did that does not work while it is watched."""
     lineage: str = ""
     """The digest that stands for what the step did to a kept folder."""
     made_by: dict[str, Any] = field(default_factory=dict)
@@ -80,27 +82,32 @@ class CacheEntry:
     """For an entry from the shared cache, the SHA-256 of its output's archive there."""
     signer: str = ""
     """The public key with which that entry was verified."""
-    rechecked: dict[str, str] = field(default_factory=dict)
-    """The output's files that the step's `recheck` reads, in Base64, so that it needs no fetch."""
     fetched: bool = True
     """False while the output is only in the shared cache."""
     private: str = ""
     """Why the output, and all that is made from it, stays out of the shared cache."""
 
+    @property
+    def recheck_files(self) -> dict[str, str]:
+        """The output's files that the step's `recheck` reads, in Base64. They spare a fetch."""
+        files = (name for name in self.found if name.startswith("recheck "))
+        return {name.removeprefix("recheck "): self.found[name] for name in files}
+
     def to_json(self) -> dict[str, Any]:
-        data = {
+        return {
             "format": FORMAT,
             **field_values(self),
             "verdict": self.verdict and self.verdict.to_json(),
         }
-        if not self.private:  # Every release can then read what is shared.
-            data.pop("private", None)
-        return data
 
     @classmethod
     def from_json(cls, data: Any) -> CacheEntry | None:
         """Return the entry, or None if it is damaged or a newer noxyard wrote it."""
         if not isinstance(data, dict) or data.get("format") != FORMAT:
+            return None
+        try:
+            data = _with_found_inputs(data)
+        except (TypeError, ValueError, AttributeError):
             return None
         # A field that this release does not know may restrict the entry's use, as `private` does.
         if "verdict" not in data or data.keys() - {"format", *cls.__dataclass_fields__}:
@@ -110,6 +117,15 @@ class CacheEntry:
         except ValueError:
             return None
         return entry if ATTEMPT.fullmatch(entry.attempt) else None
+
+
+def _with_found_inputs(data: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases kept a function's code, and a recheck's files, in lists of their own."""
+    data = dict(data)
+    found = {f"recheck {name}": text for name, text in data.pop("rechecked", {}).items()}
+    for name, (*place, state) in data.pop("code", {}).items():
+        found[f"module {name} {place[0]}" if place else f"package {name.rstrip('=')}"] = state
+    return {"found": found, **data}
 
 
 def pictures_of(output: Path) -> Path:

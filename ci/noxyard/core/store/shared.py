@@ -274,7 +274,7 @@ def _is_sound(entry: CacheEntry, key: str) -> bool:
     """Whether it is this key's, passed, and names no file outside its own folders."""
     verdict = entry.verdict
     names = [each.path for each in verdict.pictures] if verdict else []
-    names += [part for path in entry.rechecked for part in path.split("/")]
+    names += [part for path in entry.recheck_files for part in path.split("/")]
     made_by = {"run": str, "commit": str | None, "seconds": int | float}
     return (
         entry.key == key
@@ -282,7 +282,6 @@ def _is_sound(entry: CacheEntry, key: str) -> bool:
         and (verdict is None or verdict.passed is True)
         and all(re.fullmatch(r"(?!\.\.?$)[^/\\:\0]+", str(name)) for name in names)
         and all(isinstance(entry.made_by.get(name), kind) for name, kind in made_by.items())
-        and all(isinstance(each, list) and each for each in entry.code.values())
     )
 
 

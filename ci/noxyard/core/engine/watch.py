@@ -1,0 +1,112 @@
+"""Finds one attempt's inputs: by watching it, or else by counting all that it could see."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from noxyard.core.actions.base import action_of
+from noxyard.core.actions.execution import Execution, prepare
+from noxyard.core.actions.found import Found, FoundInputs, spoke_to_a_server
+from noxyard.core.files import remove_tree
+from noxyard.core.store import code
+from noxyard.core.store.local import CacheEntry, Key
+from noxyard.errors import NoxyardError
+
+T = TypeVar("T")
+
+_UNWATCHED = (
+    "noxyard cannot see what a step reads when {}. Such a step runs again after any change to the "
+    "project's files, and is not shared."
+)
+
+
+class Watch:
+    def __init__(
+        self, execution: Execution, key: Key, last: CacheEntry | None, afresh: bool
+    ) -> None:
+        self._execution, self._key, self._step = execution, key, execution.paths.step
+        self._found = FoundInputs(execution.paths, execution.active.inputs)
+        self._began_ns = time.time_ns()
+        step = self._step
+        wanted = bool(step.declared or key.modules) if step.watch is None else step.watch
+        self._wanted = wanted and step.remember and action_of(step).finds_inputs
+        # What could not be watched last time is not run twice again to find that out.
+        self._known_obstacle = last.obstacle if last and not afresh else ""
+        self._before: Found = {}
+
+    def during(self, work: Callable[[], T]) -> T:
+        """Do the step's work. If watching it got in its way, do it again unwatched."""
+        execution = self._execution
+        if self._key.modules:
+            code.watch()
+        if not self._wanted:
+            return work()
+        from noxyard.core.runners.watching import Accesses, unsupported
+
+        accesses = execution.accesses = Accesses()
+        accesses.unwatched = self._known_obstacle or unsupported()
+        self._note_what_it_can_see()
+        try:
+            result = work()
+            if not accesses.obstacle:
+                return result
+        except (NoxyardError, OSError):
+            if not accesses.obstacle:
+                raise
+        execution.log(f"noxyard runs this step again, unwatched, because {accesses.obstacle}.")
+        accesses.unwatched = accesses.obstacle
+        remove_tree(execution.out)
+        remove_tree(execution.tmp)
+        prepare(execution.paths, execution.active.inputs)
+        self._note_what_it_can_see()
+        return work()
+
+    @property
+    def obstacle(self) -> str:
+        """What the step does that does not work while it is watched."""
+        accesses = self._execution.accesses
+        return self._known_obstacle or (accesses.obstacle if accesses else "")
+
+    @property
+    def _unwatched(self) -> str:
+        return self._execution.accesses.unwatched if self._execution.accesses else ""
+
+    def found_inputs(self) -> Found | None:
+        """Return what the step turned out to depend on. None means that it changed meanwhile."""
+        found, accesses = self._loaded_code(), self._execution.accesses
+        if found is None or accesses is None:
+            return found
+        watched = self._found.from_accesses(accesses, self._began_ns)
+        after = dict(self._found.states(self._before))
+        if watched is None or (after != self._before and not self._writes_to_its_sources):
+            return None
+        if why := self._unwatched if self._counts_all_files else spoke_to_a_server(accesses):
+            self._execution.active.note(_UNWATCHED.format(why))
+            after |= self._found.states(self._found.unseen("all"))
+        return found | watched | after
+
+    @property
+    def _writes_to_its_sources(self) -> bool:
+        return any(ref.root.escapes_the_key and ref.root.writable for ref in self._step.refs)
+
+    def _note_what_it_can_see(self) -> None:
+        names = self._found.unseen("ignored") if self._step.image else []
+        if self._counts_all_files:
+            names += self._found.unseen("all")
+        self._before = dict(self._found.states(names))
+
+    @property
+    def _counts_all_files(self) -> bool:
+        """A container sees only its mounts, but a team's check of it runs on the host."""
+        return bool(self._unwatched and (not self._step.image or self._key.modules))
+
+    def _loaded_code(self) -> Found | None:
+        if not self._key.modules:
+            return {}
+        plan, inputs = self._execution.paths.plan, self._execution.active.inputs
+        own = tuple(f"{each}{os.sep}" for each in inputs.own_folders)
+        since_ns = int(plan.facts.now.timestamp() * 1e9)
+        return code.loaded(plan.inputs.root, self._key.modules, own, since_ns)
