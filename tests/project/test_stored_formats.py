@@ -105,6 +105,9 @@ def test_shared_cache_entry(tmp_path):
     entry = store.look_up(file.name)
     written = json.loads(file.read_text())["entry"]
     del written["format"], written["verdict"], written["signer"], written["fetched"]
+    assert entry.recheck_files == written.pop("rechecked")
+    loaded = {f"module {name} {file}": sha for name, (file, sha) in written.pop("code").items()}
+    assert loaded.items() <= entry.found.items()
     assert {name: getattr(entry, name) for name in written} == written
     (measure,), (picture,) = entry.verdict.measures, entry.verdict.pictures
     assert (entry.verdict.summary, measure.value, measure.at_most) == ("made", 3, 5)

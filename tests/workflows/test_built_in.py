@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from noxyard.ort.release import targets
+from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
 from tests.workflows.azure import expanded
 from tests.workflows.project import PINNED, generate, jobs_of, kinds, load, nox_step, script
@@ -183,7 +183,7 @@ def test_a_noxfile_without_publish_still_gets_its_packaging_workflow(tmp_path):
 
 def test_every_builder_in_the_release_matrix_has_a_job(files):
     jobs = files["github/py-packaging"]["jobs"]
-    names = {machine.replace("-", "_") for machine in targets.machines(Package())}
+    names = {machine.replace("-", "_") for machine in matrix.machines(Package())}
     assert set(jobs["legs"]["outputs"]) == {f"legs_{name}" for name in names}
     assert all(isinstance(jobs[name]["runs-on"], str) for name in names)  # Hosted images.
 

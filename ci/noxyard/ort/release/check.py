@@ -71,7 +71,7 @@ class _Wheel:
     name: WheelName
     leg: Leg | None
     sha256: str
-    origin: Origin
+    origin: WheelOrigin
     inspection: Inspection
 
     def finding(self, fault: Fault) -> WheelFinding:
@@ -143,7 +143,7 @@ def check_release(
     sound = "sound, and part of the release" if wanted.lacking else "whole and sound"
     state = f"passed with {plural(len(waived), 'waiver')}" if waived else sound
     summary = f"{plural(len(wheels), 'wheel')} of {wheels[0].name.version}, {state}"
-    return Verdict(True, summary, table=Table(("Wheel", "Size", "Origin"), rows))
+    return Verdict(True, summary, table=Table(("Wheel", "Size", "WheelOrigin"), rows))
 
 
 def _examine(
@@ -162,10 +162,10 @@ def _examine(
             sha256 = sha256_file(path)
         except OSError as error:
             unreadable = Inspection([Fault("archive", str(error.strerror))])
-            return _Wheel(path, name, leg, "", Origin(), unreadable)
+            return _Wheel(path, name, leg, "", WheelOrigin(), unreadable)
         rules = replace(wanted.rules, libraries=leg.target.libraries if leg else ())
         inspection = inspect_wheel(path, name, rules, tick)
-        return _Wheel(path, name, leg, sha256, Origin.of(path, sha256, tops[path]), inspection)
+        return _Wheel(path, name, leg, sha256, WheelOrigin.of(path, sha256, tops[path]), inspection)
 
     # Unpacking and hashing let other threads run.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
@@ -328,12 +328,12 @@ SMOKE_TEST = "smoke_test"
 
 
 @dataclass(frozen=True)
-class Origin:
+class WheelOrigin:
     manifest: Manifest | None = None
     faults: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, wheel: Path, sha256: str, top: Path) -> Origin:
+    def of(cls, wheel: Path, sha256: str, top: Path) -> WheelOrigin:
         """Read the nearest manifest that lists the wheel, in its folder or above, up to `top`."""
         for folder in wheel.parents[: len(wheel.relative_to(top).parts)]:
             if not (folder / MANIFEST_NAME).exists():
