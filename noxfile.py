@@ -66,7 +66,7 @@ def lock(session: nox.Session) -> None:
 @nox.session(default=False)
 def perf(session: nox.Session) -> None:
     """Measure noxyard beside its peers."""
-    install(session)
+    install(session, "test")
     session.install("pip")
     session.run("python", "-m", "perf", *session.posargs)
 

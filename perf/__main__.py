@@ -13,13 +13,14 @@ ALL = {
     each.__name__: each
     for each in (
         *(workloads.listing, workloads.unchanged, build.unchanged_build, workloads.many_steps),
-        *(workloads.container, workloads.logs, workloads.download),
+        *(workloads.watching, workloads.container, workloads.logs, workloads.download),
         *(cache.restore, cache.fetch, workloads.model_set_up),
     )
 }
 TOOLS = {
     "unchanged": ("git", "task"),
     "unchanged_build": ("git", "docker", "cmake", "ninja", "turbo"),
+    "watching": ("g++",),
     "container": ("docker",),
     "logs": ("docker",),
     "download": ("curl", "sha256sum"),

@@ -135,6 +135,30 @@ def _docker_run(folder: Path, *argv: str) -> float:
     return run(folder, "docker", "run", "--rm", "--network", "host", IMAGE, *argv).seconds
 
 
+def watching(scratch: Path) -> Iterator[Ratio]:
+    """A step that is never skipped is not watched, so it is the peer of one that is."""
+    root = Path(__file__).parents[1]
+    (scratch / "a.cc").write_text(
+        "#include <gtest/gtest.h>\n#include <regex>\n"
+        'TEST(A, B) { EXPECT_TRUE(std::regex_match("a", std::regex("a+"))); }\n'
+    )
+    tests = [str(root / "tests" / name) for name in ("config", "bisection/test_history.py")]
+    works = {
+        "A watched compile": ["g++", "-O2", "-c", str(scratch / "a.cc")],
+        "A watched pytest run": [sys.executable, "-m", "pytest", "-pno:cacheprovider", *tests],
+        "A watched Python that only imports": [sys.executable, "-c", "import docker, numpy, rich"],
+    }
+    for number, (title, argv) in enumerate(works.items()):
+
+        def seconds(remember: bool, argv: list[str] = argv, number: int = number) -> float:
+            step = f"plan.run('step', *{argv}, remember={remember})"
+            job(folder := project(scratch / f"{number}-{remember}", step), "--force")
+            return float(steps(folder)[-1]["seconds"])
+
+        pairs = in_turn(partial(seconds, True), partial(seconds, False), 7)
+        yield Ratio(title, "the same step, unwatched", None if "imports" in title else 1.1, pairs)
+
+
 def container(scratch: Path) -> Iterator[Ratio]:
     folder = _in_container(scratch, "true")
 

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from noxyard.core.actions.paths import InputFiles, StepPaths
-from noxyard.core.files import PACKAGE, stat_all, walk
+from noxyard.core.files import GIB, PACKAGE, stat_all, walk
 from noxyard.core.network.git import NEVER_INPUTS
 from noxyard.core.references import Ref, SourceTree, input_paths, refs_in
 from noxyard.core.store import code
@@ -48,7 +48,13 @@ _NO_INPUT = re.compile(
 _SYSTEMS_SERVERS = re.compile(r"/(var/)?run/(nscd|systemd|dbus|user)/|/dev/log|/tmp/\.X11")
 _MOST_MISSES = 200
 """Beyond this many names that were looked for in one folder, its listing stands for them."""
+_LARGEST_READ = 2 * GIB
+"""A larger file counts by its size and times, since the step may only have asked for those."""
 _CACHE_MARK = "CACHEDIR.TAG"
+
+
+class ChangedMeanwhile(Exception):
+    """The named input changed while the step ran, so nobody can say which state it saw."""
 
 
 class FoundInputs:
@@ -141,15 +147,15 @@ class FoundInputs:
         whole = (ref.root for ref in self._paths.step.refs if not ref.scope)
         return [f"{kind} <{root.name}>" for root in whole if type(root) is SourceTree and root.path]
 
-    def from_accesses(self, accesses: Accesses, since_ns: int) -> Found | None:
-        """Return the inputs among a step's accesses. None means that one changed while it ran."""
+    def from_accesses(self, accesses: Accesses, since_ns: int) -> Found:
+        """Return the inputs among a step's accesses, or raise `ChangedMeanwhile`."""
         relevant = _Relevance(self._paths, self._inputs, accesses, self._bases.values())
         seen, listed, histories = relevant.files(), relevant.listings(), relevant.histories
         misses = Counter(os.path.dirname(path) for path, there in seen.items() if not there)
         crowded = {folder for folder, count in misses.items() if count > _MOST_MISSES}
         seen = {p: there for p, there in seen.items() if there or os.path.dirname(p) not in crowded}
-        if relevant.changed_meanwhile(seen, listed, since_ns):
-            return None
+        if changed := relevant.changed_meanwhile(seen, listed, since_ns):
+            raise ChangedMeanwhile(changed)
         kinds = {"file": seen, "list": listed | crowded, "history": histories}
         named = {
             n: p for kind, paths in kinds.items() for p in paths for n in self.names_of(kind, p)
@@ -181,7 +187,9 @@ class FoundInputs:
             is_file = stat.S_ISREG(found.st_mode) and not _NO_INPUT.match(path)
             runs = "x" if is_file and found.st_mode & stat.S_IXUSR else ""
             states[path] = (runs if is_file else f"type {stat.S_IFMT(found.st_mode):o}") + target
-            if is_file:
+            if is_file and found.st_size > _LARGEST_READ:
+                states[path] += f" {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+            elif is_file:
                 files[path] = found
         name = f"{self._plan.inputs.workdir} {self._paths.step.slot}"
         for path, digest in self._inputs.hasher.of_files(name, files).items():
@@ -255,14 +263,15 @@ class _Relevance:
         ours = {each for each in folders if any(_is_inside(each, f) for f in self._own_folders)}
         return folders - (ours & self._on_the_way) - {tempfile.gettempdir()}
 
-    def changed_meanwhile(self, seen: dict[str, bool], listed: set[str], since_ns: int) -> bool:
-        """Whether somebody else has changed one of these since the step started."""
+    def changed_meanwhile(self, seen: dict[str, bool], listed: set[str], since_ns: int) -> str:
+        """Name one of these that somebody else has changed since the step started, or return ""."""
         others = [path for path in seen if path not in self._written]
-        stats = stat_all(None, [*others, *(listed - self._wrote_in)])
-        touched = (p for p in stats if p in listed or not stat.S_ISDIR(stats[p][0]))
-        return any(stats[path][3] > since_ns for path in touched) or any(
-            seen[path] and not self._is_own_removal(path) for path in others if path not in stats
-        )
+        listed = listed - self._wrote_in
+        stats = stat_all(None, [*others, *listed])
+        timed = (path for path in stats if path in listed or not stat.S_ISDIR(stats[path][0]))
+        touched = (path for path in timed if stats[path][3] > since_ns)
+        gone = (p for p in others if seen[p] and p not in stats and not self._is_own_removal(p))
+        return next(touched, "") or next(gone, "")
 
     def _input(self, spelt: str) -> str | None:
         """Return the path that stands for an access, or None if it is no input."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import Execution, prepare
-from noxyard.core.actions.found import Found, FoundInputs, spoke_to_a_server
+from noxyard.core.actions.found import ChangedMeanwhile, Found, FoundInputs, spoke_to_a_server
 from noxyard.core.files import remove_tree
 from noxyard.core.store import code
 from noxyard.core.store.local import CacheEntry, Key
@@ -79,9 +79,13 @@ class Watch:
         found, accesses = self._loaded_code(), self._execution.accesses
         if found is None or accesses is None:
             return found
-        watched = self._found.from_accesses(accesses, self._began_ns)
+        try:
+            watched = self._found.from_accesses(accesses, self._began_ns)
+        except ChangedMeanwhile as changed:
+            self._execution.log(f"{changed} changed while this step ran.")
+            return None
         after = dict(self._found.states(self._before))
-        if watched is None or (after != self._before and not self._writes_to_its_sources):
+        if after != self._before and not self._writes_to_its_sources:
             return None
         if why := self._unwatched if self._counts_all_files else spoke_to_a_server(accesses):
             self._execution.active.note(_UNWATCHED.format(why))

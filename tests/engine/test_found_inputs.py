@@ -1,0 +1,291 @@
+"""A step declares nothing beyond its arguments, and is still never skipped wrongly."""
+
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from noxyard import CheckoutKind, Image, Verdict, pipeline
+from noxyard.core.cancel import CancelToken, Task
+from noxyard.core.files import shipped_folder
+from noxyard.core.runners import watching
+from tests.support.desk import PYTHON, Desk
+from tests.support.repositories import git, repository
+
+pytestmark = pytest.mark.skipif(bool(watching.unsupported()), reason=watching.unsupported())
+
+DEMO = CheckoutKind("demo", "Demo", ("MARK",))
+NOXFILE = """
+    from pathlib import Path
+    import noxyard
+
+    @noxyard.pipeline()
+    def job(plan):
+        plan.run("step", "sh", Path("step.sh"))
+
+    noxyard.register(job)
+"""
+
+
+def shell(desk, text):
+    """A pipeline of one script. In it, $P is the project's folder."""
+    desk.write("step.sh", f'P=$(dirname "$0")\n{text}')
+
+    def job(plan):
+        plan.run("step", "sh", plan.inputs.root / "step.sh")
+
+    return job
+
+
+def reason(desk, job, *options):
+    outcome = desk.run(job, *options)
+    assert outcome.record.warnings == []
+    return outcome["step"].reason if outcome["step"].status != "skipped" else None
+
+
+def relink(link, target):
+    link.unlink()
+    link.symlink_to(target)
+
+
+@pytest.mark.parametrize(
+    ("script", "change", "why"),
+    [
+        ('. "$P/a/lib.sh"', lambda p: (p / "a/lib.sh").write_text(": 2"), "a/lib.sh changed"),
+        ('cd "$P/a"; cat ../a/lib.sh', lambda p: (p / "a/lib.sh").unlink(), "a/lib.sh is gone"),
+        ('[ ! -f "$P/local.mk" ]', lambda p: (p / "local.mk").touch(), "local.mk has appeared"),
+        ('[ ! -e "$P/b/c/d" ]', lambda p: (p / "b").mkdir(), "b has appeared"),
+        ('echo "$P"/a/*', lambda p: (p / "a/new").touch(), "the names in a changed"),
+        ('[ -x "$P/a/lib.sh" ] || :', lambda p: (p / "a/lib.sh").chmod(0o755), "a/lib.sh changed"),
+        ('readlink "$P/link"', lambda p: relink(p / "link", "./a"), "link changed"),
+        ('(cat "$P/link/lib.sh") & wait', lambda p: relink(p / "link", "."), "link/lib.sh is gone"),
+        (
+            'sed -i s/1/3/ "$P/a/lib.sh"',
+            lambda p: (p / "a/lib.sh").write_text("1"),
+            "a/lib.sh changed",
+        ),
+        ('[ -f "$P/own" ] || : > "$P/own"', lambda p: (p / "own").write_text("1"), "own changed"),
+    ],
+)
+def test_what_a_step_read_looked_for_or_listed_reruns_it(desk, script, change, why):
+    job = shell(desk, script)
+    desk.write("a/lib.sh", ": 1")
+    (desk.folder / "link").symlink_to("a")
+    assert desk.run(job).status == "passed"
+    desk.write("README", "Nothing reads this.")
+    assert reason(desk, job) is None
+    change(desk.folder)
+    assert reason(desk, job) == why
+
+
+def test_a_steps_own_scratch_files_and_caches_are_no_input(desk):
+    desk.write("test_it.py", "def test_it(tmp_path): (tmp_path / 'a').touch()")
+    desk.write("pytest.ini", "")
+
+    def job(plan):
+        for name in ("one", "two"):
+            test = plan.inputs.root / "test_it.py"
+            plan.run(name, sys.executable, "-m", "pytest", test, env={"TMPDIR": temporary})
+
+    with tempfile.TemporaryDirectory() as temporary:
+        assert [desk.run(job).ran for _ in range(2)] == [["one", "two"], []]
+
+
+@pytest.mark.needs("gcc")
+def test_a_changed_library_or_python_package_reruns_it(desk, tmp_path):
+    def install(answer):
+        source = f"int answer(void) {{ return {answer}; }}"
+        argv = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libanswer.so"]
+        subprocess.run(argv, input=source, text=True, check=True)
+
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    package = next(tmp_path.glob("venv/lib/*/site-packages")) / "package.py"
+    package.write_text(f"import ctypes; one = ctypes.CDLL('{tmp_path}/libanswer.so').answer()")
+
+    def job(plan):
+        plan.run(
+            "step",
+            str(tmp_path / "venv/bin/python"),
+            "-c",
+            "import package; assert package.one == 1",
+        )
+
+    install(1)
+    assert [desk.run(job).ran for _ in range(2)] == [["step"], []]
+    install(2)
+    assert desk.run(job).status == "failed"
+    install(1)
+    assert desk.run(job).status == "passed"
+    package.write_text("one = 2")
+    assert desk.run(job).status == "failed"
+
+
+def within_the_limit(folder):
+    limit = Path(folder, "limit.txt")
+    return Verdict(not limit.exists() or limit.read_text() == "high", "Weighed.")
+
+
+def test_a_gate_is_watched_too(desk):
+    def job(plan):
+        plan.gate("step", within_the_limit, str(plan.inputs.root))
+
+    assert desk.run(job).status == "passed"
+    desk.write("limit.txt", "high")
+    assert [reason(desk, job) for _ in range(2)] == ["limit.txt has appeared", None]
+    desk.write("limit.txt", "low")
+    assert desk.run(job).status == "failed"
+
+
+@pytest.mark.needs("git")
+def test_a_step_that_asks_git_depends_on_the_history(desk):
+    job = shell(desk, 'git -C "$P/src" describe --tags --always')
+    repository(desk.folder / "src", {"MARK": ""})
+    desk.run(job)
+    assert reason(desk, job) is None
+    git(desk.folder / "src", "tag", "v1")
+    assert reason(desk, job) == "git's history changed"
+
+
+def test_a_reader_of_the_shared_cache_checks_the_same_list(tmp_path):
+    def machine(name, lib):
+        desk = Desk(tmp_path / name)
+        desk.write("lib.sh", lib)
+        sharing = (
+            "--set",
+            f"cache.remote={tmp_path / 'shared'}",
+            "--set",
+            f"cache.push={name == 'ci'}",
+        )
+        return desk.run(shell(desk, '. "$P/lib.sh"'), *sharing)["step"]
+
+    assert machine("ci", "true").status == "ran"
+    assert machine("same/deeper", "true").skip == "shared"
+    assert machine("other", "false").status == "failed"
+
+
+def test_a_file_that_changes_while_the_step_runs_is_not_remembered(desk):
+    job = shell(desk, 'cat "$P/data"; : > "$P/read"; until [ -p "$P/go" ]; do sleep 0.02; done')
+    desk.write("data", "old")
+    editor = "until [ -e read ]; do sleep 0.02; done; echo new > data; mkfifo go"
+    with subprocess.Popen(["sh", "-c", editor], cwd=desk.folder):
+        assert "changed while it ran" in desk.run(job).record.warnings[0]
+    assert desk.run(job).ran == ["step"]
+
+
+def test_signals_disturb_no_call_of_a_watched_step(desk):
+    looks = 'for j in 1 2 3 4 5 6 7 8; do [ -f "$0" ] || exit 1; done'
+    job = shell(desk, f"for i in $(seq 150); do /bin/true & {looks}; done; wait")
+    assert desk.run(job).status == "passed"
+
+
+@pytest.mark.needs("gcc")
+def test_a_leak_checker_runs_unwatched_and_then_all_files_count(desk, tmp_path):
+    argv = ["gcc", "-fsanitize=address", "-xc", "-", "-o", tmp_path / "checked"]
+    subprocess.run(argv, input="int main(void) { return 0; }", text=True, check=True)
+    job = shell(desk, str(tmp_path / "checked"))
+    sharing = ("--set", f"cache.remote={tmp_path / 'shared'}", "--set", "cache.push=true")
+    first = desk.run(job, *sharing)
+    assert (first.status, first.record.cache["pushes"]) == ("passed", 0)
+    assert "again, unwatched" in first.log("step")
+    assert reason(desk, job) is None
+    desk.write("README", "Anything may matter now.")
+    again = desk.run(job)
+    assert (again.ran, again.log("step")) == (["step"], "")
+
+
+def test_a_server_that_works_for_the_step_makes_all_files_count(desk):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := f"{folder}/server")
+        server.listen()
+
+        def job(plan):
+            ask = f"import socket; socket.socket(socket.AF_UNIX).connect('{address}')"
+            plan.run("step", *PYTHON, ask)
+
+        assert address in desk.run(job).record.notes[0]
+        desk.write("README", "The server may have read this.")
+        assert desk.run(job).ran == ["step"]
+
+
+def test_where_tracing_is_refused_all_files_count_and_that_is_said_once(yard):
+    """What is traced already cannot be traced again, so the inner call meets a real refusal."""
+    yard.write("noxfile.py", NOXFILE.replace("plan.run(", "for n in 'ab': plan.run(n + "))
+    yard.write("step.sh", "true")
+
+    def under_a_tracer():
+        accesses = watching.Accesses()
+        Task(lambda: accesses.watch(lambda: yard.passes("job"), only_children=True)).result(
+            CancelToken()
+        )
+        return set(yard.statuses("job").values())
+
+    assert under_a_tracer() == {"ran"}
+    (note,) = yard.record("job")["notes"]
+    assert "does not allow ptrace" in note
+    assert under_a_tracer() == {"skipped"}
+    yard.write("README", "Anything may matter.")
+    assert under_a_tracer() == {"ran"}
+
+
+@pytest.mark.needs("root", "setpriv", "/usr/bin/python3")
+def test_no_root_is_needed_and_a_program_that_changes_its_user_is_noticed():
+    """The tracer and its caller need only the standard library, so any user can run them here."""
+    with tempfile.TemporaryDirectory() as folder:
+        top = Path(folder)
+        top.chmod(0o755)
+        (top / "machine").mkdir()
+        shutil.copy(shipped_folder("scripts") / "machine/trace_files.py", top / "machine")
+        text = Path(watching.__file__).read_text()
+        own = f"from pathlib import Path; shipped_folder = lambda _: Path({folder!r})"
+        text = text.replace("from noxyard.core.files import shipped_folder", own)
+        (top / "watching.py").write_text(text)
+        Path(shutil.copy("/usr/bin/id", top)).chmod(0o4755)
+        program = """if True:
+            import subprocess, threading, watching
+            found = watching.Accesses()
+            work = lambda: subprocess.run("(cat watching.py; ./id) > /dev/null", shell=True)
+            thread = threading.Thread(target=lambda: found.watch(work, only_children=True))
+            thread.start(), thread.join()
+            print(any(each.endswith("/watching.py") for each in found.seen), found.obstacle)
+        """
+        nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+        said = subprocess.check_output(
+            [*nobody, "/usr/bin/python3", "-c", program], cwd=top, text=True
+        )
+    assert said.startswith("True it runs")
+
+
+@pytest.mark.needs("docker", "git")
+def test_a_file_that_git_ignores_counts_where_a_container_can_see_it(desk):
+    source = repository(desk.folder / "src", {"MARK": "", ".gitignore": "local.mk"})
+
+    @pipeline(runner="docker")
+    def job(plan):
+        image = plan.image("image", Image(name="debian:bookworm-slim"))
+        plan.run("step", "test", "!", "-f", "local.mk", image=image, cwd=plan.checkout(DEMO))
+
+    assert desk.run(job, "--source", source).status == "passed"
+    assert reason(desk, job, "--source", source) is None
+    (source / "local.mk").touch()
+    assert desk.run(job, "--source", source).status == "failed"
+
+
+def most_pass(*files):
+    return Verdict(sum(file.read_text() == "pass" for file in files) >= 2, "Counted.")
+
+
+def test_files_of_one_name_each_have_their_part_of_the_key(desk):
+    for folder, text in {"a": "pass", "b": "pass", "c": "fail"}.items():
+        desk.write(f"{folder}/result", text)
+    desk.write("MARK", "")
+
+    def job(plan):
+        plan.gate("step", most_pass, *((plan.checkout(DEMO) / f / "result").only() for f in "abc"))
+
+    assert desk.run(job).status == "passed"
+    desk.write("b/result", "fail")
+    assert desk.run(job).status == "failed"
