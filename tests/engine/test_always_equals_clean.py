@@ -11,19 +11,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from noxyard import NoxyardError
+from noxyard import NoxyardError, Unkeyed
 from tests.support.desk import Desk
 
 NAMES = st.sampled_from(["a", "b", "c", "deep/d"])
 STEPS = st.sampled_from(["gather", "shout", "count", "both"])
-FAULTS = {}
+FAULTS = Unkeyed({})
 
 
 def fault(ctx, step):
     """Leaves half an output, as a tool that dies would."""
-    if step in FAULTS:
+    if step in FAULTS.value:
         (ctx.out / "text").write_text("half")
-        if FAULTS[step] == "fail":
+        if FAULTS.value[step] == "fail":
             raise NoxyardError("Failed on purpose.")
         signal.raise_signal(signal.SIGINT)
         ctx.sleep(600)
@@ -102,14 +102,14 @@ class Project(RuleBasedStateMachine):
 
     @rule(step=STEPS, how=st.sampled_from(["fail", "interrupt"]), force=st.booleans())
     def run_with_a_fault(self, step, how, force):
-        FAULTS[step] = how
+        FAULTS.value[step] = how
         try:
             outcome = self.desk.run(diamond, *["--force"] * force)
             assert (outcome.status == "passed") == (outcome[step].status == "skipped")
         except KeyboardInterrupt:
             assert self.desk.record("diamond")["status"] == "cancelled"
         finally:
-            FAULTS.clear()
+            FAULTS.value.clear()
 
     @precondition(lambda self: self.stored())
     @rule(number=st.integers(0, 200), remove=st.booleans())

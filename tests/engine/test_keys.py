@@ -13,6 +13,7 @@ import pytest
 from noxyard import CheckoutKind, Secret, Unkeyed
 from tests.support import steps
 from tests.support.repositories import git, repository
+from tests.support.yard import Yard
 
 KIND = CheckoutKind("ours", "Ours", ("MARK",))
 
@@ -275,3 +276,84 @@ def test_a_teams_code_counts_however_it_is_loaded(yard):
         yard.write(name, f"{text} + '!'")
         yard.passes("job")
         assert yard.steps("job")["say"]["reason"] == "its code changed", name
+
+
+LOADS = """
+import contextlib, dataclasses, enum, functools, json, logging, os, pathlib, re, sys, threading
+import types
+ROOT = pathlib.Path(__file__).parent
+def load():
+    return json.loads((ROOT / "limits.json").read_text())["most"]
+"""
+WAYS = {
+    "constant": ("MOST = {'most': [load()]}", "[MOST['most'][0] for _ in 'x'][0]"),
+    "variable": ("GIVEN = os.environ['MOST']", "GIVEN"),
+    "default": ("def default_of(most=load()): return most", "default_of()"),
+    "closure": ("inner = (lambda most: lambda: most)(load())", "inner()"),
+    "choice": ("chosen = (lambda: 100) if load() == 100 else (lambda: 10)", "chosen()"),
+    "attribute": ("class Base: most = load()\nclass Limits(Base): pass", "Limits().most"),
+    "getter": ("N = load()\nclass Has:\n  @property\n  def most(self): return N", "Has().most"),
+    "member": ("class Level(enum.Enum): MOST = load()", "Level.MOST.value"),
+    "locked": ("BOX = types.SimpleNamespace(lock=threading.Lock(), n=load())", "BOX.n"),
+    "circle": ("RING = [load()]; RING.append(RING)", "RING[1][0]"),
+    "decorated": ("D = load()\n@functools.singledispatch\ndef of(_): return D", "of(0)"),
+    "cached": ("early = functools.cache(load); early()", "early()"),
+    "module": ("import helper", "helper.MOST"),
+    "computed": ("import helper", "getattr(helper, 'MO' + 'ST')"),
+    "imported": ("def late():\n  from helper import MOST\n  return MOST", "late()"),
+    "unrelated": ("LOG, SEEN = logging.getLogger('x'), []", "LOG.debug(ROOT) or SEEN.append(1)"),
+}
+
+
+def noxfile_with(ways):
+    text = LOADS + "sys.path.append(str(ROOT))\n"
+    for name, (setup, value) in ways.items():
+        text += f"{setup}\ndef {name}(ctx): (ctx.out / 'n').write_text(str({value}))\n"
+    calls = "".join(
+        f"    made['{each}'] = plan.call('{each}', {each}).out / 'n'\n" for each in ways
+    )
+    text += f"import noxyard\n@noxyard.pipeline()\ndef job(plan):\n    made = {{}}\n{calls}"
+    return text + "    plan.artifact('all', files=made)\nnoxyard.register(job)\n"
+
+
+def run_with_limit(yard, ways, most, *options):
+    """Returns what each function gave, and the functions that ran."""
+    yard.write("noxfile.py", noxfile_with(ways))
+    yard.write("helper.py", LOADS + "MOST = load()")
+    yard.write("limits.json", f'{{"most": {most}}}')
+    yard.passes("job", *options, env={"MOST": str(most)})
+    statuses = yard.statuses("job")
+    gave = {name: (yard.artifact("all") / name).read_text() for name in ways}
+    return gave, {name for name in ways if statuses[name] == "ran"}
+
+
+def test_what_was_loaded_at_import_reruns_the_functions_that_reach_it(yard):
+    run_with_limit(yard, WAYS, 100)
+    assert run_with_limit(yard, WAYS, 100)[1] == set()
+    gave, ran = run_with_limit(yard, WAYS, 10)
+    assert gave == {**dict.fromkeys(WAYS, "10"), "unrelated": "None"}
+    assert ran == set(WAYS) - {"unrelated"}
+    assert yard.steps("job")["constant"]["reason"] == "the value of MOST changed"
+
+
+def test_what_an_earlier_step_loaded_counts_for_the_next(yard):
+    ways = {"first": ("once = functools.cache(load)", "once()"), "second": ("", "once()")}
+    for most in (100, 10):
+        assert run_with_limit(yard, ways, most)[0] == dict.fromkeys(ways, str(most))
+
+
+def test_a_constant_that_hides_its_data_reruns_its_function(yard):
+    ways = {"opened": ("FILE = open(ROOT / 'limits.json')", "json.load(FILE)['most']")}
+    for most in (100, 10):
+        assert run_with_limit(yard, ways, most)[0] == {"opened": str(most)}
+    assert "FILE, which cannot be looked into" in yard.steps("job")["opened"]["reason"]
+
+
+def test_constants_leave_neither_the_projects_path_nor_their_text_in_a_key(yard, tmp_path):
+    ways = {"uses": ("HELD = [ROOT, f'-I{ROOT}/x', 'hunter' + str(load())]", "len(HELD)")}
+    shared = [f"--set=cache.remote={tmp_path / 'remote'}", "--set=cache.push=true"]
+    assert run_with_limit(yard, ways, 22, *shared)[1] == {"uses"}
+    clone = Yard(tmp_path / "far/clone", tmp_path / "far/cache")
+    assert run_with_limit(clone, ways, 22, *shared)[1] == set()
+    stored = [*tmp_path.glob("remote/ac/*"), *yard.workdir.rglob("*.json")]
+    assert not any(b"hunter22" in file.read_bytes() for file in stored)

@@ -469,7 +469,8 @@ class Attempts:
         entry: CacheEntry,
         found: Found | None,
     ) -> None:
-        unchanged = found is not None and key_of(step, self.results, self.inputs) == decision.key
+        key = decision.key
+        unchanged = found is not None and key_of(step, self.results, self.inputs, key) == key
         self._refuse_writes(step)
         if not unchanged:
             execution.warn(f"The inputs of {step.name} changed while it ran, so it will run again.")

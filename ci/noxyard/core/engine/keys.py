@@ -14,6 +14,7 @@ from typing import Any
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.paths import InputFiles, Results, StepPaths
+from noxyard.core.plan import Plan
 from noxyard.core.references import (
     PLAIN,
     Ref,
@@ -31,8 +32,11 @@ from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Key
 from noxyard.errors import NoxyardError
 
+_CODE, _VALUE = "its code", "the value of "
 
-def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
+
+def key_of(step: Step, results: Results, inputs: InputFiles, at_start: Key | None = None) -> Key:
+    """Give `at_start` once the step has run: what it did to its own globals is then no change."""
     paths, action, plan = results.paths(step), action_of(step), results.plan
     needs, facts = step.needs, plan.facts
     env = {n: v for n, v in sorted(step.env.items()) if not isinstance(v, Secret | Unkeyed)}
@@ -55,11 +59,15 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
         values[f"what {earlier.name} did in its folder"] = results.lineage(earlier)
     encoder = _Encoder(plan.inputs.root)
     parts = {name: digest_of(encoder.checked(value)) for name, value in values.items()}
-    if action.calls():
+    if at_start and encoder.modules:
+        parts |= {n: v for n, v in at_start.parts.items() if n.startswith((_CODE, _VALUE))}
+    elif action.calls():
         # The action gives the function its context, so the function reaches that code too.
         modules = {type(action).__module__, *encoder.modules, *encoder.own_modules}
         own = code.own_digest(modules, facts.memo)
-        parts["its code"] = digest_of([own, sys.version_info[:2], encoder.sources()])
+        parts[_CODE] = digest_of([own, sys.version_info[:2], encoder.sources()])
+        if encoder.modules:
+            parts |= _constants(step, encoder.named, results.plan, parts[_CODE])
 
     signatures, alike = {}, Counter[str]()
     refs = refs_in(step.arguments, keyed_only=True)
@@ -81,6 +89,19 @@ def key_of(step: Step, results: Results, inputs: InputFiles) -> Key:
     return Key(parts, signatures, frozenset(encoder.modules))
 
 
+def _constants(step: Step, named: list[Any], plan: Plan, source: str) -> dict[str, str]:
+    """Return the parts for the globals that a team's functions and classes can reach."""
+    from noxyard.core.engine.constants import Constants
+
+    modules = (getattr(each.function, "__module__", "") or "" for each in action_of(step).calls())
+    packages = {name.partition(".")[0] for name in modules if code.is_teams(name)}
+    found = Constants(named, packages, plan.inputs.root)
+    parts = {f"{_VALUE}{name}": digest_of(each) for name, each in found.of_data.items()}
+    for name in found.opaque:
+        parts[f"{_VALUE}{name}, which cannot be looked into, may have"] = str(plan.facts.now)
+    return {_CODE: digest_of([source, found.of_code]), **parts}
+
+
 class _Encoder:
     """Turns values into JSON data, so that two which a step can tell apart never come out alike."""
 
@@ -89,6 +110,8 @@ class _Encoder:
         self._inputs: dict[Path | None, int] = {None: 0}
         self.modules: set[str] = set()
         """The team's modules that the functions and classes among the values come from."""
+        self.named: list[Any] = []
+        """Those functions and classes."""
         self.own_modules: set[str] = set()
         """The other modules that they come from: noxyard's, and the standard library's."""
 
@@ -126,6 +149,8 @@ class _Encoder:
     def _name(self, value: Any) -> str:
         module = getattr(value, "__module__", None) or value.__name__
         (self.modules if code.is_teams(module) else self.own_modules).add(module)
+        if code.is_teams(module):
+            self.named.append(value)
         return f"{module}.{getattr(value, '__qualname__', '')}"
 
 

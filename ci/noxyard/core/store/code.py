@@ -112,6 +112,10 @@ def is_teams(module: str) -> bool:
     return module.partition(".")[0] not in {"noxyard", *sys.stdlib_module_names}
 
 
+def is_installed(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
 @functools.cache
 def watch() -> None:
     """From now on, also note the files that are run without an import, as runpy does."""
