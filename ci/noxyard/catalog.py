@@ -22,6 +22,8 @@ class Upstream(NamedTuple):
     """The name of its checkout in `[sources]`."""
     variables: Mapping[str, str] = {}
     """Every step gets these, with the user's own value where one is set."""
+    pass_env: tuple[str, ...] = ()
+    """Patterns for the user's variables that change its results. Host steps get them, as inputs."""
     model_suffixes: tuple[str, ...] = ()
     """Such a file is recorded together with the files beside it that a step reads."""
     data_suffixes: tuple[str, ...] = ()

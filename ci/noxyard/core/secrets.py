@@ -9,13 +9,16 @@ import json
 import logging
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 MASK = "***"
+T = TypeVar("T")
 
 # noxyard.lock names its entries by these two, so they may never change. Add words further down.
 SECRET_WORDS = "token|signature|password|secret|api_?key|accesskeyid"
@@ -297,6 +300,8 @@ def silence_libraries(project: Path | None = None, secrets: Secrets | None = Non
 # Changing this process's environment variables for a while.
 
 _withheld: dict[str, str] = {}
+_before_narrowing: dict[str, str] = {}
+_teams_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -325,7 +330,56 @@ def withheld_variables(names: Iterable[str]) -> Iterator[None]:
 
 def asked_variable(name: str) -> str | None:
     """A variable's value for a step that names it, even while it is withheld from the others."""
-    return os.environ.get(name, _withheld.get(name))
+    return os.environ.get(name, _withheld.get(name, _before_narrowing.get(name)))
+
+
+@contextlib.contextmanager
+def narrowed_variables(given: Mapping[str, str]) -> Iterator[None]:
+    """Inside, a team's functions have only these variables, while noxyard's threads keep all.
+
+    A process has two copies. The C library's, which native code reads and children inherit, is
+    narrowed for all. `os.environ` is narrowed in `as_teams_code`, and in the threads started there.
+    """
+    environ: Any = os.environ
+    data = {environ.encodekey(name): environ.encodevalue(value) for name, value in given.items()}
+    plain, start = type(environ), threading.Thread.start
+    mappings: list[Any] = [environ, *([os.environb] if sys.platform != "win32" else [])]
+
+    def data_of(self: object) -> Any:
+        return data if threading.current_thread() in _teams_threads else vars(self)["_data"]
+
+    def start_alike(self: threading.Thread) -> None:
+        if threading.current_thread() in _teams_threads:
+            _teams_threads.add(self)
+        start(self)
+
+    _before_narrowing.update(environ)
+    _set_for_children(given, environ)
+    for each in mappings:
+        each.__class__ = type(plain.__name__, (plain,), {"_data": property(data_of)})
+    threading.Thread.start = start_alike  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]
+        for each in mappings:
+            each.__class__ = plain
+        _set_for_children(environ, map(environ.decodekey, data))
+        _before_narrowing.clear()
+
+
+def as_teams_code(work: Callable[[], T]) -> T:
+    """Do the work with the narrowed variables. The calling thread must end afterwards."""
+    _teams_threads.add(threading.current_thread())
+    return work()
+
+
+def _set_for_children(values: Mapping[str, str], before: Iterable[str]) -> None:
+    # Windows has variables such as `=C:`, which cannot be set.
+    for name in (each for each in before if each not in values and each[:1] not in "="):
+        os.unsetenv(name)
+    for name in (each for each in values if each[:1] not in "="):
+        os.putenv(name, values[name])
 
 
 def _apply(values: Mapping[str, str | None]) -> None:

@@ -211,6 +211,13 @@ class Docker(Settings, table="docker"):
     """The size of each container's /dev/shm; by default, 8 for a step with Python or a GPU."""
 
 
+class Host(Settings, table="host"):
+    """How steps run outside a container."""
+
+    pass_env: tuple[str, ...] = ()
+    """More variables for every host step and function, such as `MY_*`. They join the keys."""
+
+
 class GpuChecks(Settings, table="gpu"):
     """What is checked before a session uses an NVIDIA GPU."""
 

@@ -308,7 +308,7 @@ class StepOptions(TypedDict, total=False):
     """By default, `TMP`."""
     env: Mapping[str, Arg | Secret]
     pass_env: Sequence[str]
-    """The user's variables that matter: a container gets them, and they join the key."""
+    """More of the user's variables to give it, by name or as `MY_*`. They join the key."""
     exports: Sequence[Step]
     """Steps made by `Plan.source`, whose exported variables this one gets."""
     python_path: Sequence[Ref | Path]

@@ -22,6 +22,7 @@ __all__ = ["Provider", "Runtime", "Wheel", "install", "wheel_under_test"]
 _UPSTREAM = catalog.Upstream(
     source="onnxruntime",
     variables={"ORT_DISABLE_TELEMETRY": "1"},
+    pass_env=("ORT_*", "MIGRAPHX_*"),
     model_suffixes=(".onnx",),
     data_suffixes=(".onnx", ".ort", ".onnx_data"),
 )

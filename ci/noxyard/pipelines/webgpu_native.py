@@ -83,6 +83,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         for add in (plan.run, plan.source)
     )
 
+    compilers = () if image else ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
     # ExecuTorch installs itself with pip, so this environment cannot be a cached, read-only one.
     venv = plan.state("executorch", source.path, plan.runner) / "python"
     activated: tuple[Arg, ...] = ("bash", script("webgpu/activated.sh"), plan.runner, venv)
@@ -100,6 +101,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         cwd=source,
         mounts={"/src/executorch": source},
         hints=webgpu.HINTS,
+        pass_env=(*compilers, *(() if image else ("PIP_CONSTRAINT", "CMAKE_ARGS"))),
         after=[python],
         announce="ExecuTorch will be compiled and installed, which takes long.",
     )
@@ -117,7 +119,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         cwd=source,
         mounts=mounts,
         env={**webgpu.overridden_pins(plan), **_given({"DAWN_PREBUILT_DIR": dawn_folder})},
-        pass_env=() if image else ("LD_LIBRARY_PATH",),
+        pass_env=compilers,
         recheck=call(webgpu.caches_gone, caches),
         after=[setup],
     )
@@ -134,7 +136,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         cwd=source,
         mounts=mounts,
         env=_given({"NOXYARD_MARKS": script("webgpu/mark_tests.sh"), _MODEL_VARIABLE: model}),
-        pass_env=webgpu.TEST_SWITCHES,
+        pass_env=(*webgpu.TEST_SWITCHES, *compilers),
         exports=[deps],
         reads=[caches],
         check=call(webgpu.judge_native_tests, LOG, allowed, EXIT_CODE),

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import itertools
 import os
 import re
 import signal
@@ -21,6 +22,7 @@ import msgspec
 from noxyard import catalog
 from noxyard.core import frozen
 from noxyard.core.actions.paths import InputFiles, Origin, Results, StepPaths
+from noxyard.core.actions.variables import held_back, is_teams_call
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
 from noxyard.core.facts import Facts
@@ -28,10 +30,9 @@ from noxyard.core.files import MIB
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
-from noxyard.core.secrets import Secrets, StreamMask, asked_variable
+from noxyard.core.secrets import Secrets, StreamMask, as_teams_code, asked_variable
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
-from noxyard.core.store.code import is_teams
 from noxyard.core.store.ownership import Lease
 from noxyard.core.text import as_data, decode, printable, shorten, strip_ansi, tail_of, wrong_field
 from noxyard.core.verdict import Unit, Verdict
@@ -171,6 +172,26 @@ def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
             start = block.rfind("\n", 0, found.start()) + 1
             first_error = "\n".join(block[start : start + 4000].splitlines()[:8])
     return list(dict.fromkeys(hint.remedy for hint, seen in hints.items() if seen)), first_error
+
+
+def held_back_hints(plan: Plan, step: Step, log: Path, error: str) -> list[str]:
+    """The remedy for the variables that the user has, the step did not get, and its log names."""
+    names = held_back(plan, step)
+    if not names or (step.image and not step.declared):
+        return []
+    # A short name, such as CI, could be any word.
+    words = (re.escape(n) if len(n) > 2 else rf"(?<=[$'{{]){re.escape(n)}" for n in names)
+    pattern = re.compile(rf"(?<![\w/.-])(?:{'|'.join(words)})(?![\w/])")
+    texts = itertools.chain([error], _blocks(log))
+    found = sorted({name for text in texts for name in pattern.findall(text)})[:5]
+    if not found:
+        return []
+    remedies = [f"give the step pass_env={found}"] if step.declared else []
+    remedies += [] if step.image else [f"set host.pass_env={','.join(found)}"]
+    return [
+        f"The step did not get your {', '.join(found)}, which its output names. "
+        f"If it needs that, {', or '.join(remedies)}."
+    ]
 
 
 def cause_of_failure(log: Path, first_error: str) -> str:
@@ -382,7 +403,9 @@ class Execution(msgspec.Struct):
         """Call a function on a thread of its own, so that the step can still be stopped."""
         arguments = (*first, *self.paths.values(call.args, self.exit_code))
         work: Callable[[], object] = functools.partial(call.function, *arguments)
-        if self.paths.step.watch or is_teams(getattr(call.function, "__module__", None) or ""):
+        if is_teams_call(call):
+            work = functools.partial(as_teams_code, work)
+        if self.paths.step.watch or is_teams_call(call):
             work = self._watched(work, only_children=False)
         try:
             return Task(work).result(self.cancel, GRACE_S + 0.3)

@@ -5,6 +5,7 @@ were. Each has a name, such as `file <project>/tools/lib.py`, that means the sam
 and a state. The first word of the name is its kind:
 
 file      a path that the step read or looked for
+program   what a name that it looked for on the PATH leads to
 list      the names in a folder that it listed
 history   the commits, branches and tags of a repository that it asked
 ignored   the files of a checkout that git ignores, and that a container could see
@@ -18,6 +19,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import shutil
 import stat
 import sys
 import tempfile
@@ -26,6 +28,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from noxyard.core.actions import variables
 from noxyard.core.actions.paths import InputFiles, StepPaths
 from noxyard.core.files import GIB, PACKAGE, stat_all, walk
 from noxyard.core.network.git import NEVER_INPUTS
@@ -77,6 +80,7 @@ class FoundInputs:
             **{f"<output of {name}>": str(folder) for name, folder in paths.outputs.items()},
             **self.sources,
             **self._inputs_outside,
+            **variables.folders(plan, step),
             "<workdir>": str(places.workdir),
             "<cache>": str(places.cache_dir),
             "<python>": sys.prefix,
@@ -92,6 +96,7 @@ class FoundInputs:
                 shown = place.removeprefix("<project>/")
                 return {
                     "file": f"{shown} {_what_happened(before[-1], now)}",
+                    "program": f"the program {shown} changed",
                     "list": f"the names in {shown} changed",
                     "history": "git's history changed",
                     "ignored": f"a file that git ignores in {shown} changed",
@@ -102,10 +107,13 @@ class FoundInputs:
     def states(self, names: Collection[str]) -> Iterator[tuple[str, str]]:
         """Yield the state that each of these inputs has now."""
         files = {name: self.path_of(name) for name in names if name.startswith("file ")}
+        programs = self._programs([name for name in names if name.startswith("program ")])
         for name in (each for each in names if each not in files):
             kind, _, place = name.partition(" ")
             if kind == "list":
                 yield name, self._listing(self.path_of(name))
+            elif kind == "program":
+                yield name, programs[name]
             elif kind in ("module", "package"):
                 yield name, code.state_of(self._plan.inputs.root, name)
             elif kind == "history":
@@ -160,7 +168,7 @@ class FoundInputs:
         named = {
             n: p for kind, paths in kinds.items() for p in paths for n in self.names_of(kind, p)
         }
-        found = dict(self.states(named))
+        found = dict(self.states([*named, *relevant.programs()]))
         for name, path in named.items():
             # What it looked for and then made may be there or not: it does the same.
             if name.startswith("file ") and not seen[path] and found[name] != MISSING:
@@ -195,6 +203,12 @@ class FoundInputs:
         for path, digest in self._inputs.hasher.of_files(name, files).items():
             states[path] = digest[:32] + states[path]
         return states
+
+    def _programs(self, names: Iterable[str]) -> dict[str, str]:
+        found = {name: shutil.which(name.partition(" ")[2]) for name in names}
+        files = {path: os.stat(path) for path in found.values() if path}
+        digests = self._inputs.hasher.of_files("programs", files) if files else {}
+        return {name: digests[path][:32] if path else MISSING for name, path in found.items()}
 
     def _listing(self, folder: str) -> str:
         try:
@@ -257,6 +271,12 @@ class _Relevance:
                     path = os.path.dirname(path)
                 found.setdefault(path, there)
         return found
+
+    def programs(self) -> set[str]:
+        """Return the names that it looked for in a folder of the PATH, which may be another now."""
+        folders = set(map(os.path.normpath, os.get_exec_path()))
+        split = (os.path.split(self._tidy(path)) for path in self._accesses.seen)
+        return {f"program {name}" for folder, name in split if folder in folders}
 
     def listings(self) -> set[str]:
         folders = set(filter(None, map(self._input, self._accesses.listed)))

@@ -15,12 +15,11 @@ from urllib.parse import quote
 
 from noxyard import catalog
 from noxyard.core.actions.paths import StepPaths
-from noxyard.core.config import cache_credentials
+from noxyard.core.actions.variables import inherited, named
 from noxyard.core.environments import indexes as index_settings
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import GIB, shipped_data
 from noxyard.core.gpus import VISIBLE
-from noxyard.core.network import git
 from noxyard.core.network.access import (
     CA_VARIABLES,
     OFFLINE_VARIABLES,
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
     from noxyard.core.environments.indexes import Indexes
 
 
-_FOREIGN_PYTHON = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "CONDA_PREFIX")
 _SHM_GIB = 8  # Data loaders pass tensors through /dev/shm. Only what is used takes memory.
 _SELINUX = Path("/sys/fs/selinux/enforce")
 
@@ -92,8 +90,7 @@ class _Process:
             for name, default in upstream.variables.items()
         }
         self.hidden: dict[str, str] = {}
-        self.unset = [*git.hook_variables(), *(_FOREIGN_PYTHON if self.step.python else ())]
-        self.unset += cache_credentials(self.plan.inputs.config)
+        self.unset: list[str] = []
         self.path: list[str] = []
         self.python_path = [self.text(each) for each in self.step.python_path]
 
@@ -147,20 +144,20 @@ class _Process:
             return self.paths.text(value, lambda ref: str(self.paths.path(ref)))
 
         flags = ("-r", "--requirement", "-c", "--constraint")
-        named = [file for flag, file in pairwise(self.argv) if flag in flags]
-        files = [Path(on_host(self.step.cwd or TMP), on_host(file)) for file in named]
+        listed = [file for flag, file in pairwise(self.argv) if flag in flags]
+        files = [Path(on_host(self.step.cwd or TMP), on_host(file)) for file in listed]
         indexes = indexes or Indexes.for_plan(self.plan).and_those_of(files)
         network = index_settings.package_network(_network(self.plan))
         if not self.plan.inputs.offline:
             indexes.refuse_exposed_logins(network)
         self.hidden |= uv_variables(network, indexes, self.mounts, self._scratch())
+        self.hidden |= requirement_variables(files)
         self.unset += dropped_variables()
         self.env |= uv_settings_file(indexes, self.mounts)
         self.env["UV_CACHE_DIR"] = self.place(self.paths.uv_cache)
         if self.mounts:
             self._share_pythons(self.mounts, writable=True)
-            self.hidden |= requirement_variables(files)
-            for file, value in zip(files, named, strict=True):
+            for file, value in zip(files, listed, strict=True):
                 self.mounts.beside(file, self.text(value), companion_files(file))
 
     def finish(self) -> ProcessSpec:
@@ -171,10 +168,12 @@ class _Process:
             env["PYTHONPATH"] = (";" if self.windows else ":").join(self.python_path)
         for name in step.exports:
             env |= _exports(self.paths.outputs[name] / "exports")
-        for name in step.pass_env:
-            if (passed := asked_variable(name)) is not None:
+        for name, passed in named(self.plan, step.pass_env).items():
+            if name in step.pass_env:
                 env.pop(name, None)
-                (hidden if is_secret(name, passed) else env)[name] = passed
+            # What only fits a pattern may be anything, so it is not shown.
+            shown = name in step.pass_env and not is_secret(name, passed)
+            (env if shown else hidden)[name] = passed
         for name, value in step.env.items():
             if not isinstance(value, Secret):
                 env[name] = self.text(value)
@@ -187,9 +186,9 @@ class _Process:
         if self.mounts is None:
             # By UUID, since CUDA numbers GPUs of different models unlike nvidia-smi.
             hidden |= {VISIBLE: ",".join(gpus)} if gpus and VISIBLE not in env else {}
-            unset = tuple(self.unset)
+            unset, users = tuple(self.unset), inherited(self.plan, step)
             return ProcessSpec(
-                words, cwd, env, hidden, unset, path, needs=step.needs, windows=self.windows
+                words, cwd, env, hidden, unset, path, users, needs=step.needs, windows=self.windows
             )
         plan, docker = self.plan, self.plan.settings(Docker)
         for_models = step.python or step.needs.gpu

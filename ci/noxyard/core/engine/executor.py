@@ -25,6 +25,7 @@ from noxyard.core.actions.execution import (
     cause_of_failure,
     diagnose_log,
     error_text,
+    held_back_hints,
     prepare,
 )
 from noxyard.core.actions.found import Found
@@ -249,6 +250,8 @@ class Executor:
             by_its_status = isinstance(error, ProgramFailed)
         if record.status == "failed" and record.log:
             record.hints, record.first_error = diagnose_log(step, Path(record.log))
+            plan, error_said = self.results.plan, record.error or ""
+            record.hints += held_back_hints(plan, step, Path(record.log), error_said)
             if by_its_status:
                 record.cause = cause_of_failure(Path(record.log), record.first_error)
         record.skip = record.skip if record.status == "skipped" else None

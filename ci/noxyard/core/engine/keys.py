@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from noxyard.core.actions import variables
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.paths import InputFiles, Results, StepPaths
 from noxyard.core.plan import Plan
@@ -25,7 +26,6 @@ from noxyard.core.references import (
     members,
     refs_in,
 )
-from noxyard.core.secrets import asked_variable
 from noxyard.core.steps import Step
 from noxyard.core.store import code
 from noxyard.core.store.hashing import digest_of
@@ -40,10 +40,10 @@ def key_of(step: Step, results: Results, inputs: InputFiles, at_start: Key | Non
     paths, action, plan = results.paths(step), action_of(step), results.plan
     needs, facts = step.needs, plan.facts
     env = {n: v for n, v in sorted(step.env.items()) if not isinstance(v, Secret | Unkeyed)}
-    passed = {name: asked_variable(name) for name in step.pass_env}
     values: dict[str, Any] = {
         "its arguments": [step.action, step.cwd, step.mounts, step.stdout, step.check, step.reads],
-        "its variables": [env, step.python_path, passed, step.python, step.exports],
+        "its variables": [env, step.python_path, step.python, step.exports],
+        **variables.key_parts(plan, step, inputs),
         **action.key_parts(paths),
     }
     if step.image:

@@ -13,6 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, cast
 
+from noxyard.core.actions import variables
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import ActiveRun, RunOptions, error_text
 from noxyard.core.actions.paths import InputFiles, Origin, Results
@@ -27,7 +28,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report.files import write_reports
 from noxyard.core.runners.host import contained_run
-from noxyard.core.secrets import Secrets, withheld_variables
+from noxyard.core.secrets import Secrets, narrowed_variables, withheld_variables
 from noxyard.core.settings import CacheSettings, Runs
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import digest_of
@@ -120,6 +121,8 @@ def _run_steps(active: ActiveRun, began: float) -> None:
             for wanted in _folder_locks(active):
                 held.enter_context(executor.holding(*wanted))
             held.enter_context(withheld_variables(_unasked_credentials(active)))
+            if given := variables.for_functions(active.results.plan):
+                held.enter_context(narrowed_variables(given))
             active.origin.look(step for step in steps if step.name in active.selection.needed)
             executor.run()
     finally:

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 
 def environment(spec: ProcessSpec) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name not in spec.unset}
+    inherited = os.environ if spec.inherited is None else spec.inherited
+    env = {name: value for name, value in inherited.items() if name not in spec.unset}
     own = {**spec.env, **spec.hidden_env}
     # Windows ignores the case of names, so Path would be a second PATH.
     env |= {name.upper(): value for name, value in own.items()} if os.name == "nt" else own

@@ -55,6 +55,8 @@ class ProcessSpec:
     unset: tuple[str, ...] = ()
     path: tuple[str, ...] = ()
     """Folders that come first on the PATH."""
+    inherited: Mapping[str, str] | None = field(default=None, repr=False)
+    """The user's variables that it gets on the host. None, for noxyard's own tools, means all."""
     image: str | None = None
     image_path: str = ""
     """The image's own PATH."""

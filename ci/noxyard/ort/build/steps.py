@@ -218,6 +218,12 @@ class BuildJob:
             env["BUILD_SOURCE_LINK"] = self.tree / build_tree.SOURCE_LINK
         return {**env, **shortcut_variables(self), **self.recipe.env}
 
+    def tool_variables(self) -> list[str]:
+        """The user's variables for Gradle and vcpkg, when they run on the host."""
+        names = ["JAVA_HOME", "JAVA_TOOL_OPTIONS", "ANDROID_*"] if self.java else []
+        names += ["VCPKG_ROOT", "VCPKG_OVERLAY_*"] if self.cfg.deps == "vcpkg" else []
+        return [] if self.in_docker else names
+
     def needs(self) -> Needs:
         downloads = self.java or not self.system_deps
         if self.in_docker:
@@ -430,7 +436,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
             publishes=False,  # Its secrets are for ccache and Gradle's proxy.
             cwd=tree,
             env=job.variables(),
-            pass_env=(*recipe.pass_env, *job.compiler_variables),
+            pass_env=(*recipe.pass_env, *job.compiler_variables, *job.tool_variables()),
             needs=job.needs(),
             timeout_s=cfg.timeout_minutes * 60,
             progress=NINJA_PROGRESS,

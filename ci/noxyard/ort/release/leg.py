@@ -160,6 +160,7 @@ def _sign(plan: Plan, leg: Leg, cfg: Package, built: ort.Built, here: Needs) -> 
         built.binaries / "onnxruntime/capi",
         cwd=plan.folder(plan.inputs.root),
         env={"RELEASE_LEG": leg.id},
+        pass_env=["*"],  # Any signing tool, with any login. It is never skipped.
         after=[built.step],
         needs=here,
         remember=False,
