@@ -26,7 +26,7 @@ OURS = CheckoutKind("ours", "Ours", ("README",))
 
 
 def build(ctx, source):
-    if os.environ.get("INTERRUPT_AT") in os.listdir(source):  # noqa: PTH208
+    if os.environ.get("XDG_INTERRUPT_AT") in os.listdir(source):  # noqa: PTH208
         os.kill(os.getpid(), signal.SIGINT)
         ctx.sleep(60)
     if (source / "typo").exists():
@@ -116,10 +116,10 @@ def test_an_interrupted_search_goes_on_from_where_it_was(search, project, desk, 
     (project.folder / "middle").unlink()
     project.commit({"bug": ""})
     arguments = ("ours", "git:start", "git:HEAD", "--source", project.folder)
-    monkeypatch.setenv("INTERRUPT_AT", "middle")
+    monkeypatch.setenv("XDG_INTERRUPT_AT", "middle")  # Such a name is passed, and is in no key.
     with pytest.raises(KeyboardInterrupt):
         search(*arguments)
-    monkeypatch.delenv("INTERRUPT_AT")
+    monkeypatch.delenv("XDG_INTERRUPT_AT")
     found = search(*arguments)
     assert (found["good"], len(found["tried"])) == (f"git:{middle}", 3)
     assert len(list(desk.workdir.glob("runs/*-ours"))) == 4  # The two ends ran once.

@@ -267,10 +267,10 @@ def test_a_plan_can_refuse_shared_results_even_those_that_are_here(team):
 
 def test_a_failure_here_is_not_hidden_by_a_pass_from_elsewhere(team, monkeypatch):
     def body(plan):
-        plan.run("flaky", *PYTHON, "import os; raise SystemExit('BROKEN' in os.environ)")
+        plan.run("flaky", *PYTHON, "import os; raise SystemExit('AWS_BROKEN' in os.environ)")
 
     team.push(body=body)
-    monkeypatch.setenv("BROKEN", "1")
+    monkeypatch.setenv("AWS_BROKEN", "1")  # Logins reach a step, and are in no key.
     desk = team.machine()
     assert desk.run(body, *team.options(), "--force").status == "failed"
     assert desk.run(body, *team.options()).status == "failed"

@@ -212,7 +212,7 @@ def starts_children(ctx, token=None):
 @pytest.mark.parametrize(
     ("remote", "inherited"),
     [
-        ("s3://team/cache", ["NOXYARD_CACHE_REMOTE"]),
+        ("s3://team/cache", []),
         ("https://me:a-password@127.0.0.1:9/cache", ["AWS_SECRET_ACCESS_KEY"]),
     ],
 )
@@ -329,7 +329,8 @@ def test_a_run_says_which_saved_output_was_masked(desk, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "planted-123")
 
     def job(plan):
-        plan.run("tell", *PYTHON, "import os; print(os.environ['MY_TOKEN'])", stdout="told")
+        tell = "import os; print(os.environ['MY_TOKEN'])"
+        plan.run("tell", *PYTHON, tell, stdout="told", pass_env=["MY_TOKEN"])
         plan.run("quiet", *PYTHON, "print(1)", stdout="whole")
 
     warnings = desk.run(job).record.warnings

@@ -172,7 +172,7 @@ def test_declared_variables_count_and_unkeyed_values_do_not(desk, monkeypatch):
     monkeypatch.setenv("UNRELATED", "1")
     assert desk.run(job).ran == ["measure"]
     monkeypatch.setenv("FLAVOUR", "1")
-    assert desk.run(job)["tool"].reason == "its variables changed"
+    assert desk.run(job)["tool"].reason == "the variable FLAVOUR changed"
 
 
 def test_steps_on_one_state_folder_follow_each_other(desk):

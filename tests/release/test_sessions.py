@@ -133,6 +133,7 @@ def test_from_a_compiled_tree_to_pip_install(warm_yard, checkout, tmp_path):
             """,
         )
         env = {**LOGIN, "TESTBED_STAGED_WHEEL": str(staged)}
+        env["NOXYARD_HOST_PASS_ENV"] = "TESTBED_STAGED_WHEEL"
         options = ("--source", checkout, "--runner", "host")
         warm_yard.passes("package release_check publish", *options, env=env)
 

@@ -51,7 +51,8 @@ def job(plan, cfg):
     tree = plan.checkout(CheckoutKind("tree", "Tree", ("a.txt",)))
     words = (OUT, tree, cfg.word, int(cfg.fail), cfg.pid_file, *filter(None, [cfg.file]))
     env = {"DECLARED_TOKEN": Secret("DECLARED_TOKEN", optional=True)}
-    plan.artifact("seen", plan.run("look", sys.executable, "-c", LOOK, *words, env=env).out)
+    look = (sys.executable, "-c", LOOK, *words)
+    plan.artifact("seen", plan.run("look", *look, env=env, pass_env=["LAUNCHED", "OTHER_*"]).out)
 
 @pipeline()
 def tools(plan):
