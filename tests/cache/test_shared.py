@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from noxyard import OUT, Needs, Picture, Secret, Verdict, call
-from noxyard.core.facts import Facts
+from noxyard.core.facts import Facts, instruction_sets
 from noxyard.core.gpus import Gpu
+from noxyard.core.references import Unkeyed
 from noxyard.core.store import shared
 from tests.cache import servers
 from tests.support import steps
@@ -344,3 +347,142 @@ def test_a_damaged_entry_does_not_stop_the_trimming_of_a_folder(team, damage):
     (team.files / "ac").mkdir(parents=True)
     (team.files / "ac" / ("0" * 64)).write_text(damage)
     assert team.push("remote_max_gib=1").status == "passed"
+
+
+def flaky(plan):
+    chance = Unkeyed((Chance.fails, Chance.waits))
+    plan.call("flaky", by_chance, plan.inputs.root / "main.c", chance, timeout_s=Chance.timeout_s)
+
+
+class Chance:
+    fails, waits, timeout_s = False, False, 60
+
+
+def by_chance(ctx, source, chance):
+    fails, waits = chance
+    (ctx.out / "note").write_text(source.with_name("beside").read_text())
+    if waits:
+        ctx.run([*PYTHON, "import time; time.sleep(60)"])
+    assert not fails
+
+
+def attempt(team, *options, push=False, beside="a", desk=None):
+    if desk is None:
+        desk = team.machine()
+        desk.write("beside", beside)
+    return desk.run(flaky, *team.options(f"push={str(push).lower()}"), *options)["flaky"]
+
+
+def test_a_pushers_failure_withdraws_the_pass_until_a_later_one_is_pushed(served, monkeypatch):
+    attempt(served, push=True)
+    maker = served.desk
+    assert attempt(served).skip == "shared"
+    taker = served.desk
+    monkeypatch.setattr(Chance, "fails", True)
+    assert attempt(served, "--force").status == "failed"
+    assert attempt(served, desk=taker).status == "skipped"
+    assert attempt(served, "--force", push=True).status == "failed"
+    for desk, push in ((None, False), (taker, False), (maker, True)):
+        again = attempt(served, desk=desk, push=push)
+        assert (again.status, "withdrawn" in again.reason) == ("failed", True)
+    monkeypatch.setattr(Chance, "fails", False)
+    assert attempt(served, push=True).status == "ran"
+    assert attempt(served).skip == "shared"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux finds a step's inputs.")
+def test_a_withdrawal_outlasts_a_pass_with_other_found_inputs(team, monkeypatch):
+    attempt(team, push=True)
+    maker = team.desk
+    attempt(team)
+    taker = team.desk
+    monkeypatch.setattr(Chance, "fails", True)
+    attempt(team, "--force", push=True)
+    monkeypatch.setattr(Chance, "fails", False)
+    attempt(team, push=True, beside="b")
+    assert attempt(team, desk=taker).status == "ran"
+    assert attempt(team, desk=maker, push=True).status == "ran"
+
+
+def test_a_timeout_or_a_failure_with_other_found_inputs_withdraws_nothing(team, monkeypatch):
+    attempt(team, push=True)
+    monkeypatch.setattr(Chance, "fails", True)
+    assert attempt(team, push=True, beside="b").status == "failed"
+    monkeypatch.setattr(Chance, "waits", True)
+    monkeypatch.setattr(Chance, "timeout_s", 0.3)
+    assert "timed out" in attempt(team, "--force", push=True).error
+    assert attempt(team).skip == "shared"
+
+
+def test_a_pusher_with_other_found_inputs_replaces_the_entry_even_when_it_skips(team):
+    attempt(team, push=True)
+    assert attempt(team, beside="b").status == "ran"
+    assert attempt(team, desk=team.desk, push=True).skip == "unchanged"
+    assert [attempt(team, beside=each).status for each in "ba"] == ["skipped", "ran"]
+
+
+@pytest.mark.needs("ssh-keygen")
+def test_a_withdrawal_counts_only_with_the_signature(team, tmp_path, monkeypatch):
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
+    public = f"--set=cache.public_key={(tmp_path / 'key.pub').read_text()}"
+    seen = []
+    for signs in (False, True):
+        monkeypatch.setattr(Chance, "fails", False)
+        monkeypatch.setenv("CACHE_SIGNING_KEY", (tmp_path / "key").read_text())
+        attempt(team, public, push=True)
+        attempt(team, public)
+        taker = team.desk
+        monkeypatch.setattr(Chance, "fails", True)
+        if not signs:
+            monkeypatch.delenv("CACHE_SIGNING_KEY")
+        attempt(team, "--force", push=True)
+        seen.append(attempt(team, public, desk=taker).status)
+    assert seen == ["skipped", "failed"]
+
+
+def points_at(ctx, source, itself):
+    (ctx.out / "copy").write_text(source.read_text())
+    (ctx.out / "path").write_text(str(ctx.out / "copy" if itself else source))
+
+
+def follows(ctx, pointer, _word):
+    ctx.log(Path(pointer.read_text()).read_text())
+
+
+@pytest.mark.parametrize("itself", [False, True])
+def test_an_output_with_the_writers_paths_is_fetched_only_where_they_hold(team, itself):
+    def body(word):
+        def pipeline(plan):
+            made = plan.call("configure", points_at, plan.inputs.root / "main.c", itself)
+            plan.call("compile", follows, made.out / "path", word, watch=False)
+
+        return pipeline
+
+    team.push(body=body("a"))
+    shutil.rmtree(team.desk.workdir)
+    here = team.desk.run(body("b"), *team.options())
+    assert (here.status, "configure" in here.ran) == ("passed", itself)
+    assert team.run(body=body("a")).ran == []
+    elsewhere = team.run(body=body("b"))
+    assert (elsewhere.status, elsewhere.ran) == ("passed", ["configure", "compile"])
+    assert "it holds the path of" in elsewhere.record.warnings[0]
+
+
+def test_a_path_is_found_across_two_reads_and_the_scratch_folders_is_harmless(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "file").write_text(f"{out}.tmp/x".ljust(2**20 - 3) + "/some/project")
+    places = {"project": "/some/project", "own": str(out), "other": "/other"}
+    assert list(shared.places_in(out, places, lambda: None)) == ["project"]
+
+
+def test_what_runs_on_one_processor_says_nothing_of_another(team, monkeypatch):
+    def body(plan):
+        plan.gate("runs", steps.exit_is, 0, 0, needs=Needs(processor=True))
+        plan.gate("plain", steps.exit_is, 0, 0)
+
+    def on(flags):
+        monkeypatch.setattr(Facts, "processor", instruction_sets(["model: 1", f"flags\t: {flags}"]))
+        return team.push(body=body).ran
+
+    machines = ["sse2 avx2", "sse2", "avx2 hypervisor sse2"]
+    assert [on(each) for each in machines] == [["runs", "plain"], ["runs"], []]

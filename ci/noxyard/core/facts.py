@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -11,7 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 from datetime import datetime, timezone
 from functools import cached_property
@@ -35,6 +36,11 @@ if TYPE_CHECKING:
 System = Literal["linux", "macos", "windows"]
 
 _MACHINES = {"amd64": "x86_64", "x64": "x86_64", "arm64": "aarch64"}
+_X86_SETS = (
+    *("sse", "ssse", "pni", "avx", "amx", "apx", "fma", "f16c", "xop", "bmi", "abm", "adx", "mov"),
+    *("popcnt", "cx16", "lahf", "aes", "vaes", "sha", "gfni", "pclmul", "vpclmul", "rdrand"),
+    *("rdseed", "waitpkg", "serialize", "clflushopt", "clwb"),
+)
 
 
 def machine_name(name: str) -> str:
@@ -73,6 +79,13 @@ class Facts:
     @cached_property
     def machine(self) -> str:
         return machine_name(platform.machine())
+
+    @cached_property
+    def processor(self) -> str:
+        """The processor's instruction sets. Where they are not known, this machine's name."""
+        with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+            return instruction_sets(lines) or platform.node()
+        return platform.node()
 
     @cached_property
     def uid(self) -> int | None:
@@ -190,6 +203,17 @@ class Facts:
         if known.get("docker"):
             facts["docker"] = msgspec.structs.asdict(known["docker"])
         return facts
+
+
+def instruction_sets(cpuinfo: Iterable[str]) -> str:
+    """Return the first core's instruction sets. It reads no further, since each core takes time."""
+    for line in cpuinfo:
+        name, _, words = line.partition(":")
+        if name.strip() == "Features":
+            return " ".join(sorted(words.split()))
+        if name.strip() == "flags":  # Most of x86's flags describe the kernel or the hypervisor.
+            return " ".join(sorted(word for word in words.split() if word.startswith(_X86_SETS)))
+    return ""
 
 
 def _physical_memory() -> int:

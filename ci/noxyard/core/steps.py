@@ -58,6 +58,8 @@ class Needs:
     """The host's system. On another, the plan can still be shown, with this system's quoting."""
     machine: str | None = None
     """The host's architecture: `x86_64` or `aarch64`."""
+    processor: bool = False
+    """It shows that something runs on this machine, so the processor's features join the key."""
 
     def __post_init__(self) -> None:
         for name in ("tools", "devices", "groups"):  # One name alone is not a list of its letters.
@@ -344,7 +346,8 @@ class StepOptions(TypedDict, total=False):
     """Keep the output in the cache folder, for all work folders."""
     share: bool
     """Whether its result may go to and come from `cache.remote`. By default it may, unless the
-    step uses what no key covers: a `Plan.folder`, a writable checkout, or exports."""
+    step uses what no key covers: a `Plan.folder`, a writable checkout, or exports. True also
+    says that no reader follows a path that its output holds."""
     background: bool
     """It mostly waits, as a download does, so it may run beside other steps."""
     fetches: str

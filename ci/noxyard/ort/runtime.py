@@ -91,11 +91,15 @@ class Launcher:
         return self.environment.plan.gate(name, judge_provider, record, self.provider)
 
     def _launch(self, name: str, argv: list[Arg], on_provider: bool, options: StepOptions) -> Step:
+        # ONNX Runtime chooses its kernels by the processor, also while a tool optimises a model.
+        needs = options["needs"] = dataclasses.replace(
+            options.get("needs", Needs()), processor=True
+        )
+        options.setdefault("watch", True)
         if on_provider:
             preload = ["--preload-cuda"] if self.preloads_cuda else []
             argv = ["--providers", OUT / PROVIDERS_FILE, *preload, *argv]
             options.setdefault("recheck", call(fell_back, OUT / PROVIDERS_FILE, self.provider))
-            needs = options.get("needs", Needs())
             if self.provider == PROVIDERS["cuda"]:
                 options["needs"] = dataclasses.replace(needs, gpu=True)
             else:

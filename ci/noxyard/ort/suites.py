@@ -177,7 +177,8 @@ def run(
         env={"PYTHONDONTWRITEBYTECODE": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"},
         after=[built.step] if built else [],
         check=call(gtest.judge_suites, LOG),
-        needs=needs or Needs(),
+        needs=replace(needs or Needs(), processor=True),
+        watch=True,
         timeout_s=cfg.timeout_minutes * 60,
     )
 

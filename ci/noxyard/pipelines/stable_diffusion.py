@@ -132,6 +132,7 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
             *flags,
             check=call(judge, LOG, EXIT_CODE, image, other),
             needs=Needs(online=True),
+            watch=True,
             after=[single],
         )
     return images

@@ -12,6 +12,7 @@ ignored   the files of a checkout that git ignores, and that a container could s
 all       every file of a folder, for a step that could not be watched
 module    a module of the team's that was loaded, and `package` the version of one that it imports
 recheck   a file of the step's own output, which its `recheck` function judges
+place     a folder whose path the output holds, so that the output cannot be fetched elsewhere
 """
 
 from __future__ import annotations
@@ -120,10 +121,15 @@ class FoundInputs:
                 yield name, self._inputs.of_history(Path(self.path_of(name))).digest
             elif kind in ("ignored", "all") and place in self.sources:
                 yield name, self._tree(self.sources[place], only_ignored=kind == "ignored")
-            elif kind != "recheck":
+            elif kind not in ("recheck", "place"):
                 yield name, "unknown"
         digests = self._digests(files.values())
         yield from ((name, digests[path]) for name, path in files.items())
+
+    @property
+    def places(self) -> dict[str, str]:
+        """The folders whose paths an output may hold, by their names as found inputs."""
+        return {f"place {base}": at for base, at in self._bases.items() if at != os.sep}
 
     def path_of(self, name: str) -> str:
         """Return this machine's path for the name of a file, a listing or a history."""

@@ -142,8 +142,14 @@ class Outputs(msgspec.Struct):
         if entry and entry.archive:  # It came from the shared cache, and must still be trusted.
             public_key = self.results.plan.settings(CacheSettings).public_key
             allowed = self.results.plan.use_shared_cache and step.share is not False
-            return entry if allowed and public_key in ("", entry.signer) else None
+            if not (allowed and public_key in ("", entry.signer)):
+                return None
+        if entry and self.shared and (entry.archive or self._may_push(step, entry)):
+            return None if self.shared.is_withdrawn(entry, step.name) else entry
         return entry
+
+    def found_inputs(self, step: Step) -> FoundInputs:
+        return FoundInputs(self.results.paths(step), self.inputs)
 
     def remote(self, step: Step, key: str) -> CacheEntry | None:
         entry = (
@@ -171,7 +177,7 @@ class Outputs(msgspec.Struct):
         lease.make(folder, pictures_of(folder))
         folder.parent.mkdir(parents=True, exist_ok=True)
         fetched = dataclasses.replace(entry, attempt=folder.name, fetched=True)
-        if self.shared and self.shared.fetch(entry, folder, step.name):
+        if self.shared and self.shared.fetch(entry, folder, step.name, self._places(step)):
             self.inputs.hasher.assume_digest(folder, entry.digest, follow=step.image is None)
             lease.keep(folder)
             store.put(step.slot, fetched)
@@ -181,9 +187,7 @@ class Outputs(msgspec.Struct):
 
     def push(self, step: Step, entry: CacheEntry, *, if_missing: bool = False) -> None:
         """Share a result that was made here. One that was fetched is not ours to sign."""
-        if not (self.shared and self.shared.pushing and self.may_share(step)) or entry.archive:
-            return
-        if not is_shareable(entry.found):
+        if not (self.shared and self._may_push(step, entry)) or entry.archive:
             return
         # The plan is asked each time, so an entry is held back whichever run or release made it.
         sources = self.results.made_from(step)
@@ -196,10 +200,39 @@ class Outputs(msgspec.Struct):
         # Nothing says what a stale output, or a failed step's leavings, were made from.
         if not all(result and result.current for result in results.values()):
             return
-        if not (if_missing and self.shared.look_up(entry.key, step.name)):
-            folder = self.results.folder(step, entry.attempt)
+        if not (if_missing and self._shared_pass(step, entry.key)):
+            folder, places = self.results.folder(step, entry.attempt), self._places(step)
             small = dataclasses.replace(entry, found=entry.found | _rechecked(step, folder))
-            self.shared.push(small, folder, step.name, lambda: self.damage(step, entry))
+            places = {} if step.share else places | {"place <its own output>": str(folder)}
+            self.shared.push(small, folder, step.name, lambda: self.damage(step, entry), places)
+
+    def withdraw(self, step: Step, key: Key) -> None:
+        """Take back the shared pass of a step that has just failed with the same inputs."""
+        if not (self.shared and self.shared.pushing and self.may_share(step)):
+            return
+        self.shared.forget(key.digest)  # Somebody may have pushed while the step ran.
+        with contextlib.suppress(NoxyardError):  # An input that is gone now is another input.
+            entry = self._shared_pass(step, key.digest)
+            if entry and key_of(step, self.results, self.inputs) == key:
+                self.shared.withdraw(entry, step.name)
+
+    def _may_push(self, step: Step, entry: CacheEntry) -> bool:
+        pushing = self.shared and self.shared.pushing
+        return bool(pushing and self.may_share(step) and is_shareable(entry.found))
+
+    def _shared_pass(self, step: Step, key: str) -> CacheEntry | None:
+        """The shared cache's entry, if its found inputs are as they are here."""
+        entry = self.remote(step, key)
+        return entry if entry and not self.found_inputs(step).first_change(entry.found) else None
+
+    def _places(self, step: Step) -> dict[str, str]:
+        """The folders that a step's output may name, other than its own."""
+        places = self.found_inputs(step).places
+        for each in self.results.made_from(step):
+            if result := self.results.get(each.name):
+                places[f"place <output of {each.name}>"] = str(result.folder)
+        places.pop(f"place <output of {step.name}>", None)
+        return places
 
     def _private(self, step: Step, result: Result | None) -> Iterator[str]:
         """Why the step's own output or inputs are not for everybody who reads the shared cache."""
@@ -355,8 +388,7 @@ class Decider:
         return refused or Decision(True, self._why_unknown(step, key), key)
 
     def _with_entry(self, step: Step, key: Key, entry: CacheEntry, skip: SkipReason) -> Decision:
-        found = FoundInputs(self.results.paths(step), self.inputs)
-        if change := entry.found and found.first_change(entry.found):
+        if change := entry.found and self.outputs.found_inputs(step).first_change(entry.found):
             return Decision(True, change, key)
         if damage := self.outputs.damage(step, entry):
             return Decision(True, damage, key)
@@ -406,4 +438,6 @@ class Decider:
             return key.changes(last.parts)
         if self.history.failed(step.name):
             return "it did not pass last time"
+        if self.outputs.shared and key.digest in self.outputs.shared.withdrawn:
+            return "its pass was withdrawn, since it failed elsewhere"
         return "its last result was not kept" if last else _FIRST_TIME

@@ -383,6 +383,8 @@ class Attempts:
             finally:
                 if record.status != "ran" and not self.options.cancelled.is_set():
                     self._keep_failure(step, key, execution.out)
+                    if not execution.cancel.due:
+                        self.outputs.withdraw(step, key)
 
     def shown(self, verdict: Verdict | None, out: Path, step: Step) -> Verdict | None:
         """The verdict as this run's record has it, with the pictures in the run's folder."""

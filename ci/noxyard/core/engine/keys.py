@@ -53,6 +53,8 @@ def key_of(step: Step, results: Results, inputs: InputFiles, at_start: Key | Non
         values |= dict(_programs(step, paths, inputs))
     if needs.gpu or needs.gpu_memory_gib:
         values["the GPU or its driver"] = [(gpu.name, gpu.driver) for gpu in facts.gpus]
+    if needs.processor:
+        values["the processor"] = facts.processor
     if needs.devices:
         values["the devices"] = [needs.devices, platform.release(), _device_models()]
     for earlier in results.before_in_state(step):

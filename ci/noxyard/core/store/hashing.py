@@ -9,7 +9,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -43,31 +44,52 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def behind_links(root: Path, stats: Stats, left_out: Collection[str]) -> Stats:
+def behind_links(
+    root: Path, stats: Stats, left_out: Collection[str], check: Callable[[], None]
+) -> Stats:
     """Return the files in the folders that links lead to, unless `stats` has them already."""
     found: Stats = {}
-    waiting = _links(stats)
-    followed = [top := root.resolve()] if waiting else []
+    if not (waiting := deque(_links(stats))):
+        return found
+    top = root.resolve()
+    known = {top / folder for folder in _folders_of(stats)}
+    followed: set[Path] = set()
+    passed_over = {*left_out, str(top)}
     while waiting:
-        link = waiting.pop(0)
+        check()
+        link = waiting.popleft()
         target = Path(os.path.realpath(root / link))
-        if target != top and target.is_relative_to(top):
-            prefix = f"{target.relative_to(top).as_posix()}/"
-            known = any(name.startswith(prefix) for name in stats)
-        else:
-            known = target == top
-        if known or not target.is_dir() or any(map(target.is_relative_to, followed[1:])):
+        if target in known or not target.is_dir() or followed & {target, *target.parents}:
             continue
-        names = list(islice(walk(target, {*left_out, *map(str, followed)}), MOST_LINKED + 1))
+        names = list(islice(_checked(walk(target, passed_over), check), MOST_LINKED + 1))
         if len(found) + len(names) > MOST_LINKED:
             raise NoxyardError(
                 f"The link {root / link} leads to more than {MOST_LINKED:,} files.",
                 "Remove it, or leave it out of the step's inputs.",
             )
-        followed.append(target)
-        found |= (more := stat_all(root, (f"{link}/{name}" for name in sorted(names))))
+        followed.add(target)
+        passed_over.add(str(target))
+        linked = (f"{link}/{name}" for name in sorted(names))
+        found |= (more := stat_all(root, _checked(linked, check)))
         waiting += _links(more)
     return found
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    folders = {""}
+    for name in names:
+        folder = name
+        while (folder := folder.rpartition("/")[0]) not in folders:
+            folders.add(folder)
+    return folders
+
+
+def _checked(names: Iterable[str], check: Callable[[], None]) -> Iterator[str]:
+    """Yield the names, and see now and then whether the run was cancelled."""
+    rest = iter(names)
+    while batch := list(islice(rest, 1000)):
+        check()
+        yield from batch
 
 
 def _links(stats: Stats) -> list[str]:
@@ -137,8 +159,8 @@ class Hasher:
     ) -> tuple[Snapshot, dict[str, str]]:
         try:
             began = time.time_ns()
-            stats = stat_all(root, names(), follow=follow)
-            stats |= behind_links(root, stats, self.left_out) if follow else {}
+            stats = stat_all(root, _checked(names(), self._check), follow=follow)
+            stats |= behind_links(root, stats, self.left_out, self._check) if follow else {}
             if not stats and not root.is_dir():
                 return Snapshot(MISSING, MISSING), {}
             signature = signature_of(stats)

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
+from urllib.parse import quote
 
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.config import CACHE_SIGNING_KEY, CACHE_TOKEN
@@ -36,6 +37,7 @@ from noxyard.core.store.backends import (
     is_signed_by,
     sign_entry,
 )
+from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import CacheEntry, pictures_of
 from noxyard.errors import Cancelled, NoxyardError
 
@@ -59,6 +61,8 @@ class SharedCache:
         self.counts = {"hits": 0, "misses": 0, "pushes": 0}
         self.refusal = ""
         """Why a push was refused. That fails the run, when the rest of it is done."""
+        self.withdrawn: set[str] = set()
+        """The keys that were looked up and found withdrawn."""
         self._secrets, self._cancel, self._warn = secrets, cancel, warn
         self._limit = cfg.remote_max_gib * GIB if cfg.remote_max_gib else float("inf")
         self._tries_left = 3
@@ -92,30 +96,77 @@ class SharedCache:
             self._found[key] = None
             if self._tries_left > 0:
                 with self._as_miss(what):
-                    self._found[key] = self._in_time(lambda: self.store.look_up(key))
+                    try:
+                        self._found[key] = self._in_time(lambda: self.store.look_up(key))
+                    except Withdrawn:
+                        self.withdrawn.add(key)
         return self._found[key]
 
-    def fetch(self, entry: CacheEntry, output: Path, what: str) -> bool:
+    def forget(self, key: str) -> None:
+        """Make the next look-up of this key ask again."""
+        self._found.pop(key, None)
+        self.withdrawn.discard(key)
+
+    def is_withdrawn(self, entry: CacheEntry, what: str) -> bool:
+        """Whether a pass that is kept here was withdrawn since it was taken or made."""
+        if not entry.archive:  # A pusher's own pass must not undo a withdrawal.
+            there = self.look_up(entry.key, what)
+            if entry.key in self.withdrawn or (there and there.made_by == entry.made_by):
+                return entry.key in self.withdrawn
+        if (notice := notice_of(entry)) not in self.withdrawn:
+            self.look_up(notice, what)
+        if notice in self.withdrawn:
+            self.withdrawn.add(entry.key)
+        return notice in self.withdrawn
+
+    def fetch(self, entry: CacheEntry, output: Path, what: str, places: Mapping[str, str]) -> bool:
         """Unpack the entry's output as `output`, and return whether all of it arrived."""
         if self._tries_left > 0:
             with self._as_miss(what):
+                for name in (each for each in entry.found if each.startswith("place ")):
+                    if entry.found[name] != digest_of(places.get(name)):
+                        folder = name.removeprefix("place ")
+                        raise BadArchive(f"it holds the path of {folder}, which is another here")
                 self.store.fetch(entry, output, self._cancel.check)
                 return True
         self._found[entry.key] = None
         return False
 
-    def push(self, entry: CacheEntry, output: Path, what: str, damage: Callable[[], str]) -> None:
+    def push(
+        self,
+        entry: CacheEntry,
+        output: Path,
+        what: str,
+        damage: Callable[[], str],
+        places: Mapping[str, str],
+    ) -> None:
         """Share a step's result. After packing, `damage` says if the output changed meanwhile."""
-        if not self.pushing or self.refusal or self._tries_left <= 0:
-            return
-        try:
+
+        def work() -> None:
             if entry.size > self._limit:
                 raise BadArchive("it is larger than cache.remote_max_gib")
             secrets, check = self._secrets.values, self._cancel.check
-            Task(lambda: self.store.push(entry, output, secrets, check, damage)).result(
-                self._cancel
-            )
+            held = places_in(output, places, check) if places else {}
+            bound = dataclasses.replace(entry, found=entry.found | held)
+            self.store.push(bound, output, secrets, check, damage)
             self.counts["pushes"] += 1
+            self.forget(entry.key)
+
+        self._write(work, what)
+
+    def withdraw(self, entry: CacheEntry, what: str) -> None:
+        def work() -> None:
+            self.store.withdraw(entry)
+            self.forget(entry.key)
+            self._warn(f"{what} failed here, so its pass was withdrawn from the shared cache.")
+
+        self._write(work, what)
+
+    def _write(self, work: Callable[[], None], what: str) -> None:
+        if not self.pushing or self.refusal or self._tries_left <= 0:
+            return
+        try:
+            Task(work).result(self._cancel)
         except BadArchive as error:
             self._warn(f"The result of {what} was not shared: {error}.")
         except Unreachable as error:
@@ -211,6 +262,7 @@ class RemoteStore:
         self.backend, self.public_key, self.private_key = backend, public_key, private_key
 
     def look_up(self, key: str) -> CacheEntry | None:
+        """Return the key's entry, or raise `Withdrawn` if a notice stands in its place."""
         with self.backend.get(f"ac/{key}") as stream:
             if stream is None:
                 return None
@@ -224,6 +276,8 @@ class RemoteStore:
             raise BadArchive("its entry is damaged") from None
         if self.public_key and not is_signed_by(self.public_key, signed, data.get("signature")):
             raise BadArchive("it is not signed with cache.public_key")
+        if data["entry"] == {"withdrawn": key}:
+            raise Withdrawn
         entry = CacheEntry.from_json(data["entry"])
         if data.get("sha256") != _sha256(signed) or not entry or not _is_sound(entry, key):
             raise BadArchive("its entry is damaged")
@@ -252,10 +306,58 @@ class RemoteStore:
             data = dataclasses.replace(entry, archive=sha256, size=file.tell()).to_json()
             file.seek(0)
             self.backend.put(f"cas/{sha256}", file)
+        self._put(entry.key, data)
+
+    def withdraw(self, entry: CacheEntry) -> None:
+        """Write over the entry, since a server may have no DELETE.
+
+        A second notice, under a name of the pass's own, outlasts later pushes of the key.
+        """
+        for key in (notice_of(entry), entry.key):
+            self._put(key, {"withdrawn": key})
+
+    def _put(self, key: str, data: object) -> None:
         signed = _canonical(data)
         signature = sign_entry(self.private_key, signed) if self.private_key else None
         whole = {"format": FORMAT, "entry": data, "sha256": _sha256(signed), "signature": signature}
-        self.backend.put(f"ac/{entry.key}", io.BytesIO(json.dumps(whole).encode()))
+        self.backend.put(f"ac/{key}", io.BytesIO(json.dumps(whole).encode()))
+
+
+class Withdrawn(Exception):
+    """A machine that may push saw this key fail."""
+
+
+def notice_of(entry: CacheEntry) -> str:
+    """Return the key under which the withdrawal of this one pass is written."""
+    return _sha256(_canonical(["withdrawn", entry.key, entry.made_by]))
+
+
+def places_in(output: Path, places: Mapping[str, str], tick: Callable[[], None]) -> dict[str, str]:
+    """Return, as found inputs, those of the folders whose path a file of the output holds."""
+    wanted = {name: _spellings(folder) for name, folder in places.items()}
+    scratch = _spellings(f"{output}.tmp")  # That folder is gone for the writer too.
+    overlap = max(len(text) for texts in (scratch, *wanted.values()) for text in texts)
+    # Most of the folders lie in another, and need no search where that one is not named.
+    texts = set().union(*wanted.values())
+    outermost = [text for text in texts if not any(e != text and e in text for e in texts)]
+    held: set[str] = set()
+    for path in (each for each in _entries(output) if each.is_file() and not each.is_symlink()):
+        with path.open("rb") as file:
+            window = b""
+            while data := file.read(MIB):
+                tick()
+                window = window[-overlap:] + data
+                if any(text in window for text in outermost):
+                    for text in scratch:
+                        window = window.replace(text, b"")
+                    held |= {n for n in wanted.keys() - held if any(e in window for e in wanted[n])}
+    return {name: digest_of(places[name]) for name in sorted(held)}
+
+
+def _spellings(folder: str) -> set[bytes]:
+    paths = (folder, os.path.realpath(folder))
+    forms = ((e, e.replace(os.sep, "/"), json.dumps(e)[1:-1], quote(os.fsencode(e))) for e in paths)
+    return {os.fsencode(text) for each in forms for text in each}
 
 
 def _folders(output: Path) -> dict[str, Path]:

@@ -181,7 +181,7 @@ def _pack(leg: Leg, built: ort.Built, nightly: str, options: StepOptions) -> Ste
         env["AUDITWHEEL_PLAT"] = f"manylinux_2_28_{machine_name(target.arch)}"
         flags.append("--disable_auditwheel_repair")
     setup: list[Arg] = [built.source / "setup.py", "bdist_wheel", "--dist-dir", OUT, *flags]
-    options["env"] = env
+    options["env"], options["watch"] = env, True
     return built.environment.run("pack", *setup, **options)
 
 
