@@ -154,3 +154,9 @@ def test_a_failure_names_the_variable_that_was_held_back(desk, monkeypatch, is_g
     (hint,) = desk.run(job)["step"].hints
     assert "pass_env=['FLAVOUR'], or set host.pass_env=FLAVOUR" in hint
     assert desk.run(job, "--set=host.pass_env=FLAVOUR").status == "passed"
+
+
+def test_a_step_that_takes_every_variable_is_still_skipped(desk, monkeypatch):
+    monkeypatch.setenv("FLAVOUR", "mint")
+    assert seen(desk.run(show, "--set=host.pass_env=*"))["FLAVOUR"] == "mint"
+    assert desk.run(show, "--set=host.pass_env=*").ran == []

@@ -42,7 +42,7 @@ _BASIC = _any_of(
     " PROCESSOR_* NUMBER_OF_PROCESSORS PSMODULEPATH"
     # Where tools keep themselves and their caches.
     " _?CONDA_(?!PREFIX$)* CONDARC MAMBA_* (PYENV|ASDF|MISE)_(ROOT|DIR|DATA_DIR) S?CCACHE_*"
-    " (CARGO|RUSTUP|GRADLE_USER|TORCH)_HOME VCPKG_(BINARY_SOURCES|DOWNLOADS) X_VCPKG_ASSET_SOURCES"
+    " (CARGO|RUSTUP|GRADLE_USER)_HOME VCPKG_(BINARY_SOURCES|DOWNLOADS) X_VCPKG_ASSET_SOURCES"
     " CUDA_CACHE_* DOCKER_(HOST|CONTEXT|CONFIG|CERT_PATH|TLS*)"
     # Proxies, certificates and logins.
     " (?i:(HTTPS?|FTP|ALL|NO)_PROXY) *SSL_(CERT_FILE|CERT_DIR|CLIENT_CERT) *_CA_(BUNDLE|CERTS*)"
@@ -84,7 +84,7 @@ def named(plan: Plan, patterns: Iterable[str]) -> dict[str, str]:
     names = {each.upper() if os.name == "nt" else each for each in patterns}
     if wild := {each for each in names if "*" in each}:
         fitting = {n for n in os.environ if any(fnmatchcase(n, each) for each in wild)}
-        names |= fitting - _guarded(plan)
+        names |= fitting - _guarded(plan) - {"_NOXYARD_STEPS"}  # That one is new in each run.
     return {n: value for n in sorted(names) if (value := asked_variable(n)) is not None}
 
 
