@@ -100,6 +100,8 @@ class Inputs:
     cache_dir: Path
     typed_wheel: str | None
     find_checkout: Callable[[CheckoutKind], FoundCheckout | None]
+    typed_source: Path | None = None
+    """`--source`."""
     python: Machine | None = None
     """`--python`: the interpreter whose packages the host's environments use."""
     replay: str = ""
@@ -151,6 +153,8 @@ class Plan:
         self.facts.memo.folder = inputs.cache_dir / "hashes"
         self.problems: list[NoxyardError] = []
         self.checkouts: list[Checkout] = []
+        self._source = inputs.typed_source
+        """The path of the checkout that was last asked for."""
         self.gpu_code: list[GpuCode] = []
         """The CUDA code that it builds or runs, which preflight compares with the GPU."""
         self.tables: dict[str, Settings] = {}
@@ -196,6 +200,7 @@ class Plan:
                 f"Pass --source DIR, or set sources.{kind.name} in noxyard.toml.",
             )
         found = found or FoundCheckout(None)
+        self._source = found.path
         checkout = Checkout(SourceTree(kind.name, found.path), commit_date=found.commit_date)
         checkout = checkout.without(*self.settings(Sources).of(kind.name).exclude)
         if checkout not in self.checkouts:
@@ -228,12 +233,15 @@ class Plan:
         """A folder such as a build tree, kept for each configuration. It is locked, not hashed.
 
         The keys of the steps that use it follow from those of the steps before them there. An
-        `Unkeyed` part of the configuration chooses the folder, and stays out of those keys.
+        `Unkeyed` part of the configuration chooses the folder, and stays out of those keys. So do
+        the runner and the path of the checkout that was last asked for.
         """
         keyed = tuple(each for each in configuration if not isinstance(each, Unkeyed))
-        whole, part = (
-            hashlib.sha256(repr(each).encode()).hexdigest() for each in (configuration, keyed)
-        )
+        source, root = self._source, self.inputs.root
+        if source and source.is_relative_to(root):  # A moved project leaves no folder behind.
+            source = source.relative_to(root)
+        chosen = (configuration, self.runner, str(source))
+        whole, part = (hashlib.sha256(repr(each).encode()).hexdigest() for each in (chosen, keyed))
         folder = self.inputs.workdir / "state" / f"{checked_name(name)}-{whole[:10]}"
         return Ref(KeptFolder(name, folder, True, configuration=part))
 

@@ -134,6 +134,7 @@ class Invocation:
             cache_dir.resolve(),
             request.wheel,
             self.checkouts.find,
+            typed_source=request.source,
             replay=request.replay,
             find_revision=self.checkouts.find_revision,
         )

@@ -247,6 +247,7 @@ class Step:
     """The name of its folder and its log, which no other step of the plan has."""
     effect: Effect = "computes"
     watch: bool | None = None
+    finds: Call | None = None
 
     @property
     def out(self) -> Ref:
@@ -267,7 +268,7 @@ class Step:
         """The step's fields that may hold a reference."""
         joined = [output_of(name) for name in (*self.python, *self.exports)]
         declared = (self.cwd, self.env, self.python_path, self.reads, self.mounts)
-        return (self.action, joined, *declared, self.check, self.recheck)
+        return (self.action, joined, *declared, self.check, self.recheck, self.finds)
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
@@ -355,6 +356,8 @@ class StepOptions(TypedDict, total=False):
     `--offline` takes its output from the bundle."""
     exclusive: str
     """Run alone, and hold the machine-wide lock of this name."""
+    finds: Call
+    """Asked after an attempt that was not watched; returns the host's paths that it read."""
     watch: bool
     """For built-in steps: whether to find out what it reads. By default, only a team's step is."""
     announce: str
@@ -381,6 +384,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "mounts": (Ref | Path, "a dict of paths in the container and references"),
     "stdout": (_TEXT | None, "a file's name"),
     "check": (Call | None, "call(function, arguments...)"),
+    "finds": (Call | None, "call(function, arguments...)"),
     "recheck": (Call | None, "call(function, arguments...)"),
     "needs": (Needs, "Needs(...)"),
     "timeout_s": (Real, "a number of seconds"),
@@ -429,7 +433,7 @@ def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
             yield f"has {value!r:.80} for the variable {name}", f"Use {_ARGUMENT}."
     yield from _of_patterns(step)
     yield from step.action.mistakes()
-    for call in filter(None, (step.check, step.recheck)):
+    for call in filter(None, (step.check, step.recheck, step.finds)):
         yield from _of_call(call.function, call.args)
 
 

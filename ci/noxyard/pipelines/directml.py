@@ -63,7 +63,7 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     with_cmake = Needs(system="windows", tools=("cmake",))
 
     # No cached environment: each requirements file names its own index, so they go in singly.
-    venv = plan.state("genai", source.path) / "python"
+    venv = plan.state("genai") / "python"
     python = venv / "Scripts/python.exe"
     files = [(source / name).only() for name in genai.directml_requirements(source)]
     common = [(source / name).only() for name in genai.build_requirements(source)]

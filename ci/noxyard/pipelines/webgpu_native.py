@@ -85,7 +85,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
 
     compilers = () if image else ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
     # ExecuTorch installs itself with pip, so this environment cannot be a cached, read-only one.
-    venv = plan.state("executorch", source.path, plan.runner) / "python"
+    venv = plan.state("executorch") / "python"
     activated: tuple[Arg, ...] = ("bash", script("webgpu/activated.sh"), plan.runner, venv)
     python = run(
         "python",

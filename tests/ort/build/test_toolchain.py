@@ -12,6 +12,7 @@ from noxyard.core.facts import Facts, identify
 from noxyard.pipelines.build_wheel import build_wheel_cpu
 from tests.ort.build.support import answer_of, built_wheel, standin
 from tests.support.desk import Desk
+from tests.transfer.gitserver import git
 
 pytestmark = pytest.mark.needs("posix", "cc", "cmake", "ninja", "ccache")
 
@@ -118,6 +119,34 @@ def test_a_library_outside_the_checkout_counts(host):
         code = f"int theirs(void) {{ return {answer}; }}"
         subprocess.run(["cc", "-c", "-xc", "-", "-o", library], input=code, text=True, check=True)
         os.utime(library, (1e9, 1e9))
+        assert host.build() == answer
+
+
+def test_a_library_that_a_flag_names_counts_after_an_incremental_build(host):
+    def install(answer):
+        code = f"int theirs(void) {{ return {answer}; }}"
+        argv = ["cc", "-c", "-xc", "-", "-o", host.folder / "libtheirs.a"]
+        subprocess.run(argv, input=code, text=True, check=True)
+
+    host.write_answer("theirs()", before="int theirs(void);")
+    with (host.source / "cmake/CMakeLists.txt").open("a") as file:
+        file.write(f"target_link_libraries(extension -L{host.folder} -ltheirs)\n")
+    install(8)
+    assert host.build() == 8
+    (host.source / "onnxruntime/greeting.py").write_text("# Nothing is linked for this.")
+    assert host.build() == 8
+    assert "Linking" not in host.outcome.log("build:compile")
+    install(9)
+    assert host.build() == 9
+
+
+@pytest.mark.needs("git")
+def test_a_file_that_git_ignores_counts(host):
+    git(host.source, "init")
+    (host.source / ".gitignore").write_text("local.h")
+    host.write_answer("MINE", before="#include <local.h>")
+    for answer in (3, 4):
+        (host.source / "onnxruntime/local.h").write_text(f"#define MINE {answer}")
         assert host.build() == answer
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import tarfile
 from types import SimpleNamespace
@@ -8,7 +7,6 @@ import pytest
 
 from noxyard.ort.build import steps, toolchain
 from noxyard.ort.build import tree as build_tree
-from noxyard.ort.build import tree as outside
 
 
 @pytest.fixture
@@ -36,30 +34,18 @@ def prepare(ctx, tmp_path):
     tree, source = tmp_path / "tree", tmp_path / "source"
     tree.mkdir()
 
-    def run(sources, *, image="one", clean=False, newer=False):
+    def run(sources, *, image="one", clean=False):
         touch(tree, "Release/.ninja_log", "Release/a.o")
         touch(source, *sources)
-        for name in sources:
-            os.utime(source / name, (2**31 - 1 if newer else 1,) * 2)
         listing, toolchain = tmp_path / "listing.json", tmp_path / "image.json"
         listing.write_text(json.dumps(sources))
         toolchain.write_text(image)
-        kept = (tree, "Release", outside.Scope({}))
+        kept = (tree, "Release")
         build_tree.prepare(ctx, *kept, source, listing, [toolchain], clean, False)
         return {each.name for each in tree.glob("Release/*")}
 
     run({"a.cc": "1"})
     return run
-
-
-def test_ninja_is_left_to_judge_what_it_can_see(prepare):
-    assert prepare({"a.cc": "1", "added.cc": "1"}) == {".ninja_log", "a.o"}
-    assert prepare({"a.cc": "2"}, newer=True) == {".ninja_log", "a.o"}
-
-
-def test_a_file_that_comes_back_changed_and_old_is_not_trusted(prepare):
-    prepare({})
-    assert prepare({"a.cc": "2"}) == {"a.o"}
 
 
 @pytest.mark.parametrize("reason", [{"image": "two"}, {"clean": True}])
@@ -71,32 +57,26 @@ def test_the_tree_starts_again(prepare, reason):
 def test_an_interrupted_clone_of_vcpkg_is_removed(prepare, tmp_path, left, stays):
     tree = tmp_path / "tree"
     touch(tree / "vcpkg", left)
-    assert bool(build_tree.needs_preparing(tree, "Release", outside.Scope({}))) != stays
+    assert bool(build_tree.needs_preparing(tree, "Release")) != stays
     assert prepare({"a.cc": "1"}) == {".ninja_log", "a.o"}
     assert (tree / "vcpkg").exists() == stays
 
 
-def test_what_a_container_read_in_a_users_folder_is_watched(tmp_path):
-    tree, scope = tmp_path / "tree", outside.Scope({"/opt/cuda": str(tmp_path / "kit")})
-    touch(
-        tmp_path, "kit/lib/a b.so", "kit/bin/nvcc", "tree/CMakeFiles/3.31/CMakeCUDACompiler.cmake"
+def test_what_a_container_read_in_a_users_folder_is_listed(tmp_path):
+    tree, kit = tmp_path / "tree/Release", tmp_path / "kit"
+    touch(kit, "lib/a b.so", "bin/nvcc")
+    touch(tree, "CMakeFiles/3.31/CMakeCUDACompiler.cmake")
+    (tree / "build.ninja").write_text(
+        "build x: LINK x.o | /opt/cuda/lib/a$ b.so /usr/lib/libm.so\n"
+        "  LINK_LIBRARIES = -L/opt/cuda/stubs -L/usr/lib -lcuda\n"
     )
-    (tree / "build.ninja").write_text("build x: LINK x.o | /opt/cuda/lib/a$ b.so /usr/lib/libm.so")
     [compiler] = tree.glob("CMakeFiles/*/*")
     compiler.write_bytes(b'set(CMAKE_CUDA_COMPILER "/opt/cuda/bin/nvcc")\n')
 
-    outside.record_outside_files(tree, scope, 0, [tree])  # All were written after this build began.
-    assert len(outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope)) == 2
-    outside.record_outside_files(tree, scope, 2**63, [tree])
-    assert outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope) == {}
+    found = set(build_tree.files_read(tree, {"/opt/cuda": str(kit)}))
 
-    library, nvcc = tmp_path / "kit/lib/a b.so", tmp_path / "kit/bin/nvcc"
-    library.write_text("new")
-    nvcc.unlink()
-    assert outside.outside_changes(tree / outside.OUTSIDE_RECORD, tree, scope) == {
-        str(library): False,
-        str(nvcc): True,
-    }
+    by_name = [f"stubs/libcuda.{each}" for each in ("so", "a", "dylib")]
+    assert found == {str(kit / name) for name in ("lib/a b.so", "bin/nvcc", *by_name)}
 
 
 @pytest.mark.parametrize(("wheels", "said"), [((), "no wheel"), (("a.whl", "b.whl"), "several")])

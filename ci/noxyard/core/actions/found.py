@@ -149,7 +149,7 @@ class FoundInputs:
         home = self._bases["~"]
         names = [f"{kind} ~{path[len(home) :]}" if _is_inside(path, home) else f"{kind} {path}"]
         for base, folder in (self.sources | self._inputs_outside).items():
-            common = os.path.commonpath([path, folder])
+            common = os.path.commonpath([path, folder]) if path[0] == "/" else ""
             if common.count("/") > 1 and not _is_inside(home, common):
                 names.append(f"{kind} {base}/{os.path.relpath(path, folder)}")
         return names
@@ -160,6 +160,27 @@ class FoundInputs:
             return [f"all {base}" for base in self.sources]
         whole = (ref.root for ref in self._paths.step.refs if not ref.scope)
         return [f"{kind} <{root.name}>" for root in whole if type(root) is SourceTree and root.path]
+
+    def files_behind(self, name: str) -> list[str]:
+        """Return the paths that one of the names from `unseen` stands for."""
+        kind, _, place = name.partition(" ")
+        files = self._files_in(self.sources[place], only_ignored=kind == "ignored")
+        return [os.path.join(self.sources[place], each) for each in files]
+
+    def from_list(self, paths: Iterable[str], since_ns: int) -> Found:
+        """Return the inputs among the paths that a step names itself, as `from_accesses` does."""
+        trees = {ref.root for ref in self._paths.step.refs if not ref.scope}
+        known = {
+            os.path.normpath(f"{tree.path}/{name}")
+            for tree in trees
+            if isinstance(tree, SourceTree)
+            for name in self._inputs.in_checkout(tree)
+        }
+        others = set(map(os.path.normpath, paths)) - known
+        for path, found in stat_all(None, others).items():
+            if found[3] > since_ns and not stat.S_ISDIR(found[0]):
+                raise ChangedMeanwhile(path)
+        return dict(self.states({name for path in others for name in self.names_of("file", path)}))
 
     def from_accesses(self, accesses: Accesses, since_ns: int) -> Found:
         """Return the inputs among a step's accesses, or raise `ChangedMeanwhile`."""
@@ -227,6 +248,11 @@ class FoundInputs:
         return digest_of(sorted(kept))[:32]
 
     def _tree(self, folder: str, *, only_ignored: bool) -> str:
+        files = self._files_in(folder, only_ignored=only_ignored)
+        states = self._digests(os.path.join(folder, name) for name in files)
+        return digest_of([files, list(states.values())])[:32]
+
+    def _files_in(self, folder: str, *, only_ignored: bool) -> list[str]:
         root, inputs = Path(folder), self._inputs
         trees = [r.root for r in self._paths.step.refs if isinstance(r.root, SourceTree)]
         trees = [each for each in trees if each.path == root]
@@ -236,9 +262,7 @@ class FoundInputs:
         names = set(walk(root, left_out))
         if only_ignored:
             names -= {name for tree in trees for name in inputs.in_checkout(tree)}
-        files = [name for name in sorted(names) if not any(tree.excludes(name) for tree in trees)]
-        states = self._digests(os.path.join(folder, name) for name in files)
-        return digest_of([files, list(states.values())])[:32]
+        return [name for name in sorted(names) if not any(tree.excludes(name) for tree in trees)]
 
 
 class _Relevance:

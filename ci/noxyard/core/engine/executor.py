@@ -33,9 +33,9 @@ from noxyard.core.actions.paths import Decision, Result
 from noxyard.core.cancel import CancelToken
 from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache
 from noxyard.core.engine.keys import key_of
-from noxyard.core.engine.watch import Watch
+from noxyard.core.engine.watch import Watch, unseen_by
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
-from noxyard.core.records import StepRecord
+from noxyard.core.records import Listener, StepRecord
 from noxyard.core.steps import Step
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import MISSING, digest_of
@@ -45,6 +45,7 @@ from noxyard.core.verdict import Picture, Verdict
 from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
 
 if TYPE_CHECKING:
+    from noxyard.core.engine.kept import Guard
     from noxyard.core.store.shared import SharedCache
 
 BACKGROUND_STEPS = 4
@@ -272,11 +273,46 @@ class Executor:
                 self._lock(step, decision.key, held)
                 decision = self.decider.decide(step)  # Another run may have done it meanwhile.
             if decision.run:
-                self.attempts.run(step, decision, record)
+                self._run(step, decision, record)
             else:
                 assert decision.result
                 record.reason, record.skip = decision.reason, decision.skip
                 self._skip(step, decision.result, record)
+
+    def _run(self, step: Step, decision: Decision, record: StepRecord) -> None:
+        """Run the step, in kept folders that hold nothing stale."""
+        guards, said = self.attempts.guards(step, decision), []
+        for guard in guards:
+            if change := guard.missed_change():
+                guard.empty()
+                said.append(f"The folder {guard.folder.name} starts again, because {change}.")
+        for text in said:
+            self.active.note(text)
+        if said:
+            self._redo_work_before(step)
+            guards = self.attempts.guards(step, decision)
+        self.attempts.run(step, decision, record, guards, self.options.listener)
+
+    def _redo_work_before(self, step: Step) -> None:
+        """Put the earlier steps' work back in an emptied folder. They keep their results."""
+        for earlier in self.results.before_in_state(step):
+            result = self.results.get(earlier.name)
+            if not (result and result.entry) or earlier.effect == "publishes":
+                continue
+            self._fetch_outputs(earlier.uses)
+            key = key_of(earlier, self.results, self.inputs)
+            again = Decision(True, f"{step.name} needs its work in the kept folder", key, result)
+            record = StepRecord(earlier.name, "failed", again.reason, kind=earlier.kind)
+            guards = self.attempts.guards(earlier, again)
+            try:
+                self.attempts.run(earlier, again, record, guards, Listener())
+            except NoxyardError as error:
+                record.error = error.message
+            if record.status != "ran":
+                raise NoxyardError(
+                    f"{earlier.name} failed in the emptied folder: {record.error}",
+                    f"Its log is {record.log}.",
+                )
 
     def _lock(self, step: Step, key: Key | None, held: contextlib.ExitStack) -> None:
         assert key
@@ -352,20 +388,38 @@ class Attempts:
         self.options, self.results, self.inputs = active.options, active.results, active.inputs
         self.secrets = active.options.call.secrets
 
-    def run(self, step: Step, decision: Decision, record: StepRecord) -> None:
+    def guards(self, step: Step, decision: Decision) -> list[Guard]:
+        if not step.states:
+            return []
+        from noxyard.core.engine.kept import Guard
+
+        assert decision.key
+        unseen = unseen_by(step, decision.key, self.history.last(step.name))
+        given = (step, decision.key, self.results, self.inputs, unseen)
+        return [Guard(folder, *given) for folder in step.states]
+
+    def run(
+        self,
+        step: Step,
+        decision: Decision,
+        record: StepRecord,
+        guards: list[Guard],
+        listener: Listener,
+    ) -> None:
         """Run the step. If `decision` has a result, that stays: only a kept folder is redone."""
         key, began = decision.key, time.monotonic()
         assert key
         record.status, record.reason, record.made_by = "failed", decision.reason, {}
         if earlier := self.options.call.failed.get((step.name, key.digest)):
             raise NoxyardError(f"It has just failed in {earlier}, and was not tried again.")
-        with self._execution(step, record) as execution:
+        with self._execution(step, record, listener) as execution:
             try:
                 before = [each.name for each in self.results.before_in_state(step)]
                 for state in step.states:
                     StateLog(state).keep_only(before)
                 watch = Watch(execution, key, self.history.last(step.name), decision.despite_key)
-                verdict = watch.during(lambda: self._verdict(step, execution))
+                with _guarded(guards, watch, execution) as inherited:
+                    verdict = watch.during(lambda: self._verdict(step, execution))
                 record.verdict = self.shown(verdict, execution.out, step)
                 if verdict and not verdict.passed:
                     record.error = verdict.summary
@@ -376,7 +430,9 @@ class Attempts:
                         step, decision, execution, verdict, time.monotonic() - began
                     )
                     entry = dataclasses.replace(entry, obstacle=watch.obstacle)
-                    self._commit(step, decision, execution, entry, watch.found_inputs())
+                    found = watch.found_inputs()
+                    found = None if found is None else inherited | found
+                    self._commit(step, decision, execution, entry, found)
                 else:
                     self._find_again(step, key, execution)
                 record.status = "ran"
@@ -394,10 +450,10 @@ class Attempts:
         )
 
     @contextlib.contextmanager
-    def _execution(self, step: Step, record: StepRecord) -> Iterator[Execution]:
+    def _execution(self, step: Step, record: StepRecord, listener: Listener) -> Iterator[Execution]:
         from noxyard.core.runners.protocol import pasteable_command
 
-        out, listener = self.results.store(step).new_attempt(step.slot), self.options.listener
+        out = self.results.store(step).new_attempt(step.slot)
         log = self.active.folder / "logs" / f"{step.slot}.log"
         paths = dataclasses.replace(self.results.paths(step, out), log=log)
         self.active.lease(step).make(out, paths.tmp, pictures_of(out))
@@ -529,6 +585,22 @@ class Attempts:
             if not step.shared:
                 self.active.lease(step).keep(out)
             self.history.add_failure(step.name, out.name, key.digest)
+
+
+@contextlib.contextmanager
+def _guarded(guards: list[Guard], watch: Watch, execution: Execution) -> Iterator[Found]:
+    """Record the work in its kept folders. Afterwards, what this yields has earlier runs' finds."""
+    inherited: Found = {}
+    for guard in guards:
+        guard.begin(finds=watch.finds)
+    try:
+        yield inherited
+    finally:
+        # Without a list, the attempt stays open, as one that was killed does.
+        if guards and (read := watch.read_so_far()) is not None:
+            written = execution.accesses.written if execution.accesses else ()
+            for guard in guards:
+                inherited |= guard.end(read, written)
 
 
 def with_copied_pictures(verdict: Verdict, source: Path, target: Path, prefix: str = "") -> Verdict:

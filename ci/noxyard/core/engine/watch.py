@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import TypeVar, cast
 
 from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import Execution, prepare
 from noxyard.core.actions.found import ChangedMeanwhile, Found, FoundInputs, spoke_to_a_server
 from noxyard.core.files import remove_tree
+from noxyard.core.steps import Step
 from noxyard.core.store import code
 from noxyard.core.store.local import CacheEntry, Key
 from noxyard.errors import NoxyardError
@@ -23,6 +25,23 @@ _UNWATCHED = (
 )
 
 
+def _is_wanted(step: Step, key: Key) -> bool:
+    wanted = bool(step.declared or key.modules) if step.watch is None else step.watch
+    return wanted and step.remember and action_of(step).finds_inputs
+
+
+def unseen_by(step: Step, key: Key, last: CacheEntry | None) -> str:
+    """Return the kind of found input that stands for what the step may read unwatched, or ""."""
+    from noxyard.core.runners.watching import unsupported
+
+    if not _is_wanted(step, key):
+        return ""
+    if step.image:
+        return "ignored"
+    blind = last and any(name.startswith("all ") for name in last.found)
+    return "all" if blind or unsupported() else ""
+
+
 class Watch:
     def __init__(
         self, execution: Execution, key: Key, last: CacheEntry | None, afresh: bool
@@ -30,9 +49,7 @@ class Watch:
         self._execution, self._key, self._step = execution, key, execution.paths.step
         self._found = FoundInputs(execution.paths, execution.active.inputs)
         self._began_ns = time.time_ns()
-        step = self._step
-        wanted = bool(step.declared or key.modules) if step.watch is None else step.watch
-        self._wanted = wanted and step.remember and action_of(step).finds_inputs
+        self._wanted = _is_wanted(self._step, key)
         # What could not be watched last time is not run twice again to find that out.
         self._known_obstacle = last.obstacle if last and not afresh else ""
         self._before: Found = {}
@@ -77,13 +94,15 @@ class Watch:
     def found_inputs(self) -> Found | None:
         """Return what the step turned out to depend on. None means that it changed meanwhile."""
         found, accesses = self._loaded_code(), self._execution.accesses
-        if found is None or accesses is None:
-            return found
+        if found is None:
+            return None
         try:
-            watched = self._found.from_accesses(accesses, self._began_ns)
+            watched = self._read(self._began_ns)
         except ChangedMeanwhile as changed:
             self._execution.log(f"{changed} changed while this step ran.")
             return None
+        if accesses is None:
+            return found | watched
         after = dict(self._found.states(self._before))
         if after != self._before and not self._writes_to_its_sources:
             return None
@@ -91,6 +110,25 @@ class Watch:
             self._execution.active.note(_UNWATCHED.format(why))
             after |= self._found.states(self._found.unseen("all"))
         return found | watched | after
+
+    @property
+    def finds(self) -> bool:
+        """Whether some of the step's inputs are known only once it has ended."""
+        return (self._wanted and not self._step.image) or bool(self._step.finds)
+
+    def read_so_far(self) -> Found | None:
+        """Return what the step has read, even if it failed. None means that nobody can say."""
+        with contextlib.suppress(ChangedMeanwhile, NoxyardError, OSError):
+            return self._read(2**63)
+        return None
+
+    def _read(self, since_ns: int) -> Found:
+        accesses, step = self._execution.accesses, self._step
+        found = self._found.from_accesses(accesses, since_ns) if accesses else {}
+        if step.finds and (accesses is None or self._unwatched or step.image):
+            listed = step.finds.ask(*self._execution.paths.values(step.finds.args))
+            found |= self._found.from_list(map(str, cast("Iterable[object]", listed)), since_ns)
+        return found
 
     @property
     def _writes_to_its_sources(self) -> bool:

@@ -31,7 +31,6 @@ from noxyard.ort.build.toolchain import (
     ccache_report,
     ccache_variables,
     gradle_variables,
-    host_compilers,
     host_cuda_toolkit,
     host_identity,
     host_linkers,
@@ -42,7 +41,6 @@ from noxyard.ort.build.toolchain import (
     shortcut_variables,
     toolchain_files,
 )
-from noxyard.ort.build.tree import OUTSIDE_RECORD, Scope, first_outside_change
 from noxyard.ort.releases import BUILD_PY, ONNXRUNTIME, TOOLKITS, check_flags
 
 if TYPE_CHECKING:
@@ -168,22 +166,14 @@ class BuildJob:
         variables = [self.plan.facts.variable(name) for name in self.compiler_variables]
         what = (self.toolchain, flags, self._defines(), cfg.args, variables)
         image = (cfg.image, cfg.checkout_dockerfile) if self.in_docker else None
-        whose = Unkeyed(self._without_our_folders((self.source.path, image)))
+        whose = Unkeyed(self._without_our_folders(image))
         return self.plan.state("build", self._without_our_folders(what), whose)
 
-    @cached_property
-    def scope(self) -> Scope:
-        if self.in_docker:
-            return Scope({target: str(path) for target, path in self.cfg.mounts.items()})
-        inputs = self.plan.inputs
-        places = [path for path in (self.tree.root.path, self.source.path) if path]
-        keyed = (*places, inputs.cache_dir / "steps", shipped_folder("scripts"))
-        return Scope(
-            None,
-            keyed=tuple(str(each) for path in keyed for each in (path, path.resolve())),
-            compilers=tuple(self.plan.facts.compiler(*command) for command in host_compilers(self)),
-            places=tuple(str(path.resolve()) for path in places),
-        )
+    @property
+    def mounted(self) -> dict[str, str] | None:
+        """The user's folders by their paths in the container; None for a build on the host."""
+        folders = {SOURCE_MOUNT: self.source.path, **self.cfg.mounts}
+        return {target: str(path) for target, path in folders.items()} if self.in_docker else None
 
     def arguments(self) -> list[Arg]:
         defines = self._defines()
@@ -416,8 +406,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
     with plan.group("build"):
         environment = _environment_of(job)
         chosen = (job.compilers, *host_linkers(job), *toolchain_files(job))
-        scope = Unkeyed(job.scope)
-        kept = (tree, cfg.config, scope)
+        kept = (tree, cfg.config)
         prepare = plan.call(
             "prepare",
             build_tree.prepare,
@@ -425,13 +414,15 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
             *(recipe.clean, job.links_source),
             recheck=call(build_tree.needs_preparing, *kept),
             remember=not recipe.clean,
+            watch=False,
         )
         options = StepOptions(
             after=[prepare],
             reads=[*chosen, *named_files(job)],
-            check=call(build_tree.finish, *kept, binaries if recipe.wheel else None, OUT),
-            recheck=call(first_outside_change, OUT / OUTSIDE_RECORD, folder, scope),
-            share=True,  # That covers the user's mounts, and Gradle's files are no input.
+            check=call(build_tree.finish, tree, binaries if recipe.wheel else None, OUT),
+            watch=job.system == "linux" and not job.in_docker,
+            finds=call(build_tree.files_read, folder, Unkeyed(job.mounted)),
+            share=True,  # Those cover the user's mounts, and Gradle's files are no input.
             remember=not recipe.clean,
             publishes=False,  # Its secrets are for ccache and Gradle's proxy.
             cwd=tree,
@@ -450,7 +441,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
             )
         step = environment.run("compile", job.source / BUILD_PY, *arguments, **options)
         if job.cached:
-            plan.call("ccache", ccache_report, step.out)
+            plan.call("ccache", ccache_report, step.out, watch=False)
 
     cuda = job.toolchain.cuda if recipe.cuda else ""
     runs_in = environment.image if job.system_deps else None

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
 import re
 import shlex
 import shutil
-import stat
 import struct
-import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from noxyard.core import frozen
-from noxyard.core.facts import identify
-from noxyard.core.files import read_own_json, remove_tree, sha256_file, size_text, write_json
+from noxyard.core.files import (
+    read_own_json,
+    remove_tree,
+    sha256_file,
+    shipped_folder,
+    size_text,
+    write_json,
+)
 from noxyard.core.verdict import Context, Subject, Verdict
 
 FORMAT = 1
 SOURCE_LINK = "source"
 _RECORD = "noxyard-sources.json"
-_PLACES = "noxyard-places.json"
 _WHOLE = "noxyard-package-is-whole"
 """There from the end of a build that made a wheel, until the next one starts."""
 # setup.py's copies, and CMake's of the package. Neither tool ever removes a file.
@@ -36,39 +36,27 @@ def prepare(
     ctx: Context,
     tree: Path,
     config: str,
-    scope: Scope,
     source: Path,
     listing: Path,
     toolchain: Sequence[Path | str],
     clean: bool,
     link_source: bool,
 ) -> None:
-    """Make sure that the next build sees every change, which Ninja alone does not.
+    """Make sure that the next build packs a whole, fresh wheel.
 
     `toolchain` holds files and digests. When one of them changes, the tree starts again.
     """
     record, folder = read_own_json(tree / _RECORD), tree / config
     tools = [each if isinstance(each, str) else sha256_file(each) for each in toolchain]
-    edited = outside_changes(tree / OUTSIDE_RECORD, folder, scope)
-    reason = _moved(tree, scope) or next((f"{name} changed" for name in edited if edited[name]), "")
-    if (record.get("format"), record.get("toolchain")) != (FORMAT, tools):
-        reason = "the image, a compiler or the build tools changed"
-    if clean or reason:
+    if clean or (record.get("format"), record.get("toolchain")) != (FORMAT, tools):
         if record and not clean:
-            ctx.log(f"The tree starts again, because {reason}.")
+            ctx.log("The tree starts again, because a compiler or a toolchain file changed.")
         for entry in tree.iterdir():
             _remove(entry)
         record = {}
-    elif edited:
-        record_outside_files(folder, scope, time.time_ns(), [tree])
 
     built, sources = record.get("sources", {}), json.loads(listing.read_bytes())
     changed = [name for name in sources if built.get(name, sources[name]) != sources[name]]
-    files = [*(source / name for name in changed), *map(Path, edited)]
-    if unseen := _not_newer_than(folder / ".ninja_log", files):
-        ctx.log(f"{unseen} changed without a newer time, so every object is checked again.")
-        (folder / ".ninja_log").unlink()
-
     if _has_half_a_vcpkg(tree):
         ctx.log("The clone of vcpkg was interrupted, so build.py will make it again.")
         _remove(tree / "vcpkg")
@@ -84,25 +72,21 @@ def prepare(
     if link_source:
         _remove(tree / SOURCE_LINK)
         (tree / SOURCE_LINK).symlink_to(source.resolve())
-    write_json(tree / _PLACES, {"places": scope.places})
-    # A deleted file stays listed: its object is still here, should it come back.
-    record = {"format": FORMAT, "toolchain": tools, "sources": built | sources, "names": names}
+    record = {"format": FORMAT, "toolchain": tools, "sources": sources, "names": names}
     write_json(tree / _RECORD, record)
 
 
-def needs_preparing(tree: Path, config: str, scope: Scope) -> str:
+def needs_preparing(tree: Path, config: str) -> str:
     """Say why `prepare` has work though its inputs are unchanged, or return ""."""
     if leftover := next((tree / config / "dist").glob("*.whl"), None):
         return f"{leftover.name} was left in the build tree"
     if _has_half_a_vcpkg(tree):
         return "the clone of vcpkg was interrupted"
-    return _moved(tree, scope) or first_outside_change(tree / OUTSIDE_RECORD, tree / config, scope)
+    return ""
 
 
-def finish(tree: Path, config: str, scope: Scope, staged: Path | None, out: Path) -> Verdict:
-    """List what the build read, and take its wheel from `staged`, if it was to make one."""
-    started = (tree / _RECORD).stat().st_mtime_ns
-    record_outside_files(tree / config, scope, started, [tree, out])
+def finish(tree: Path, staged: Path | None, out: Path) -> Verdict:
+    """Take the build's wheel from `staged`, if it was to make one."""
     if staged is None:
         return Verdict(True, "built")
     (tree / _WHOLE).touch()
@@ -145,24 +129,10 @@ def pack(ctx: Context, folder: Path) -> None:
         archive.add(perms, f"{folder.name}/perms.txt")
 
 
-def _moved(tree: Path, scope: Scope) -> str:
-    """CMake refuses a tree that was configured at another path, or for sources at another."""
-    places = read_own_json(tree / _PLACES).get("places")
-    return "it or the checkout has moved" if places not in (None, list(scope.places)) else ""
-
-
 def _has_half_a_vcpkg(tree: Path) -> bool:
     """build.py clones vcpkg only if its folder is missing. Git writes the index last."""
     clone = tree / "vcpkg"
     return clone.exists() and not (clone / ".git" / "index").exists()
-
-
-def _not_newer_than(stamp: Path, files: Sequence[Path]) -> Path | None:
-    for file in files:
-        with contextlib.suppress(FileNotFoundError):
-            if file.stat().st_mtime_ns <= stamp.stat().st_mtime_ns:
-                return file
-    return None
 
 
 def _remove(entry: Path) -> None:
@@ -234,116 +204,67 @@ def _copies(folder: Path) -> dict[Path, str]:
     }
 
 
-# What a build read outside the checkout: headers, libraries, CMake files and compilers.
-#
-# No key can name these beforehand. So each build lists them from CMake's and Ninja's own files, and
-# its result is used again only where they are all the same.
-
-OUTSIDE_RECORD = "noxyard-outside.json"
+# What a build read, from CMake's and Ninja's own files, for where it cannot be watched.
 
 # The environment's step answers for its Python, which lies elsewhere for each user.
 _PYTHON = re.compile(r"/include/python3|/libpython3")
-_COMPILER = re.compile(r'^set\(CMAKE_(?:C|CXX|CUDA)_COMPILER(?:_ARG1)? "(.*)"\)$', re.MULTILINE)
+_COMPILER = re.compile(r'^set\(CMAKE_(?:C|CXX|CUDA)_COMPILER "(.*)"\)$', re.MULTILINE)
+_LINK_FOLDERS = re.compile(r'^set\(CMAKE_\w+_IMPLICIT_LINK_DIRECTORIES "(.*)"\)$', re.MULTILINE)
+_LINK_FLAG = re.compile(r"""[\s,]"?-([lL]) ?("[^"]+"|[^\s",]+)""")
 
 
-@frozen
-class Scope:
-    """Where a build stands on this machine. None of it is in a key."""
+def files_read(folder: Path, mounts: Mapping[str, str] | None) -> Iterator[str]:
+    """Yield the host's paths of the headers, libraries, CMake files and compilers of a build.
 
-    mounts: Mapping[str, str] | None
-    """A container's folders of the host, by their path there. None for a build on the host."""
-    keyed: tuple[str, ...] = ()
-    """The host's folders that the key covers, or that noxyard fills."""
-    compilers: tuple[str, ...] = ()
-    """The identities that the key has."""
-    places: tuple[str, ...] = ()
-    """The tree's path and the checkout's, unless a container always gives them the same."""
+    `mounts` has a container's folders of the user's. The image answers for all other paths.
+    """
+    rules = os.fsdecode(_content(folder / "build.ninja"))
+    probes = sorted(folder.glob("CMakeFiles/*/CMake*Compiler.cmake"))
+    probed = "\n".join(os.fsdecode(file.read_bytes()) for file in probes)
+    libraries = set(_libraries_by_name(rules, probed))
+    names = {*_compiled_inputs(folder), *_declared_inputs(rules), *_COMPILER.findall(probed)}
+    ours = (folder.parent, folder.parent.resolve(), shipped_folder("scripts"))
+    for name in names | libraries:
+        path = None if _PYTHON.search(name) else _on_host(name, mounts)
+        if path and path.is_relative_to(folder.parent / SOURCE_LINK):
+            path = path.resolve()
+        if (
+            path
+            and not any(map(path.is_relative_to, ours))
+            and (name in libraries or path.is_file())
+        ):
+            yield str(path)
 
-    def on_host(self, name: str) -> str | None:
-        if self.mounts is None:
-            return name
-        path = PurePosixPath(name)
-        fitting = [target for target in self.mounts if path.is_relative_to(target)]
-        if not fitting:
-            return None  # The image's.
-        target = max(fitting, key=len)
-        return str(Path(self.mounts[target], path.relative_to(target)))
 
-
-def record_outside_files(
-    folder: Path, scope: Scope, started_ns: int, targets: Sequence[Path]
-) -> None:
-    """List in each of `targets` what the build in `folder` read."""
-    known = read_own_json(targets[0] / OUTSIDE_RECORD).get("files", {})
-    programs = [command[0] for command in _compilers(folder)]
-    only_the_image = scope.mounts == {}
-    names = (
-        set()
-        if only_the_image
-        else {*_compiled_inputs(folder), *_declared_inputs(folder), *programs}
+def _on_host(name: str, mounts: Mapping[str, str] | None) -> Path | None:
+    if mounts is None:
+        return Path(name) if Path(name).is_absolute() else None
+    path = PurePosixPath(name)
+    target = (
+        max(filter(path.is_relative_to, mounts), key=len, default=None) if name[:1] == "/" else None
     )
-    files = {}
-    for name in sorted(names):
-        path = scope.on_host(name) if name[:1] == "/" or Path(name).is_absolute() else None
-        if not path or _PYTHON.search(name) or any(map(Path(path).is_relative_to, scope.keyed)):
-            continue
-        if Path(path).is_file():
-            digest, stamp = _look(path, known.get(name))
-            # The build may have read it before it was written, so it counts as changed.
-            files[name] = ["", []] if stamp[-1] >= started_ns else [digest, stamp]
-    compilers = [each for each in _identities(folder, scope) if each not in scope.compilers]
-    for target in targets:
-        write_json(
-            target / OUTSIDE_RECORD, {"files": files, "programs": programs, "compilers": compilers}
-        )
+    return Path(mounts[target], path.relative_to(target)) if target else None
 
 
-def outside_changes(listing: Path, folder: Path, scope: Scope) -> dict[str, bool]:
-    """Map each file that differs from a build's list to whether the tree must be emptied."""
-    listed = read_own_json(listing)
-    changed = {}
-    for name, known in listed.get("files", {}).items():
-        path = scope.on_host(name) or name
-        if not known[0] or _look(path, known)[0] != known[0]:
-            changed[path] = name.endswith(".cmake") or name in listed["programs"]
-    # The list may come from another machine, so only this tree's own compilers are run.
-    if listed.get("compilers") and not {*listed["compilers"]} <= {*_identities(folder, scope)}:
-        changed["the compiler"] = True
-    return changed
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.exists() else b""
 
 
-def first_outside_change(listing: Path, folder: Path, scope: Scope) -> str:
-    """Say why the build that left `listing` has to run again, or return ""."""
-    return next((f"{name} changed" for name in outside_changes(listing, folder, scope)), "")
-
-
-def _identities(folder: Path, scope: Scope) -> list[str]:
-    return [identify(command) for command in _compilers(folder)] if scope.mounts is None else []
-
-
-def _look(path: str, known: Any) -> tuple[str, list[int]]:
-    """Return a file's digest and `stat` stamp. It is read only if the stamp has changed."""
-    try:
-        found = Path(path).stat()
-        if not stat.S_ISREG(found.st_mode):
-            return "", [0]
-        stamp = [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
-        return known[0] if known and known[1] == stamp else sha256_file(path), stamp
-    except OSError:
-        return "", [0]
-
-
-def _compilers(folder: Path) -> Iterator[list[str]]:
-    """Yield the compilers that CMake chose, which a toolchain file may have worked out."""
-    for file in sorted(folder.glob("CMakeFiles/*/CMake*Compiler.cmake")):
-        if found := _COMPILER.findall(os.fsdecode(file.read_bytes())):
-            yield [found[0], *" ".join(found[1:]).split()]
+def _libraries_by_name(rules: str, probed: str) -> Iterator[str]:
+    """Yield each path at which the linker may find a library that a flag names as `-lNAME`."""
+    flags = {(kind, text.strip('"')) for kind, text in _LINK_FLAG.findall(rules)}
+    folders = {text for kind, text in flags if kind == "L"}
+    folders |= {
+        each for found in _LINK_FOLDERS.findall(probed) for each in found.split(";") if each
+    }
+    for name in (text for kind, text in flags if kind == "l"):
+        files = [name[1:]] if name[:1] == ":" else [f"lib{name}.{e}" for e in ("so", "a", "dylib")]
+        yield from (f"{each}/{file}" for each in folders for file in files)
 
 
 def _compiled_inputs(folder: Path) -> Iterator[str]:
     """Yield the headers, from the records of paths in Ninja's log of dependencies."""
-    file = folder / ".ninja_deps"
-    data, at = file.read_bytes() if file.exists() else b"", len("# ninjadeps\n") + 4
+    data, at = _content(folder / ".ninja_deps"), len("# ninjadeps\n") + 4
     while at + 4 <= len(data):
         (word,) = struct.unpack_from("<I", data, at)
         start, at = at + 4, at + 4 + (word & 0x7FFFFFFF)
@@ -351,10 +272,9 @@ def _compiled_inputs(folder: Path) -> Iterator[str]:
             yield os.fsdecode(data[start : at - 4].rstrip(b"\0"))
 
 
-def _declared_inputs(folder: Path) -> Iterator[str]:
-    """Yield the libraries that are linked, and the files that CMake read."""
-    file = folder / "build.ninja"
-    for line in file.read_bytes().splitlines() if file.exists() else ():
-        if line.startswith(b"build "):
-            for word in re.findall(rb"(?:\$.|[^ :$])+", line):
-                yield os.fsdecode(re.sub(rb"\$(.)", rb"\1", word))
+def _declared_inputs(rules: str) -> Iterator[str]:
+    """Yield the libraries that are linked by their paths, and the files that CMake read."""
+    for line in rules.splitlines():
+        if line.startswith("build "):
+            for word in re.findall(r"(?:\$.|[^ :$])+", line):
+                yield re.sub(r"\$(.)", r"\1", word) if "$" in word else word
