@@ -30,7 +30,7 @@ def test_the_example_pipeline_does_what_its_page_says(yard):
 
 
 def test_the_example_extension_changes_the_built_in_plan(yard):
-    yard.write("noxfile.py", examples()[1])
+    yard.write("noxfile.py", examples()[2])
     steps = yard.plan("our_whisper", "--profile", "lite")["steps"]
     assert "size" in steps["artifact:whisper"]["after"]
     assert "parity" not in steps

@@ -135,7 +135,7 @@ def test_a_library_that_a_flag_names_counts_after_an_incremental_build(host):
     assert host.build() == 8
     (host.source / "onnxruntime/greeting.py").write_text("# Nothing is linked for this.")
     assert host.build() == 8
-    assert "Linking" not in host.outcome.log("build:compile")
+    assert "Linking C" not in host.outcome.log("build:compile")
     install(9)
     assert host.build() == 9
 

@@ -55,9 +55,9 @@ class Guard:
     def missed_change(self) -> str:
         """Say what has changed that the step's tool might not notice, or return ""."""
         if killed := self._record.pop("open", None):
-            if killed["finds"]:
-                return f"{killed['step']} was killed, so what it read is not known"
             ended = self._last_write()
+            if killed["finds"] and ended >= killed["began"]:
+                return f"{killed['step']} was killed, so what it read is not known"
             for known in self._record["declared"].values():
                 known[2] = known[2] or ended
         before = self._record["steps"].get(self._step.name, {}).get("tools", self._tools)
@@ -78,7 +78,7 @@ class Guard:
         declared = self._record["declared"] | self._entries(self._declared, self._began, None)
         steps = self._record["steps"]
         own = {"found": {}, "ended": 0, **steps.get(self._step.name, {}), "tools": self._tools}
-        attempt = {"step": self._step.name, "finds": finds}
+        attempt = {"step": self._step.name, "finds": finds, "began": self._began}
         steps = {**steps, self._step.name: own}
         write_json(self._file, {"declared": declared, "steps": steps, "open": attempt})
 
@@ -97,8 +97,8 @@ class Guard:
             record["declared"] |= self._entries(self._declared, self._began, ended)
             record["declared"] |= self._entries(self._own_sources(), ended, ended)
             states = {n: s for n, s in (earlier | found).items() if n.startswith(lasting)}
-            states = self._as_worked_from(states, set(map(os.path.normpath, written)))
-            record["steps"][name] = {"tools": self._tools, "found": states, "ended": ended}
+            worked = self._as_worked_from(states, set(map(os.path.normpath, written)))
+            record["steps"][name] = {"tools": self._tools, "found": worked, "ended": ended}
         write_json(self._file, record)
         return earlier
 
