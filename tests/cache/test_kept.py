@@ -170,7 +170,8 @@ def test_the_example_that_compiles_finds_a_fault_and_its_commit(yard):
     commit(yard.folder, "Describe it")
     ends = ("--set", "bisect.good=git:HEAD~2", "--set", "bisect.bad=git:HEAD")
     found = yard.passes("bisect", "unit_tests", "--source", yard.folder, *ends).output
-    assert "Break it" in found[found.rindex("nox > Running") :].rpartition("[1/")[2] or found == 0, found
+    assert "(Break it) on." in found
+    assert "starts again" not in found
     assert len(list(yard.workdir.glob("state/tree-*/build.ninja"))) == 2
 
 

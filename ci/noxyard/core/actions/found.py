@@ -142,13 +142,15 @@ class FoundInputs:
         """Return the names of an absolute path.
 
         One that lies near the team's files has two, since the step may have reached it from there.
+        A step with `share=True` has said that it works the same wherever those lie.
         """
         for base, folder in self._longest_first:
             if base != "~" and _is_inside(path, folder):
                 return [f"{kind} {base}{path[len(folder) :]}"]
         home = self._bases["~"]
         names = [f"{kind} ~{path[len(home) :]}" if _is_inside(path, home) else f"{kind} {path}"]
-        for base, folder in (self.sources | self._inputs_outside).items():
+        near = {} if self._paths.step.share else self.sources | self._inputs_outside
+        for base, folder in near.items():
             common = os.path.commonpath([path, folder]) if path[0] == "/" else ""
             if common.count("/") > 1 and not _is_inside(home, common):
                 names.append(f"{kind} {base}/{os.path.relpath(path, folder)}")
