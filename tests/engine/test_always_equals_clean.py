@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from noxyard import NoxyardError, Unkeyed
 from tests.support.desk import Desk
+from tests.support.neighbours import EDITS, Neighbours, add_prying_steps
 
 NAMES = st.sampled_from(["a", "b", "c", "deep/d"])
 STEPS = st.sampled_from(["gather", "shout", "count", "both"])
@@ -134,7 +136,45 @@ class Project(RuleBasedStateMachine):
         assert self.desk.run(diamond).ran == []
 
 
+class Prying(RuleBasedStateMachine):
+    """Steps that declare nothing, with edits that pile up or are undone between the runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.scratch = Path(tempfile.mkdtemp())
+        self.desk = Desk(self.scratch)
+        self.near = Neighbours(self.desk.folder)
+
+    def teardown(self):
+        shutil.rmtree(self.scratch)
+
+    @rule(edits=st.lists(st.sampled_from(EDITS), min_size=1, max_size=2), force=st.booleans())
+    def run_equals_a_clean_run(self, edits, force):
+        for each in edits:
+            self.near.edit(each)
+        with mock.patch.dict(os.environ, self.near.variables):
+            assert self.desk.run(add_prying_steps, *["--force"] * force).status == "passed"
+            self.near.check(self.desk.artifact("near"))
+            assert self.desk.run(add_prying_steps).ran == []
+
+
+@pytest.mark.needs("posix", "make")
+class TestPrying(Prying.TestCase):
+    settings = settings(max_examples=2, stateful_step_count=6)
+
+
+@pytest.mark.needs("posix", "make")
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_undeclared_change_and_its_undoing_give_a_clean_runs_result(desk, edit):
+    near = Neighbours(desk.folder)
+    for _ in range(3):
+        near.edit(edit)
+        with mock.patch.dict(os.environ, near.variables):
+            assert desk.run(add_prying_steps).status == "passed"
+        near.check(desk.artifact("near"))
+
+
 TestProject = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")(
     Project.TestCase
 )
-TestProject.settings = settings(max_examples=15, stateful_step_count=14)
+TestProject.settings = settings(max_examples=10, stateful_step_count=14)

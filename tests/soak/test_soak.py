@@ -22,12 +22,13 @@ from noxyard.core.runners.host import MARK
 from tests.soak.flaky import flaky_cache
 from tests.support.desk import eventually
 from tests.support.edits import Sources, contents
+from tests.support.neighbours import EDITS, Neighbours, add_prying_steps, pry
 from tests.support.yard import Yard
 from tests.transfer.servers import serving
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.needs("posix", "root", "docker", "dockerd", "git"),
+    pytest.mark.needs("posix", "root", "docker", "dockerd", "git", "make"),
     pytest.mark.timeout(3 * 3600),
 ]
 
@@ -36,7 +37,9 @@ NOXFILE = """
 import hashlib, os, time
 from pathlib import Path
 import noxyard
-from noxyard import OUT
+from noxyard import OUT, join
+
+WORD = Path("word").read_text()
 
 def summed(ctx, file, word):
     time.sleep(0.05)
@@ -45,6 +48,9 @@ def summed(ctx, file, word):
 
 def look(ctx, *values):
     (ctx.out / "seen").write_text(repr([contents(each) for each in values]))
+
+def recite(ctx):
+    (ctx.out / "word").write_text(WORD)
 
 def whole(file):
     return noxyard.Verdict(file.read_text().endswith("end\\n"), "it has its last line")
@@ -64,11 +70,13 @@ def job(plan):
     checkout = plan.checkout(noxyard.CheckoutKind("ours", "Ours", ("top",)))
     value = eval(plan.facts.variable("SOAK_VALUE"))
     seen = plan.call("look", look, checkout / "src", {checkout.path / "top"}, value)
-    plan.artifact("result", packed.out, blob, seen.out, after=[gate])
+    recited = plan.call("recite", recite)
+    plan.artifact("result", packed.out, blob, seen.out, recited.out, after=[gate])
+    add_prying_steps(plan)
 
 noxyard.register(job, "clean")
 
-""" + inspect.getsource(contents)
+""" + "".join(map(inspect.getsource, (contents, pry, add_prying_steps)))
 
 
 class Engine:
@@ -137,14 +145,15 @@ class Soak:
         self.sources, self.cache = Sources(elsewhere), cache
         self.far = Yard(elsewhere / "far away/project", elsewhere / "far away/cache")
         self.far.write("noxfile.py", NOXFILE)
+        self.near = Neighbours(self.yard.folder, self.far.folder)
 
     def next_round(self, number):
-        """A new word, so that the slow steps have to run, and a small edit of the checkout."""
+        """A new word, so that the slow steps have to run, and small edits for the others."""
         for yard in (self.far, self.yard):
             self.word = yard.write("word", f"round {number}").read_bytes()
-        self.sources.edit(self.dice)
         self.env = {"DOCKER_HOST": self.engine.host, "SOAK_URL": f"{self.url}?round={number}"}
-        self.env["SOAK_VALUE"] = repr(self.sources.value)
+        self.env["ORT_SOAK"] = self.url  # Steps get it, so it tells this test's processes.
+        self.edit(None)
         runner = self.dice.choice(["host", "docker"])
         self.options = ("--runner", runner, "--source", self.sources.tree)
         settings = ["runs.keep=2", "docker.network=none", "cache.max_gib=0.01"]
@@ -208,7 +217,9 @@ class Soak:
 
     def edit(self, run):
         self.sources.edit(self.dice)
-        self.env = {**self.env, "SOAK_VALUE": repr(self.sources.value)}
+        for each in self.dice.sample(EDITS, 2):
+            self.near.edit(each)
+        self.env = {**self.env, **self.near.variables, "SOAK_VALUE": repr(self.sources.value)}
 
     def check_result(self, yard=None):
         result, tree = (yard or self.yard).artifact("result"), self.sources.tree
@@ -217,6 +228,8 @@ class Soak:
         assert (result / "blob").read_bytes() == BODY
         seen = [contents(each) for each in (tree / "src", {tree / "top"}, self.sources.value)]
         assert (result / "seen").read_text() == repr(seen)
+        assert (result / "word").read_bytes() == self.word
+        self.near.check((yard or self.yard).artifact("near"))
 
     def check_nothing_is_left(self):
         assert self.engine.docker("ps", "-aq").stdout == b""
@@ -226,7 +239,7 @@ class Soak:
         assert left + list(self.disk.rglob("live/*.lock")) == []
         for process in psutil.process_iter(["environ"]):
             environ = process.info["environ"] or {}
-            assert not (MARK in environ and environ.get("DOCKER_HOST") == self.engine.host)
+            assert not (MARK in environ and environ.get("ORT_SOAK") == self.url)
 
 
 FAULTS = [
