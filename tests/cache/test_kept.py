@@ -88,6 +88,26 @@ def test_an_older_file_is_compiled_and_keeps_its_time(project, options):
     assert (project.source / "b.c").stat().st_mtime == 1e9
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_deleted_source_is_not_left_in_the_program(desk, project, declared):
+    rules = "app: $(wildcard $(SRC)/*.c)\n\tcc -o app $^\n"
+    source = project.source if declared else desk.folder / "c"
+    if not declared:
+        project.source.rename(source)
+    (source / "Makefile").write_text(rules)
+
+    def job(plan):
+        folder = source if declared else str(source)
+        argv = ("make", "-f", source / "Makefile", join("SRC=", folder))
+        plan.run("build", *argv, cwd=plan.state("tree"))
+
+    assert desk.run(job).status == "passed"
+    (source / "b.c").unlink()
+    outcome = desk.run(job)
+    assert outcome.status == "failed"
+    assert "b.c is gone" in "".join(outcome.record.notes)
+
+
 def test_what_a_failed_attempt_made_is_guarded(project, tmp_path):
     (header := tmp_path / "theirs.h").write_text("#define N 5")
     project.other("N", f'#include "{header}"\nint gone(void); int c(void) {{ return gone(); }}')

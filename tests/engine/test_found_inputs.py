@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from noxyard import CheckoutKind, Image, Verdict, pipeline
+from noxyard import CheckoutKind, Image, Secret, Verdict, pipeline
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import shipped_folder
 from noxyard.core.runners import watching
@@ -272,6 +272,47 @@ def test_a_file_that_git_ignores_counts_where_a_container_can_see_it(desk):
     assert reason(desk, job, "--source", source) is None
     (source / "local.mk").touch()
     assert desk.run(job, "--source", source).status == "failed"
+
+
+@pytest.mark.parametrize("place", [tempfile.gettempdir(), "/dev/shm"])
+def test_a_file_among_the_temporary_ones_counts(desk, place):
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        Path(folder, "in").write_text("1")
+        job = shell(desk, f"cat {folder}/in > {folder}/log")
+        desk.run(job)
+        assert reason(desk, job) is None
+        Path(folder, "in").write_text("2")
+        assert reason(desk, job).endswith("/in changed")
+
+
+def test_a_secret_in_a_path_that_was_looked_for_is_not_stored(desk, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", token := "k7Qw93mZp1Lx")
+    script = desk.write("step.sh", '[ ! -e "$(dirname "$0")/a/$T" ]')
+    folder = desk.write("a/other", "").parent
+
+    def job(plan):
+        plan.run("step", "sh", script, env={"T": Secret("MY_TOKEN")})
+
+    desk.run(job)
+    assert reason(desk, job) is None
+    stored = [each.read_text() for each in desk.folder.parent.rglob("*.json")]
+    assert any("<project>/a" in each for each in stored)
+    assert not any(token in each for each in stored)
+    (folder / token).touch()
+    assert desk.run(job).status == "failed"
+
+
+def test_a_second_view_of_a_checkout_has_a_readable_name(desk):
+    desk.write("MARK", "")
+    desk.write("a", "1")
+
+    def job(plan):
+        views = [plan.checkout(DEMO).without(each) for each in "ab"]
+        plan.run("step", "true", reads=views)
+
+    desk.run(job)
+    desk.write("a", "2")
+    assert reason(desk, job) == "another checkout (2) changed"
 
 
 def most_pass(*files):

@@ -44,7 +44,8 @@ Found = dict[str, str]
 """Each input's state by its name. States that a `|` parts are equally good."""
 
 _NO_INPUT = re.compile(
-    r"/(proc|sys|dev|run|var/run)(/|$)|.*/__pycache__(/|$)"
+    # People keep projects in memory, and on disks that a desktop mounts.
+    r"(?!/dev/shm/[^/]+/|/run/media/)/(proc|sys|dev|run|var/run)(/|$)|.*/__pycache__(/|$)"
     # Who and where the machine is, and the user's logins. Like secrets, they change no result.
     r"|/etc/(hosts|hostname|resolv\.conf|machine-id|passwd|group|ssl|pki)(/|$)"
     r"|.*/\.(netrc|ssh|aws|pypirc|git-credentials|docker/config\.json)(/|$)"
@@ -55,6 +56,8 @@ _MOST_MISSES = 200
 _LARGEST_READ = 2 * GIB
 """A larger file counts by its size and times, since the step may only have asked for those."""
 _CACHE_MARK = "CACHEDIR.TAG"
+_TOOLS_IN_TEMP = ("pytest-of-", "hsperfdata_", "torchinductor_", "node-compile-cache")
+"""The lasting folders that tools keep among the temporary files. Any other may hold inputs."""
 
 
 class ChangedMeanwhile(Exception):
@@ -358,7 +361,8 @@ class _Relevance:
 
     def _is_scratch(self, folder: str) -> bool:
         """Whether a folder that the step wrote in is a tool's own, such as pytest's."""
-        temporary = os.path.dirname(folder) == tempfile.gettempdir()
+        parent, name = os.path.split(folder)
+        temporary = parent == tempfile.gettempdir() and name.startswith(_TOOLS_IN_TEMP)
         return folder not in self._on_the_way and (temporary or _is_tools_cache(folder))
 
     def _is_missing(self, folder: str) -> bool:

@@ -11,6 +11,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from noxyard.core.store.local import Key
 
 _RECORD = ".noxyard-inputs.json"
 _MACHINE_CODE = (b"\x7fELF", b"!<arch>", b"!<thin>", b"MZ\x90", b"\xcf\xfa\xed\xfe")
+_KNOWS_ITS_COMMANDS = ("CMakeCache.txt", "*/CMakeCache.txt", ".ninja_log", "*/.ninja_log")
+"""CMake and Ninja link again when a program's list of objects has changed."""
 _LIBRARY_INDEX = "file /etc/ld.so.cache"
 """Installing any library rewrites it. The libraries that a step loads count for themselves."""
 
@@ -49,6 +52,8 @@ class Guard:
         self._record = self._read()
         self._tools = self._tools_of(key)
         self._unseen = self._found.unseen(unseen) if unseen else []
+        self._tops: dict[str, Path] = {}
+        """Where each declared input is now, by the name that its files' names start with."""
         self._declared = self._list_declared()
         self._began = 0
 
@@ -62,7 +67,7 @@ class Guard:
                 known[2] = known[2] or ended
         before = self._record["steps"].get(self._step.name, {}).get("tools", self._tools)
         tools = (f"{name} changed" for name in before if before[name] != self._tools.get(name))
-        return next(tools, "") or next(self._missed_declared(), "") or next(self._missed(), "")
+        return next(chain(tools, self._missed_declared(), self._missed(), self._deleted()), "")
 
     def empty(self) -> None:
         # The record goes last, so that a folder which is half emptied still starts again.
@@ -146,6 +151,19 @@ class Guard:
                 elif now != MISSING and Path(path).stat().st_mtime_ns <= work["ended"]:
                     yield f"{path} changed without a time newer than the folder's work"
 
+    def _deleted(self) -> Iterator[str]:
+        """Yield the inputs that are gone. make keeps a program that was linked from one."""
+        if any(any(self.folder.glob(each)) for each in _KNOWS_ITS_COMMANDS):
+            return
+        states = {name: known[0] for name, known in self._record["declared"].items()}
+        for work in self._earlier_work():
+            states |= {name: state for name, state in work["found"].items() if state}
+        for name in (name for name, state in states.items() if state != MISSING):
+            tops = (each for each in self._tops.items() if name.startswith(f"{each[0]}/"))
+            paths = [f"{top}{name.removeprefix(label)}" for label, top in tops]
+            paths += [self._found.path_of(name)] if name.startswith("file ") else []
+            yield from (f"{path} is gone" for path in paths if not os.path.lexists(path))
+
     def _earlier_work(self) -> list[dict[str, Any]]:
         """The step's own, and that of other sessions' steps, which it may build on."""
         others = self._results.plan.steps.keys() - {self._step.name}
@@ -191,6 +209,7 @@ class Guard:
             if label in listed:
                 continue
             listed.add(label)
+            self._tops[label] = top
             if isinstance(root, SourceTree) and not ref.parts:
                 names = self._inputs.in_checkout(root)
             else:

@@ -84,7 +84,7 @@ def key_of(step: Step, results: Results, inputs: InputFiles, at_start: Key | Non
             name = title = root.title(ref, paths)
             alike[title] += 1
             if name in parts:
-                name = f"another {title} ({alike[title]})"
+                name = f"another {title.removeprefix('the ')} ({alike[title]})"
             parts[name] = snapshot.digest
             if not root.step and root.path not in written:
                 signatures[name] = snapshot.signature

@@ -12,8 +12,10 @@ from noxyard.core.actions.base import action_of
 from noxyard.core.actions.execution import Execution, prepare
 from noxyard.core.actions.found import ChangedMeanwhile, Found, FoundInputs, spoke_to_a_server
 from noxyard.core.files import remove_tree
+from noxyard.core.secrets import MASK
 from noxyard.core.steps import Step
 from noxyard.core.store import code
+from noxyard.core.store.hashing import MISSING
 from noxyard.core.store.local import CacheEntry, Key
 from noxyard.errors import NoxyardError
 
@@ -128,6 +130,21 @@ class Watch:
         if step.finds and (accesses is None or self._unwatched or step.image):
             listed = step.finds.ask(*self._execution.paths.values(step.finds.args))
             found |= self._found.from_list(map(str, cast("Iterable[object]", listed)), since_ns)
+        return self._without_secrets(found)
+
+    def _without_secrets(self, found: Found) -> Found:
+        """A path may hold a secret. Its folder's listing can say that it is still missing.
+
+        If it exists, its masked name leads nowhere, so the step is not skipped.
+        """
+        secrets = self._execution.active.options.call.secrets
+        for name in [each for each in found if secrets.mask(each) != each]:
+            masked, state = secrets.mask(name), found.pop(name)
+            if masked.startswith("file ") and state == MISSING:
+                folder = masked.removeprefix("file ").partition(MASK)[0].rpartition("/")[0] or "/"
+                found |= self._found.states([f"list {folder}"])
+            else:
+                found[masked] = state
         return found
 
     @property
