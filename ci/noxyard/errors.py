@@ -22,6 +22,14 @@ class ProgramFailed(NoxyardError):
     """A program's exit status was not 0. Why is in its output."""
 
 
+class ProgramKilled(NoxyardError):
+    """A signal ended a program."""
+
+
+class OutOfMemory(ProgramKilled):
+    """A program was ended because it used too much memory."""
+
+
 class NotReplayable(NoxyardError):
     """A pipeline exists to publish, so `bisect` and `reproduce` run none of it."""
 

@@ -28,6 +28,7 @@ FETCHED_FROM = "CI_FETCHED_FROM_RUN"
 StepStatus = Literal["ran", "skipped", "failed", "cancelled", "blocked"]
 RunStatus = Literal["passed", "failed", "cancelled"]
 StepKind = Literal["command", "function", "gate", "image", "artifact"]
+Failure = Literal["exit status", "signal", "memory", "timeout", "exception", "verdict"]
 SkipReason = Literal["unchanged", "shared", "stale", "left out"]
 
 
@@ -63,6 +64,8 @@ class StepRecord:
     """When `error` is only an exit status: the line of its log that says why."""
     skip: SkipReason | None = None
     """Why it was skipped; None if it was not. `reason` says the same for people."""
+    failure: Failure | None = None
+    """How it failed; None if it did not, and in a record from before this field."""
 
     @property
     def exit_status(self) -> str:

@@ -100,6 +100,8 @@ class Verdict:
     diff: str = ""
     charts: tuple[BarChart, ...] = ()
     subject: Subject | None = None
+    symptom: str = dataclasses.field(default="", metadata={"fixed": True})
+    """The kind of fault, if known: wrong, load, error, crash, hang, slow or memory."""
 
     @classmethod
     def of(cls, summary: str, *measures: Measure) -> Verdict:

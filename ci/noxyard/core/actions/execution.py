@@ -36,7 +36,7 @@ from noxyard.core.steps import Call, Hint, Step, from_the_call, raised_in
 from noxyard.core.store.ownership import Lease
 from noxyard.core.text import as_data, decode, printable, shorten, strip_ansi, tail_of, wrong_field
 from noxyard.core.verdict import Unit, Verdict
-from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
+from noxyard.errors import Cancelled, NoxyardError, OutOfMemory, ProgramFailed, ProgramKilled
 
 if TYPE_CHECKING:
     from noxyard.core.engine.decision import Selection
@@ -456,7 +456,7 @@ def as_verdict(result: object) -> Verdict:
 def _check_exit(ended: Exit, spec: ProcessSpec) -> None:
     program = Path(spec.argv[0].replace("\\", "/")).name
     if ended.out_of_memory:
-        raise NoxyardError(
+        raise OutOfMemory(
             f"{program} ran out of memory.",
             "Give it more, or choose a smaller model or fewer jobs.",
         )
@@ -464,6 +464,6 @@ def _check_exit(ended: Exit, spec: ProcessSpec) -> None:
     if number > 0 and number in set(signal.Signals):  # On Windows, 0 is CTRL_C_EVENT.
         name = signal.Signals(number).name
         remedy = SHARED_MEMORY if spec.image and name == "SIGBUS" else ""
-        raise NoxyardError(f"{program} was killed by {name}.", remedy)
+        raise ProgramKilled(f"{program} was killed by {name}.", remedy)
     if ended.code:
         raise ProgramFailed(f"{program} exited with status {ended.code}.")

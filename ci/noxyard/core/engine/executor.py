@@ -35,20 +35,26 @@ from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache
 from noxyard.core.engine.keys import key_of
 from noxyard.core.engine.watch import Watch, unseen_by
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
-from noxyard.core.records import Listener, StepRecord
+from noxyard.core.records import Failure, Listener, StepRecord
 from noxyard.core.steps import Step
 from noxyard.core.store import ownership
 from noxyard.core.store.hashing import MISSING, digest_of
 from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, pictures_of
 from noxyard.core.store.ownership import measure
 from noxyard.core.verdict import Picture, Verdict
-from noxyard.errors import Cancelled, NoxyardError, ProgramFailed
+from noxyard.errors import Cancelled, NoxyardError, OutOfMemory, ProgramFailed, ProgramKilled
 
 if TYPE_CHECKING:
     from noxyard.core.engine.kept import Guard
     from noxyard.core.store.shared import SharedCache
 
 BACKGROUND_STEPS = 4
+
+_FAILURES: dict[type[Exception], Failure] = {
+    ProgramFailed: "exit status",
+    ProgramKilled: "signal",
+    OutOfMemory: "memory",
+}
 
 
 class _AnotherPass(Exception):
@@ -143,7 +149,7 @@ class _Pass:
         except BaseException:  # The other steps must still be waited for, and the record written.
             teams = f"{step.declared}: step {step.name} could not run"
             cause = teams if step.declared else "noxyard itself failed"
-            record.status = "failed"
+            record.status, record.failure = "failed", "exception"
             record.error = self._executor.secrets.mask(f"{cause}:\n{traceback.format_exc()}")
         self._outcomes.put((step, record))
 
@@ -236,7 +242,6 @@ class Executor:
         """Take the step to its outcome. Whatever happens is put in `record`."""
         started = time.monotonic()
         record.start_s = round(started - self._began, 3)
-        by_its_status = False
         try:
             self._decide_and_act(step, record)
             if record.status != "failed":
@@ -246,14 +251,15 @@ class Executor:
                 record.status, record.error = "cancelled", "The run was cancelled."
             else:
                 record.status, record.error = "failed", f"It timed out after {step.timeout_s:g} s."
+                record.failure = "timeout"
         except (NoxyardError, OSError) as error:
             record.status, record.error = "failed", error_text(error)
-            by_its_status = isinstance(error, ProgramFailed)
+            record.failure = _FAILURES.get(type(error), "exception")
         if record.status == "failed" and record.log:
             record.hints, record.first_error = diagnose_log(step, Path(record.log))
             plan, error_said = self.results.plan, record.error or ""
             record.hints += held_back_hints(plan, step, Path(record.log), error_said)
-            if by_its_status:
+            if record.failure == "exit status":
                 record.cause = cause_of_failure(Path(record.log), record.first_error)
         record.skip = record.skip if record.status == "skipped" else None
         record.error, record.reason = self.secrets.mask([record.error, record.reason])
@@ -422,7 +428,7 @@ class Attempts:
                     verdict = watch.during(lambda: self._verdict(step, execution))
                 record.verdict = self.shown(verdict, execution.out, step)
                 if verdict and not verdict.passed:
-                    record.error = verdict.summary
+                    record.error, record.failure = verdict.summary, "verdict"
                     return
                 self.inputs.forget()
                 if action_of(step).cached:
