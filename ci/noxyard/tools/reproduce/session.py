@@ -6,8 +6,9 @@ import hashlib
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.facts import Facts
@@ -35,22 +36,52 @@ from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_rep
 @tool(Reproduce)
 def reproduce(call: Invocation) -> None:
     """Run a recorded run again, such as a red CI job, with its settings, files and wheel."""
-    cfg = call.settings(Reproduce)
+    there, request, variables = from_reports(call, call.settings(Reproduce))
+    pipeline, shell = _pipeline(there), call.request.shell
+    with changed_variables(variables):
+        shared = Shared(call.secrets, call.facts)
+        if request.dry_run:
+            Invocation(request, shared).preview(pipeline)
+            return
+        record = run(request, shared)
+        succeeded = passed(record)
+        outcome = printable(outcome_difference(there, record))
+        console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
+        if shell or (shell == "" and wording.failures(record)):
+            Invocation(request.replace(shell=shell), shared).preview(pipeline)
+    if not succeeded:
+        raise NoxyardError(f"{record.title} failed.")
+
+
+class Repeat(NamedTuple):
+    """What it takes to run a recorded run on this machine."""
+
+    record: RunRecord
+    request: Request
+    variables: Mapping[str, str]
+    """Run the request inside `changed_variables` of these."""
+
+
+def from_reports(
+    call: Invocation, cfg: Reproduce, by: str = "reproduce", *, with_wheel: bool = True
+) -> Repeat:
+    """Open the run that `cfg` names for the tool `by`, and print what is applied and what differs.
+
+    Raise if the record needs trust, or a file that is not here. The call's own options win.
+    A tool that chooses the wheel itself passes `with_wheel=False`.
+    """
     make_workdir(call.inputs.workdir)
     try:
         with open_reports(cfg, call.inputs.workdir) as reported:
-            rerun = _Rerun(call, reported, cfg.trust)
-            rerun.prepare()
+            return _Rerun(call, reported, cfg.trust, by).prepare(with_wheel)
     except NoxyardError as error:  # It may quote the record.
         raise NoxyardError(*map(printable, (error.message, error.remedy))) from None
     except OSError as error:
         raise NoxyardError(f"Cannot use the reports: {error}.", "Check the path.") from None
-    with changed_variables(rerun.variables):
-        rerun.run()
 
 
 class _Rerun:
-    def __init__(self, call: Invocation, reported: Reported, trust: bool) -> None:
+    def __init__(self, call: Invocation, reported: Reported, trust: bool, by: str) -> None:
         self.call, self.reported, self.record = call, reported, reported.record
         self.pipeline = _pipeline(self.record)
         if not reported.inputs.python:
@@ -72,18 +103,19 @@ class _Rerun:
             variant=self.record.variant,
             profile=profile,
             runner=runner,
-            replay="reproduce",
+            replay=by,
             shell=None,
         )
         self.variables: dict[str, str] = {}
         own = (call.request.root, call.inputs.workdir, call.config, self.pipeline.forms[profile])
         self.replay = Replay(reported, *own, self._plan_with, trust)
 
-    def prepare(self) -> None:
+    def prepare(self, with_wheel: bool) -> Repeat:
         """Make the request, and say what is applied and what differs. Raise if it cannot run."""
         replay, inputs = self.replay, self.reported.inputs
         recorded, given = inputs.settings, inputs.given
-        self._choose_wheel(inputs.wheel)
+        if with_wheel:
+            self._choose_wheel(inputs.wheel)
         if self.as_recorded:
             typed = [each.partition("=")[0] for each in self.call.request.set]
             providers = [key for key in recorded if re.search(r"\.providers?$", key)]
@@ -104,6 +136,7 @@ class _Rerun:
         if not self.call.request.json:
             console.show(self._introduction())
         self._refuse_what_is_lacking(plan)
+        return Repeat(self.record, self._request_with(replay.applied), self.variables)
 
     def _choose_wheel(self, ref: str | None) -> None:
         tested, own = recorded_wheel(self.record), self.call.request.wheel
@@ -164,7 +197,8 @@ class _Rerun:
     def _introduction(self) -> Iterator[Line]:
         record, replay = self.record, self.replay
         yield Line(
-            [("reproduce: ", "bold magenta")], [(f"run {record.id}, which {record.status}", "")]
+            [(f"{self.request.replay}: ", "bold magenta")],
+            [(f"run {record.id}, which {record.status}", "")],
         )
         wheel = (
             [f"--wheel {self.request.wheel}"]
@@ -193,7 +227,8 @@ class _Rerun:
         failed = {step.name for step in wording.failures(self.record)}
         if plan and failed and failed.issubset(plan.unpublished):
             raise NoxyardError(
-                f"What failed is {', '.join(sorted(failed))}, and reproduce never publishes.",
+                f"What failed is {', '.join(sorted(failed))}, "
+                f"and {self.request.replay} never publishes.",
                 "Run the session itself.",
             )
         if plan and plan.profile == "full" and self.record.began:
@@ -210,21 +245,6 @@ class _Rerun:
 
     def _plan_with(self, assignments: Sequence[str]) -> Plan | None:
         return self.call.sample_plan(self._request_with(assignments), self.pipeline)
-
-    def run(self) -> None:
-        request, shell = self._request_with(self.replay.applied), self.call.request.shell
-        shared = Shared(self.call.secrets, self.call.facts)
-        if request.dry_run:
-            Invocation(request, shared).preview(self.pipeline)
-            return
-        record = run(request, shared)
-        succeeded = passed(record)
-        outcome = printable(outcome_difference(self.record, record))
-        console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
-        if shell or (shell == "" and wording.failures(record)):
-            Invocation(request.replace(shell=shell), shared).preview(self.pipeline)
-        if not succeeded:
-            raise NoxyardError(f"{record.title} failed.")
 
 
 def _pipeline(record: RunRecord) -> Pipeline:
