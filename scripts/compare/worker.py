@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import onnxruntime
-import tensors
+import values
 
 CPU = "CPUExecutionProvider"
 SCHEDULER = Path("/proc/thread-self/schedstat")
@@ -64,7 +64,7 @@ def main() -> None:
         options.enable_profiling = True
         options.profile_file_prefix = f"{args.profile}-{os.getpid()}"
     session = onnxruntime.InferenceSession(args.model, options, providers=[args.provider])
-    feed = tensors.feed(session, tensors.load(args.data))
+    once = values.runner(session, values.load(args.data))
     # Only then does the whole run stand still while this thread waits.
     alone = args.provider == CPU and args.threads == 1
     waited = waiting_clock() if alone else lambda: 0
@@ -79,10 +79,10 @@ def main() -> None:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[args.core % len(cores)]])
     for _ in range(2):  # The first run plans the memory, and the second allocates it.
-        session.run(None, feed)
+        once()
     answer({})
     for line in sys.stdin:
-        answer({"seconds": turn(lambda: session.run(None, feed), float(line), waited)})
+        answer({"seconds": turn(once, float(line), waited)})
     if args.profile:
         answer({"profile": session.end_profiling()})
 

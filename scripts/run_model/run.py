@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import tensors
+import values
 
 CPU = "CPUExecutionProvider"
 
@@ -32,20 +33,19 @@ def load(model: Path, provider: str) -> Any:
         raise ModelError(f"ONNX Runtime {version} cannot load {model.name}: {error}") from None
 
 
-def run(session: Any, inputs: tensors.Arrays, remedy: str) -> tensors.Arrays:
-    feed = tensors.feed(session, inputs)
+def run(session: Any, inputs: values.Arrays, remedy: str) -> values.Arrays:
+    once = values.runner(session, inputs)
     try:
-        values = session.run(None, feed)
+        returned = once()
     except Exception as error:
         raise ModelError(
             f"ONNX Runtime {onnxruntime.__version__} loaded the model, but failed on "
             f"{described(inputs)}: {str(error).strip()}{remedy}"
         ) from None
-    names = [each.name for each in session.get_outputs()]
-    return tensors.flatten({name: values[index] for index, name in enumerate(names)})
+    return values.fetch(session, returned)
 
 
-def described(inputs: tensors.Arrays) -> str:
+def described(inputs: values.Arrays) -> str:
     shapes = [f"{name} {list(array.shape)}" for name, array in inputs.items()]
     more = f" and {len(shapes) - 6} more" if len(shapes) > 6 else ""
     return ", ".join(shapes[:6]) + more or "no inputs"
@@ -55,17 +55,17 @@ def check(args: argparse.Namespace, result: dict[str, Any]) -> None:
     session, on_cpu = load(args.model, args.provider), None
     for index, path in enumerate(args.data or [None]):
         if path:
-            arrays, remedy = tensors.read(path, session), ""
+            arrays, remedy = values.read(path, session), ""
         else:
             arrays = tensors.seeded(session, args.seed, dict(args.dim), dict(args.shape))
             remedy = "\nIf seeded inputs do not suit it, set run_model.dims, shapes or data."
-        takes = tensors.inputs_of(session)
-        inputs = {key: array for key, array in arrays.items() if tensors.belongs_to(key, takes)}
+        takes = values.inputs_of(session)
+        inputs = {key: array for key, array in arrays.items() if values.belongs_to(key, takes)}
         expected = {key: array for key, array in arrays.items() if key not in inputs}
         outputs = run(session, inputs, remedy)
         if not index:
             result["inputs"] = described(inputs)
-            tensors.save(args.out / "data.npz", {**outputs, **inputs})
+            values.save(args.out / "data.npz", {**outputs, **inputs})
         for name, array in outputs.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 result["not_finite"] = list(dict.fromkeys([*result["not_finite"], name]))
@@ -79,10 +79,10 @@ def check(args: argparse.Namespace, result: dict[str, Any]) -> None:
         given = [
             each
             for each in session.get_outputs()
-            if any(tensors.belongs_to(key, [each]) for key in expected)
+            if any(values.belongs_to(key, [each]) for key in expected)
         ]
         for name in {**expected, **outputs}:
-            if tensors.belongs_to(name, given):
+            if values.belongs_to(name, given):
                 pair = outputs.get(name), expected.get(name)
                 largest, problem = tensors.difference(*pair, args.rtol, args.atol)
                 found = {"name": name, "difference": largest, "problem": problem}
@@ -117,7 +117,7 @@ def main() -> None:
     result.update(inputs="", not_finite=[], references=[], compared=[])
     try:
         check(args, result)
-    except (ModelError, tensors.InputError) as error:
+    except (ModelError, values.InputError) as error:
         result["error"] = str(error).strip()
         print(result["error"], file=sys.stderr)
     (args.out / "result.json").write_text(json.dumps(result, indent=2), encoding="utf-8")

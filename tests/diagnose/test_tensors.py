@@ -1,9 +1,14 @@
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from scripts.run_model import tensors
+from tests.diagnose.real import SCRIPTS
+
+sys.path.append(str(SCRIPTS / "run_model"))
+import tensors
+import values
 
 
 @pytest.mark.parametrize(
@@ -32,15 +37,15 @@ def test_tolerances_can_be_set_and_zero_means_exact():
 
 
 def test_a_list_of_maps_becomes_arrays():
-    assert list(tensors.flatten({"p": [{"cat": 0.5, "dog": 0.5}]})) == ["p[0][cat]", "p[0][dog]"]
+    assert list(values.flatten({"p": [{"cat": 0.5, "dog": 0.5}]})) == ["p[0][cat]", "p[0][dog]"]
 
 
 @pytest.mark.parametrize("data", [[1.5], [2**40], ["1"]])
 def test_data_that_an_input_cannot_hold_is_refused(data):
     ids = SimpleNamespace(name="ids", type="tensor(int32)")
     session = SimpleNamespace(get_inputs=lambda: [ids], get_overridable_initializers=list)
-    with pytest.raises(tensors.InputError, match=r"ids is a tensor\(int32\), but its data is"):
-        tensors.feed(session, {"ids": np.array(data)})
+    with pytest.raises(values.InputError, match=r"ids is a tensor\(int32\), but its data is"):
+        values.feed(session, {"ids": np.array(data)})
 
 
 def test_a_pickle_or_another_kind_of_file_is_refused(tmp_path):
@@ -48,5 +53,5 @@ def test_a_pickle_or_another_kind_of_file_is_refused(tmp_path):
     np.save(tmp_path / "one.npy", [1])
     (tmp_path / "empty.npz").touch()
     for file in tmp_path.iterdir():
-        with pytest.raises(tensors.InputError, match=r"numpy\.savez"):
-            tensors.load(file)
+        with pytest.raises(values.InputError, match=r"numpy\.savez"):
+            values.load(file)
