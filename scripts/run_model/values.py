@@ -1,22 +1,61 @@
 """A model's inputs and outputs: read from files, fed, fetched and saved.
 
-All are kept as arrays by name. An item of a sequence is `NAME[0]`, and of a map `NAME[KEY]`.
+All are kept as arrays by name. An item of a sequence is `NAME[0]`, and of a map `NAME[KEY]`. An
+empty sequence is the empty array `NAME[]`, and an optional with no value `NAME[None]`. The types
+that NumPy lacks, such as bfloat16, are kept as the same numbers in a wider type.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Arrays = dict[str, Any]
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
+_NOTHING = np.zeros(0, bool)
+
+
+class Narrow(NamedTuple):
+    """An element type that NumPy lacks."""
+
+    number: int
+    """Its number in onnx.proto."""
+    name: str
+    """Its name in the ml_dtypes package."""
+    bits: int
+    wide: str = "float32"
+    """A type of NumPy's that holds each of its values exactly."""
+
+    @property
+    def dtype(self) -> Any:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+
+NARROW = {
+    "bfloat16": Narrow(16, "bfloat16", 16),
+    "float8e4m3fn": Narrow(17, "float8_e4m3fn", 8),
+    "float8e4m3fnuz": Narrow(18, "float8_e4m3fnuz", 8),
+    "float8e5m2": Narrow(19, "float8_e5m2", 8),
+    "float8e5m2fnuz": Narrow(20, "float8_e5m2fnuz", 8),
+    "uint4": Narrow(21, "uint4", 4, "uint8"),
+    "int4": Narrow(22, "int4", 4, "int8"),
+    "float4e2m1": Narrow(23, "float4_e2m1fn", 4),
+    "float8e8m0": Narrow(24, "float8_e8m0fnu", 8),
+    "uint2": Narrow(25, "uint2", 2, "uint8"),
+    "int2": Narrow(26, "int2", 2, "int8"),
+}
+_WIDE = {each.name: each.wide for each in NARROW.values()}
 
 
 class InputError(Exception):
@@ -26,11 +65,16 @@ class InputError(Exception):
 def flatten(values: Mapping[str, Any]) -> Arrays:
     arrays: Arrays = {}
     for name, value in values.items():
-        if isinstance(value, (list, dict)):
+        if value is None:
+            arrays[f"{name}[None]"] = _NOTHING
+        elif isinstance(value, (list, dict)):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             arrays.update(flatten({f"{name}[{key}]": item for key, item in items}))
-        elif value is not None:
+            if not value:
+                arrays[f"{name}[]"] = _NOTHING
+        else:
             array = np.asarray(value)
+            array = array.astype(_WIDE.get(array.dtype.name, array.dtype), copy=False)
             arrays[name] = _text(array) if array.dtype.kind in "OS" else array
     return arrays
 
@@ -49,44 +93,131 @@ def inputs_of(session: Any) -> list[Any]:
     return [*session.get_inputs(), *session.get_overridable_initializers()]
 
 
-def dtype_of(argument: Any) -> Any:
+def element_of(argument: Any) -> str:
+    """ONNX's name for the element type of an input or output, such as `bfloat16`."""
     element = re.search(r"tensor\((\w+)\)", argument.type)
-    name = element[1] if element else ""
-    if not re.fullmatch(r"u?int(8|16|32|64)|float(16)?|double|string|bool", name):
-        raise InputError(f"The input {argument.name} is a {argument.type}, which NumPy lacks.")
+    return element[1].lower() if element else ""
+
+
+def dtype_of(argument: Any) -> Any:
+    """The type in which an input's values are kept."""
+    name = element_of(argument)
+    if name in NARROW:
+        return np.dtype(NARROW[name].wide)
+    if not re.fullmatch(r"u?int(8|16|32|64)|float(16)?|double|complex(64|128)|string|bool", name):
+        raise InputError(f"The input {argument.name} is a {argument.type}, which cannot be fed.")
     return np.dtype(_DTYPES.get(name, name))
+
+
+def nearest(array: Any, argument: Any) -> Any:
+    """The numbers nearest to `array` that the input can hold, if its type is a narrow one."""
+    if not (narrow := NARROW.get(element_of(argument))):
+        return array
+    import ml_dtypes
+
+    limits = (ml_dtypes.finfo if narrow.wide == "float32" else ml_dtypes.iinfo)(narrow.dtype)
+    within = np.clip(array, float(limits.min), float(limits.max))
+    return np.asarray(within, narrow.wide).astype(narrow.dtype).astype(narrow.wide)
 
 
 def feed(session: Any, arrays: Arrays) -> dict[str, Any]:
     """What `session.run` takes. Numbers are converted, since NumPy's defaults are 64 bits wide."""
-
-    def converted(key: str, argument: Any) -> Any:
-        dtype, array = dtype_of(argument), arrays[key]
-        result = array.astype(dtype) if (array.dtype.kind == "U") == (dtype.kind == "O") else None
-        if result is None or (dtype.kind in "iub" and not np.array_equal(result, array)):
-            raise InputError(
-                f"The input {key} is a {argument.type}, but its data is {array.dtype}."
-            )
-        return result
-
-    values = {}
+    values: dict[str, Any] = {}
     for argument in inputs_of(session):
+        name = argument.name
         keys = [key for key in arrays if belongs_to(key, [argument])]
-        if argument.name in keys:
-            values[argument.name] = converted(argument.name, argument)
+        if name in keys:
+            values[name] = _converted(name, arrays[name], argument)
+        elif keys == [f"{name}[None]"]:
+            values[name] = None
         elif keys or argument.type.startswith("seq"):
-            values[argument.name] = [converted(key, argument) for key in keys]
+            items = [key for key in keys if key != f"{name}[]"]
+            values[name] = [_converted(key, arrays[key], argument) for key in items]
     return values
+
+
+def _converted(key: str, array: Any, argument: Any) -> Any:
+    dtype, narrow = dtype_of(argument), NARROW.get(element_of(argument))
+    start = f"The input {key} is a {argument.type}, but its data is {array.dtype}"
+    if (array.dtype.kind == "U") != (dtype.kind == "O") or (array.dtype.kind == "c" != dtype.kind):
+        raise InputError(f"{start}.")
+    result = array.astype(dtype)
+    if narrow:
+        result = result.astype(narrow.dtype).astype(dtype)
+    lost = narrow and not np.array_equal(np.isfinite(result), np.isfinite(array))
+    if lost or (dtype.kind in "iub" and not np.array_equal(result, array)):
+        raise InputError(f"{start}, with values that do not fit.")
+    return _to_runtime(key, result, narrow) if narrow else result
+
+
+def _to_runtime(key: str, array: Any, narrow: Narrow) -> Any:
+    """An `OrtValue` of a narrow type. Elements of under a byte are packed, lowest bits first."""
+    import onnxruntime
+
+    data = np.ascontiguousarray(array.astype(narrow.dtype)).reshape(-1).view(np.uint8)
+    if narrow.bits < 8:
+        bits = np.unpackbits(data[:, None], axis=1, count=narrow.bits, bitorder="little")
+        data = np.packbits(bits, bitorder="little")
+    try:
+        value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, narrow.number)
+    except (RuntimeError, TypeError):
+        raise InputError(
+            f"The input {key} is of {narrow.name}, which ONNX Runtime {onnxruntime.__version__} "
+            "cannot take from Python. Use a later release, or put a Cast at the model's start."
+        ) from None
+    if data.size:
+        ctypes.memmove(value.data_ptr(), data.ctypes.data, data.size)
+    return value
+
+
+def _from_runtime(value: Any, narrow: Narrow) -> Any:
+    count = math.prod(value.shape())
+    size = math.ceil(count * narrow.bits / 8)
+    data = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", np.uint8)
+    if narrow.bits < 8:
+        bits = np.unpackbits(data, count=count * narrow.bits, bitorder="little")
+        data = np.packbits(bits.reshape(count, narrow.bits), axis=1, bitorder="little")
+    return data.view(narrow.dtype).reshape(value.shape())
 
 
 def runner(session: Any, arrays: Arrays) -> Callable[[], Any]:
     """A call that runs the model once on `arrays`, and does nothing else: it can be timed."""
-    return functools.partial(session.run, None, feed(session, arrays))
+    fed, outputs = feed(session, arrays), session.get_outputs()
+    narrow = next((each for each in outputs if element_of(each) in NARROW), None)
+    if not narrow:
+        return functools.partial(session.run, None, fed)
+
+    # `run` refuses narrow outputs, or returns their bits. This other call is for tensors alone.
+    import onnxruntime
+
+    inputs = [each for each in inputs_of(session) if fed.get(each.name) is not None]
+    others = [each for each in (*inputs, *outputs) if re.search(r"seq|map|sparse", each.type)]
+    if others := others or [each for each in inputs if element_of(each) == "string"]:
+        raise InputError(
+            f"From Python, ONNX Runtime cannot return the {narrow.type} {narrow.name} of a model "
+            f"that has the {others[0].type} {others[0].name}. Put a Cast at the model's end."
+        )
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+    wrapped = {
+        name: wrap(np.asarray(value, order="C")) if isinstance(value, np.ndarray) else value
+        for name, value in fed.items()
+        if value is not None
+    }
+    return functools.partial(session.run_with_ort_values, None, wrapped)
 
 
 def fetch(session: Any, returned: Any) -> Arrays:
     """The outputs in what a call of `runner` returned."""
-    return flatten({each.name: returned[index] for index, each in enumerate(session.get_outputs())})
+    found = {}
+    for index, argument in enumerate(session.get_outputs()):
+        value, narrow = returned[index], NARROW.get(element_of(argument))
+        if not hasattr(value, "has_value"):
+            found[argument.name] = value
+        elif value.has_value():
+            found[argument.name] = _from_runtime(value, narrow) if narrow else value.numpy().copy()
+        else:
+            found[argument.name] = None
+    return flatten(found)
 
 
 def read(path: Path, session: Any) -> Arrays:

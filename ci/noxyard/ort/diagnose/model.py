@@ -17,6 +17,9 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
+# Earlier releases give the bits of bfloat16 and the float8 types, not their values.
+READS_PROTOBUFS = "onnx>=1.19"
+
 
 class RunModel(Settings, table="run_model", shorthand="file"):
     """The model that `run_model` runs and `compare` times."""
@@ -102,7 +105,7 @@ def users_model(plan: Plan, cfg: RunModel, *, most_sets: int | None = None) -> M
         model.name,
         tuple(arguments),
         {f"/model/{name}": model.parent / name for name in names},
-        ("onnx>=1.16",) if any(each.is_dir() for each in sets) else (),
+        ("ml_dtypes", *([READS_PROTOBUFS] if any(each.is_dir() for each in sets) else [])),
     )
 
 
