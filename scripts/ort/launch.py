@@ -11,6 +11,7 @@ in benchmark images that have only Python 3.7.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -18,13 +19,17 @@ import inspect
 import json
 import logging
 import os
+import re
 import runpy
 import shutil
+import subprocess
 import sys
+import tempfile
+import threading
 import traceback
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,6 +38,16 @@ NO_PATCHES = (
     "The converter needs models.torch_export_patches, which the wheel leaves out. Give a checkout "
     "with --source, or use neither --use_dynamo_export nor transformers 4.45 or later."
 )
+CPU = "CPUExecutionProvider"
+
+_STDERR_LOCK = threading.Lock()
+# This waits until its parent dies, and then prints the end of a log, less the verbose lines.
+_LAST_WORDS = """
+import sys
+sys.stdin.read()
+lines = [e for e in open(sys.argv[1], "rb") if b" [V:" not in e and b" [I:" not in e]
+sys.stderr.buffer.writelines(lines[-60:])
+"""
 
 
 def tools_of_the_wheel() -> Path:
@@ -116,8 +131,56 @@ def withhold_data_sets() -> None:
     sys.modules["datasets"] = module
 
 
+@contextlib.contextmanager
+def stderr_into(log: Path) -> Iterator[None]:
+    """Send native code's stderr to `log`. If the process crashes meanwhile, its end is shown."""
+    argv = [sys.executable, "-I", "-S", "-c", _LAST_WORDS, str(log)]
+    with log.open("wb") as file, subprocess.Popen(argv, stdin=subprocess.PIPE) as witness:
+        sys.stderr.flush()
+        stderr = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            witness.kill()
+
+
+def count_nodes(
+    path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any
+) -> dict[str, int] | None:
+    """Return how many nodes each provider takes in an `InferenceSession` with these arguments.
+
+    The one place where every release tells this is a verbose session's log. Such a session also
+    logs while it runs, so this loads one of its own and frees it. Call it outside whatever is
+    timed, while no other copy of the model is loaded. None means that the model did not load, or
+    that the log did not say.
+    """
+    import onnxruntime
+
+    load = inspect.unwrap(onnxruntime.InferenceSession.__init__)  # It is not to be recorded.
+    with _STDERR_LOCK, tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "load.log")
+        # The caller's own session reports whatever goes wrong here.
+        with stderr_into(log), contextlib.redirect_stdout(None), contextlib.suppress(Exception):
+            options = sess_options or onnxruntime.SessionOptions()
+            before = options.log_severity_level, options.enable_profiling
+            options.log_severity_level, options.enable_profiling = 0, False
+            try:
+                session = object.__new__(onnxruntime.InferenceSession)
+                load(session, path_or_bytes, options, *args, **kwargs)
+                vars(session).clear()
+            finally:
+                options.log_severity_level, options.enable_profiling = before
+        text = log.read_bytes().replace(b"\0", b"").decode(errors="replace")  # UTF-16 on Windows.
+    _, found, last = text.rpartition("] Node placements")
+    counts = re.findall(r"placed on \[(\w+)\]\. Number of nodes: (\d+)", last)
+    return {provider: int(count) for provider, count in counts} if found else None
+
+
 def record_providers(file: Path) -> None:
-    """Keep in `file` what each inference session asked for, and what it then really had."""
+    """Keep in `file` what each inference session asked for, what it had, and who took its nodes."""
     import onnxruntime
 
     sessions: list[dict[str, object]] = []
@@ -131,11 +194,19 @@ def record_providers(file: Path) -> None:
         def call(session: Any, *args: Any, **kwargs: Any) -> None:
             given = inspect.signature(method).bind(session, *args, **kwargs).arguments
             asked = [p if isinstance(p, str) else p[0] for p in given.get("providers") or ()]
+            nodes = None
+            if method.__name__ == "__init__":
+                vars(session)["_noxyard_asked"] = asked
+                nodes = count_nodes(*args, **kwargs)
+            elif asked[:1] != [CPU]:
+                source = session._model_path or session._model_bytes
+                nodes = count_nodes(source, session.get_session_options(), *args, **kwargs)
             # A session that fails while running switches itself to the CPU by `set_providers`.
-            asked = vars(session).setdefault("_noxyard_asked", asked)
+            asked = vars(session)["_noxyard_asked"]
             method(session, *args, **kwargs)
             model = Path(getattr(session, "_model_path", None) or "(in memory)").name
-            sessions.append({"model": model, "asked": asked, "used": session.get_providers()})
+            used = session.get_providers()
+            sessions.append({"model": model, "asked": asked, "used": used, "nodes": nodes})
             save()
 
         return call

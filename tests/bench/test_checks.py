@@ -36,12 +36,22 @@ MIGRAPHX, CPU = "MIGraphXExecutionProvider", "CPUExecutionProvider"
 def test_our_own_benchmark(tmp_path, rows, available, used, summary):
     if rows:
         (tmp_path / measuring.DETAIL_FILE).write_bytes(text(rows).encode())
-    sessions = [{"asked": [MIGRAPHX, CPU], "used": [used]}]
+    sessions = [{"asked": [MIGRAPHX, CPU], "used": [used], "nodes": {used: 9}}]
     record = {"available": [available], "sessions": sessions}
     (tmp_path / "providers.json").write_text(json.dumps(record))
     verdict = measuring.check_measured(tmp_path, GRID, MIGRAPHX)
     assert summary in verdict.summary
     assert verdict.passed == summary.startswith("All")
+
+
+@pytest.mark.parametrize(("nodes", "words"), [({CPU: 9}, "took no node"), (None, "does not say")])
+def test_a_benchmark_whose_provider_may_have_been_idle_fails(tmp_path, nodes, words):
+    (tmp_path / measuring.DETAIL_FILE).write_bytes(text(BOTH).encode())
+    sessions = [{"asked": [MIGRAPHX], "used": [MIGRAPHX, CPU], "nodes": nodes}]
+    (tmp_path / "providers.json").write_text(json.dumps({"available": [], "sessions": sessions}))
+    verdict = measuring.check_measured(tmp_path, GRID, MIGRAPHX)
+    assert not verdict.passed
+    assert words in verdict.summary
 
 
 def standalone(folder, driver):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.runtime import judge_provider
+from noxyard.ort.runtime import judge_nodes, judge_provider
 from tests.ort import standins
 
 LAUNCH = Path(__file__).parents[2] / "scripts/ort/launch.py"
@@ -133,16 +133,22 @@ def test_the_gate_judges_live_sessions(launch, tmp_path, program, wanted, passes
 @pytest.mark.parametrize(("then", "passes"), [("", True), (f"s.set_providers(['{CPU}'])", False)])
 def test_a_session_that_starts_on_cuda_must_stay_there(launch, tmp_path, then, passes):
     working = """
+        import os
         def get_available_providers(): return []
+        class SessionOptions: log_severity_level, enable_profiling = 2, False
         class InferenceSession:
-            def __init__(self, model, providers=None): self.now = providers
+            def __init__(self, model, options=None, providers=None):
+                self.now = providers
+                os.write(2, b"] Node placements\\n")
+                for each in providers:
+                    os.write(2, f" Node(s) placed on [{each}]. Number of nodes: 2\\n".encode())
             def set_providers(self, providers=None): self.now = providers
             def get_providers(self): return self.now
     """
     program = f"""
         from onnxruntime import InferenceSession
-        InferenceSession('optimising.onnx', ['{CPU}'])
-        s = InferenceSession('m.onnx', ['{CUDA}', '{CPU}'])
+        InferenceSession('optimising.onnx', None, ['{CPU}'])
+        s = InferenceSession('m.onnx', None, ['{CUDA}', '{CPU}'])
         {then}
     """
     files = {"site/onnxruntime/__init__.py": working, "mine.py": program}
@@ -156,3 +162,59 @@ def test_no_record_is_a_failure(tmp_path, content):
         (tmp_path / "p.json").write_text(content)
     with pytest.raises(NoxyardError, match="No verdict"):
         judge_provider(tmp_path / "p.json", CPU)
+
+
+def test_one_idle_session_is_not_hidden_by_the_others():
+    assert judge_nodes([{CUDA: 7, CPU: 1}, {CUDA: 2}], CUDA).summary.endswith(
+        f"Nodes: 9 on {CUDA}, 1 on {CPU}."
+    )
+    verdict = judge_nodes([{CUDA: 7}, {CPU: 300}], CUDA)
+    assert not verdict.passed
+    assert "took no node in 1 of 2 sessions" in verdict.summary
+
+
+def test_a_crash_while_nodes_are_counted_keeps_its_message(launch):
+    crashing = """
+        import os
+        def get_available_providers(): return []
+        class SessionOptions: log_severity_level, enable_profiling = 2, False
+        class InferenceSession:
+            def __init__(self, model, options=None):
+                os.write(2, b"0 [V:onnxruntime] chatter\\nterminate called\\n")
+                os._exit(9)
+            set_providers = None
+    """
+    program = "import onnxruntime; onnxruntime.InferenceSession('m.onnx')"
+    files = {"site/onnxruntime/__init__.py": crashing, "mine.py": program}
+    result = launch("--providers", "p.json", "--script", "mine.py", files=files)
+    assert (result.returncode, result.stderr) == (9, "terminate called\n")
+
+
+@pytest.mark.slow
+@pytest.mark.needs("network")
+@pytest.mark.parametrize("release", ["1.19.2", "1.32.0"])
+def test_a_real_provider_that_takes_no_node_fails(tmp_path, release):
+    from uv import find_uv_bin
+
+    azure, site = "AzureExecutionProvider", tmp_path / "site"
+    install = ["pip", "install", "--python", sys.executable, "--target", site]
+    subprocess.run([find_uv_bin(), *install, f"onnxruntime=={release}"], check=True)
+    program = f"""
+        import onnxruntime
+        model = {str(LAUNCH.parents[1] / "smoke/model.onnx")!r}
+        options = onnxruntime.SessionOptions()
+        session = onnxruntime.InferenceSession(model, options, ["{azure}"])
+        session.set_providers(["{azure}"])
+        assert session.get_session_options().log_severity_level != 0
+        onnxruntime.InferenceSession(path_or_bytes=open(model, "rb").read(), providers=["{CPU}"])
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(program))
+    argv = [sys.executable, LAUNCH, "--providers", "p.json", "--script", "mine.py"]
+    env = {**os.environ, "PYTHONPATH": str(site), "ORT_DISABLE_TELEMETRY": "1"}
+    result = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "[V:" not in result.stderr
+    idle, used = (judge_provider(tmp_path / "p.json", each) for each in (azure, CPU))
+    assert (idle.passed, used.passed) == (False, True)
+    assert f"took no node in 2 of 2 sessions. Nodes: 10 on {CPU}." in idle.summary
+    assert used.summary.endswith(f"Nodes: 5 on {CPU}.")

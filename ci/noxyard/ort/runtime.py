@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
@@ -86,7 +87,7 @@ class Launcher:
         return self._launch(name, [*launcher, program, *args], on_provider, options)
 
     def provider_gate(self, name: str, step: Step) -> Step:
-        """Fail unless a step of `run` had a session on the provider, and none fell back."""
+        """Fail unless a step of `run` had sessions on the provider, and it took nodes in each."""
         record = step.out / PROVIDERS_FILE
         return self.environment.plan.gate(name, judge_provider, record, self.provider)
 
@@ -217,7 +218,39 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
         return Verdict.of(f"{wanted} was asked for, but {used} ran. {cause}", *measures)
     if not asking:
         return Verdict.of(f"No inference session asked for {wanted}.", *measures)
-    return Verdict.of(f"{wanted} ran the model.", *measures)
+    nodes = judge_nodes([each.get("nodes") for each in asking], wanted)
+    return dataclasses.replace(nodes, measures=(*measures, *nodes.measures))
+
+
+def judge_nodes(sessions: Sequence[Mapping[str, int] | None], wanted: str) -> Verdict:
+    """Pass if `wanted` took a node in each session, given the launcher's `count_nodes` of each.
+
+    A provider that supports none of a model's operators is still the session's first.
+    """
+    total: Counter[str] = Counter()
+    for nodes in sessions:
+        total.update(nodes or {})
+    measures = tuple(Measure(f"nodes on {name}", count) for name, count in total.most_common())
+    shares = ", ".join(f"{count} on {name}" for name, count in total.most_common())
+    shares = shares and f" Nodes: {shares}."
+    # The CPU's provider takes whatever there is, and a model may be folded to no node at all.
+    idle = [
+        each for each in sessions if wanted != PROVIDERS["cpu"] and not (each or {}).get(wanted)
+    ]
+    if not idle:
+        return Verdict(True, f"{wanted} ran the model.{shares}", measures)
+    if all(each is None for each in idle):
+        summary = (
+            f"ONNX Runtime's verbose log does not say whether {wanted} took a node. "
+            "Test a wheel that is not a minimal build."
+        )
+        return Verdict(False, summary, measures)
+    where = f" in {len(idle)} of {len(sessions)} sessions" if len(sessions) > 1 else ""
+    summary = (
+        f"{wanted} was registered, but took no node{where}.{shares} "
+        "Use a model whose operators and types it supports, or choose another provider."
+    )
+    return Verdict(False, summary, (*measures, Measure("idle sessions", len(idle), at_most=0)))
 
 
 def fell_back(file: Path, wanted: str) -> str:

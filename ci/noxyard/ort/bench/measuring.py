@@ -77,7 +77,7 @@ def check_measured(out: Path, grid: Grid, provider: str) -> Verdict:
     if not rows.passed and not fell_back:
         return rows
     summary = f"{rows.summary.rstrip('.')} on {provider}." if ran.passed else ran.summary
-    return Verdict.of(summary, *rows.measures, *ran.measures)
+    return Verdict(rows.passed and ran.passed, summary, (*rows.measures, *ran.measures))
 
 
 def check_standalone(out: Path, grid: Grid) -> Verdict:
