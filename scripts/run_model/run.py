@@ -1,102 +1,175 @@
-"""Loads and runs a model, and compares its outputs with the expected ones or else the CPU's.
+"""Loads and runs a model, and compares its outputs with the expected ones or else a reference's.
 
-It writes result.json, also when the model fails, and data.npz: the first inputs and their outputs.
+It writes result.json, also when the model fails, and data.npz: all the inputs and their outputs.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import noise
 import numpy as np
 import onnxruntime
+import seeds
+import sessions
 import tensors
 import values
+import watch
+from sessions import CPU, ModelError
+from values import Arrays
 
-CPU = "CPUExecutionProvider"
-
-
-class ModelError(Exception):
-    """The runtime could not load or run the model. The message quotes it."""
-
-
-def load(model: Path, provider: str) -> Any:
-    # TF32, CUDA's default, keeps too few bits for the comparison.
-    options = {"use_tf32": 0} if provider == "CUDAExecutionProvider" else {}
-    try:
-        return onnxruntime.InferenceSession(str(model), providers=[(provider, options)])
-    except Exception as error:  # The runtime's errors have no other base class.
-        version = onnxruntime.__version__
-        raise ModelError(f"ONNX Runtime {version} cannot load {model.name}: {error}") from None
+SEEDING = "If seeded inputs do not suit it, set run_model.dims, shapes, ranges, values or data."
 
 
-def run(session: Any, inputs: values.Arrays, remedy: str) -> values.Arrays:
-    once = values.runner(session, inputs)
-    try:
-        returned = once()
-    except Exception as error:
-        raise ModelError(
-            f"ONNX Runtime {onnxruntime.__version__} loaded the model, but failed on "
-            f"{described(inputs)}: {str(error).strip()}{remedy}"
-        ) from None
-    return values.fetch(session, returned)
+class Trial:
+    """One model on one wheel, with the further sessions that judging it may need."""
 
+    def __init__(self, args: argparse.Namespace, result: dict[str, Any], scratch: Path) -> None:
+        self.args, self.result, self.scratch = args, result, scratch
+        self.session = sessions.load(args.model, args.provider, args)
 
-def described(inputs: values.Arrays) -> str:
-    shapes = [f"{name} {list(array.shape)}" for name, array in inputs.items()]
-    more = f" and {len(shapes) - 6} more" if len(shapes) > 6 else ""
-    return ", ".join(shapes[:6]) + more or "no inputs"
+    def unoptimized(self, model: Path, title: str) -> Any:
+        made = sessions.options(self.args, "disable")
+        made.log_severity_level = 4  # Its errors are raised too, and some are expected.
+        return sessions.load(model, CPU, self.args, made, title)
 
+    @functools.cached_property
+    def plain(self) -> Any:
+        return self.unoptimized(self.args.model, f"{self.args.model.name} without optimizers")
 
-def check(args: argparse.Namespace, result: dict[str, Any]) -> None:
-    session, on_cpu = load(args.model, args.provider), None
-    for index, path in enumerate(args.data or [None]):
-        if path:
-            arrays, remedy = values.read(path, session), ""
-        else:
-            arrays = tensors.seeded(session, args.seed, dict(args.dim), dict(args.shape))
-            remedy = "\nIf seeded inputs do not suit it, set run_model.dims, shapes or data."
-        takes = values.inputs_of(session)
-        inputs = {key: array for key, array in arrays.items() if values.belongs_to(key, takes)}
-        expected = {key: array for key, array in arrays.items() if key not in inputs}
-        outputs = run(session, inputs, remedy)
-        if not index:
-            result["inputs"] = described(inputs)
-            values.save(args.out / "data.npz", {**outputs, **inputs})
-        for name, array in outputs.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                result["not_finite"] = list(dict.fromkeys([*result["not_finite"], name]))
+    @functools.cached_property
+    def second_model(self) -> Any:
+        return self.unoptimized(self.args.reference, f"the reference {self.args.reference.name}")
 
-        reference = "the expected values"
-        if not expected and args.provider != CPU and not args.no_cpu_reference:
-            on_cpu = on_cpu or load(args.model, CPU)
-            expected, reference = run(on_cpu, inputs, remedy), "the CPU's values"
-        if expected and reference not in result["references"]:
-            result["references"].append(reference)
+    @functools.cached_property
+    def dithered(self) -> Any:
+        # Against another model, all of the rounding is noise: about a step of 8 bits.
+        file, by = self.scratch / "dithered.onnx", 1e-2 if self.args.reference else 1e-3
+        noise.save_dithered(self.args.model, file, self.args.quantizer, by)
+        return self.unoptimized(file, "the copy that measures rounding noise")
+
+    def refuses(self, inputs: Arrays) -> bool:
+        """Whether the model fails on `inputs` without optimizers too, so that they are unfit."""
+        plain = self.plain
+        try:
+            sessions.run(plain, inputs)
+        except ModelError:
+            return True
+        return False
+
+    def seeded(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
+        """The sets of the first sizes that the model takes, as `given` yields them."""
+        refused: list[ModelError] = []
+        for sets in seeds.choices(self.session, self.args):
+            unfit = []
+            for name, inputs in sets.items():
+                try:
+                    outputs = sessions.run(self.session, inputs)
+                except ModelError as error:
+                    if not self.refuses(inputs):
+                        raise
+                    unfit.append(name)
+                    refused.append(error)
+                else:
+                    yield name, inputs, {}, outputs
+            if len(unfit) < len(sets):
+                self.result["notes"] += [f"It refuses the {each} inputs." for each in unfit]
+                return
+            self.result["notes"].append(f"It refuses {sessions.described(inputs)}.")
+        raise ModelError(f"{refused[0]}\n{SEEDING}", "error")
+
+    def given(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
+        """For each set of the user's data: its name, inputs, expected outputs and outputs."""
+        takes = values.inputs_of(self.session)
+        for path in self.args.data:
+            for name, arrays in values.read_sets(path, self.session).items():
+                inputs = {k: array for k, array in arrays.items() if values.belongs_to(k, takes)}
+                expected = {key: array for key, array in arrays.items() if key not in inputs}
+                yield name, inputs, expected, sessions.run(self.session, inputs)
+
+    def reference(self, inputs: Arrays) -> tuple[str, Arrays]:
+        """What stands for expected outputs, and its values."""
+        args = self.args
+        if args.reference:
+            takes = values.inputs_of(self.second_model)
+            own = {key: array for key, array in inputs.items() if values.belongs_to(key, takes)}
+            return f"the values of {args.reference.name}", sessions.run(self.second_model, own)
+        if args.no_cpu_reference or (args.provider == CPU and args.optimization == "disable"):
+            return "", {}
+        title = "the unoptimised run" if args.provider == CPU else "the CPU's unoptimised run"
+        return title, sessions.run(self.plain, inputs)
+
+    def noises(self, inputs: Arrays) -> Iterator[tuple[str, dict[str, tensors.Noise]]]:
+        """Each kind of noise that may explain a difference.
+
+        It is measured without optimizers, or a fault that gives random values would excuse itself.
+        """
+        try:
+            yield "random", noise.measured(lambda: sessions.run(self.plain, inputs))
+            if self.args.quantizer and self.args.rtol is None and self.args.atol is None:
+                yield "rounding", noise.measured(lambda: sessions.run(self.dithered, inputs))
+        except ModelError as error:  # The difference then stands.
+            print(f"The model's noise is unknown. {error}")
+
+    def judge(self, inputs: Arrays, outputs: Arrays, expected: Arrays) -> list[dict[str, Any]]:
+        """A row for each output that `expected` has, in whole or in part."""
         given = [
             each
-            for each in session.get_outputs()
+            for each in self.session.get_outputs()
             if any(values.belongs_to(key, [each]) for key in expected)
         ]
+        rows, unexplained = [], []
         for name in {**expected, **outputs}:
             if values.belongs_to(name, given):
                 pair = outputs.get(name), expected.get(name)
-                largest, problem = tensors.difference(*pair, args.rtol, args.atol)
-                found = {"name": name, "difference": largest, "problem": problem}
-                result["compared"].append({"data": path.name if path else "seeded", **found})
+                largest, problem = tensors.difference(*pair, self.args.rtol, self.args.atol)
+                row = {"name": name, "difference": largest, "problem": problem}
+                rows.append({**row, **tensors.agreement(*pair)})
+                unexplained += rows[-1:] if problem and tensors.comparable(*pair) else []
+        for kind, noises in self.noises(inputs) if unexplained else ():
+            for row in unexplained:
+                name = row["name"]
+                if row["problem"] and name in noises:
+                    row.update(noise=kind, noise_largest=noises[name].largest)
+                    if tensors.within(noises[name], outputs[name], expected[name]):
+                        row["problem"] = ""
+        return rows
 
-
-def dimension(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    return name, int(size)
-
-
-def shape(text: str) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition("=")
-    return name, [int(each) for each in sizes.split(",") if each]
+    def check(self) -> None:
+        args, result = self.args, self.result
+        kept: dict[str, Arrays] = {}
+        floats, excused, not_finite = set[str](), set[str](), set[str]()
+        for name, inputs, expected, outputs in self.given() if args.data else self.seeded():
+            result["inputs"] = result["inputs"] or sessions.described(inputs)
+            kept[name] = {**outputs, **inputs}
+            for key, array in outputs.items():
+                if array.dtype.kind == "f" and array.size:
+                    finite = np.isfinite(array)
+                    floats.add(key)
+                    excused.update([key] if finite.any() or key in expected else [])
+                    not_finite.update([] if finite.all() else [key])
+            reference = "the expected values"
+            if args.reference or not expected:
+                reference, expected = self.reference(inputs)
+            rows = self.judge(inputs, outputs, expected)
+            if args.reference and not rows:
+                raise values.InputError(
+                    f"{args.reference.name} has no output of the same name as {args.model.name}. "
+                    "Give run_model.reference another form of the same model."
+                )
+            result["compared"] += [{"data": name, **row} for row in rows]
+            if rows and reference not in result["references"]:
+                result["references"].append(reference)
+        result.update(sets=list(kept), not_finite=sorted(not_finite))
+        result["never_finite"] = sorted(floats - excused)
+        values.save_sets(args.out / "data.npz", kept)
 
 
 def main() -> None:
@@ -105,21 +178,29 @@ def main() -> None:
     parser.add_argument("--provider", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", type=Path, nargs="+")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dim", type=dimension, action="append", default=[])
-    parser.add_argument("--shape", type=shape, action="append", default=[])
     parser.add_argument("--rtol", type=float)
     parser.add_argument("--atol", type=float)
+    parser.add_argument("--reference", type=Path, help="a model that gives the expected outputs")
     parser.add_argument("--no-cpu-reference", action="store_true")
+    parser.add_argument("--quantizer", action="append", default=[], help="an operator that rounds")
+    parser.add_argument("--optimized", type=Path, help="the file for the optimised graph")
+    for module in (seeds, sessions, watch):
+        module.add_options(parser)
     args = parser.parse_args()
+    if not watch.in_child(args):
+        return
 
     result: dict[str, Any] = {"format": 1, "version": onnxruntime.__version__, "error": ""}
-    result.update(inputs="", not_finite=[], references=[], compared=[])
-    try:
-        check(args, result)
-    except (ModelError, values.InputError) as error:
-        result["error"] = str(error).strip()
-        print(result["error"], file=sys.stderr)
+    result.update(symptom="", inputs="", notes=[], references=[], compared=[], never_finite=[])
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            Trial(args, result, Path(scratch)).check()
+            if args.optimized:
+                args.optimized.parent.mkdir(exist_ok=True)
+                sessions.save_optimized(args.model, args.provider, args, args.optimized)
+        except (ModelError, values.InputError) as error:
+            result.update(error=str(error).strip(), symptom=getattr(error, "symptom", ""))
+            print(result["error"], file=sys.stderr)
     (args.out / "result.json").write_text(json.dumps(result, indent=2), encoding="utf-8")
 
 

@@ -1,50 +1,44 @@
-"""Seeds a model's inputs, and compares its outputs."""
+"""Judges an output against the expected one."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from values import Arrays, InputError, dtype_of
 
-MOST_SEEDED_VALUES = 2**31
-
-
-def seeded(
-    session: Any, seed: int, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
-) -> Arrays:
-    """Numbers in [0, 1), and integers that are 0 or 1: nearly every operator accepts those."""
-    inputs = session.get_inputs()
-    symbols = {size for each in inputs for size in each.shape if isinstance(size, str)}
-    _check_names("dims", dims, sorted(symbols), "symbolic dimensions")
-    _check_names("shapes", shapes, [each.name for each in inputs], "inputs")
-    random, arrays = np.random.default_rng(seed), {}
-    for each in inputs:
-        if each.type.startswith("optional"):
-            continue
-        sizes = [size if isinstance(size, int) else dims.get(size, 1) for size in each.shape]
-        shape, dtype = tuple(shapes.get(each.name, sizes)), dtype_of(each)
-        if math.prod(shape) > MOST_SEEDED_VALUES:
-            raise InputError(f"The input {each.name} of {list(shape)} is too large to seed.")
-        value: Any
-        if "mask" in each.name.lower() and dtype.kind != "O":
-            value = np.ones(shape, dtype)
-        elif dtype.kind == "f":
-            value = np.asarray(random.random(shape, np.float32), dtype)
-        else:
-            value = np.asarray(random.integers(0, 2, shape)).astype(str if dtype == "O" else dtype)
-        arrays[f"{each.name}[0]" if each.type.startswith("seq") else each.name] = value
-    return arrays
+TOP_K = 5
+NOISE_ALLOWED = 3
+"""How many times its own noise an output may be off, both typically and at its worst."""
 
 
-def _check_names(setting: str, given: Mapping[str, Any], known: list[str], what: str) -> None:
-    if unknown := [name for name in given if name not in known]:
-        raise InputError(
-            f"run_model.{setting} names {unknown[0]}, but the model's {what} are: "
-            f"{', '.join(known) or 'none'}."
-        )
+class Noise(NamedTuple):
+    """How far two arrays lie apart: the root of the mean square, and the most."""
+
+    typical: float
+    largest: float
+
+
+def _wide(array: Any) -> Any:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def spread(one: Any, other: Any) -> Noise:
+    """Over the places where both are finite."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(_wide(one) - _wide(other)).ravel()
+        gaps = gaps[np.isfinite(gaps)]
+        if not (largest := float(gaps.max(initial=0))):
+            return Noise(0.0, 0.0)
+        return Noise(largest * float(np.sqrt(np.mean((gaps / largest) ** 2))), largest)
+
+
+def _default_atol(expected: Any, half: bool) -> float:
+    """It follows the size of the values: zeros must not pass for an output that is small."""
+    sizes = np.abs(expected[np.isfinite(expected)])
+    if not sizes.size:
+        return 0.0
+    usual = 1e-2 if half else 1e-4 * float(np.clip(np.median(sizes), 1, 100))
+    return min(usual, max(float(sizes.max()) * (1e-1 if half else 1e-2), 1e-6))
 
 
 def difference(
@@ -55,21 +49,57 @@ def difference(
         return 0.0, "it is missing" if found is None else "it was not expected"
     if found.shape != expected.shape:
         return 0.0, f"its shape is {list(found.shape)}, not {list(expected.shape)}"
+    if (found.dtype.kind == "c") != (expected.dtype.kind == "c"):
+        return 0.0, f"its type is {found.dtype}, not {expected.dtype}"
     if "U" in (found.dtype.kind, expected.dtype.kind):
         right, largest = found.astype(str) == expected.astype(str), 0.0
-    else:
+    elif found.dtype.kind in "fc":
+        ours, theirs, half = _wide(found), _wide(expected), found.dtype == np.float16
+        relative = rtol if rtol is not None else 1e-2 if half else 1e-3
+        absolute = atol if atol is not None else _default_atol(theirs, half)
         with np.errstate(all="ignore"):
-            ours, theirs = found.astype(np.float64), expected.astype(np.float64)
-            gaps = np.asarray(np.abs(ours - theirs))
-            largest = float(gaps.max(where=np.isfinite(gaps), initial=0))
-            half = found.dtype == np.float16
-            relative = rtol if rtol is not None else 1e-2 if half else 1e-3
-            absolute = atol if atol is not None else 1e-2 if half else 1e-4
-            close = np.isclose(ours, theirs, relative, absolute, equal_nan=True)
-        right = close if found.dtype.kind == "f" else found == expected
+            right = np.isclose(ours, theirs, relative, absolute, equal_nan=True)
+        largest = spread(ours, theirs).largest
+    else:
+        right, largest = found == expected, spread(found, expected).largest
     wrong = np.flatnonzero(~np.asarray(right))
     if not wrong.size:
         return largest, ""
     place = [int(each) for each in np.unravel_index(wrong[0], found.shape or (1,))]
     example = f"{place} is {found.flat[wrong[0]]!s}, not {expected.flat[wrong[0]]!s}"
     return largest, f"{wrong.size} of {found.size} values; {example}"
+
+
+def comparable(found: Any, expected: Any) -> bool:
+    """Whether both are real numbers of one shape."""
+    both = found is not None and expected is not None and found.shape == expected.shape
+    return both and not {found.dtype.kind, expected.dtype.kind} & set("Uc")
+
+
+def within(noise: Noise, found: Any, expected: Any) -> bool:
+    """Whether `noise` explains how two comparable arrays differ. It explains no NaN or infinity."""
+    ours, theirs = _wide(found), _wide(expected)
+    special = ~(np.isfinite(ours) & np.isfinite(theirs))
+    gap = spread(ours, theirs)
+    return (
+        np.array_equal(ours[special], theirs[special], equal_nan=True)
+        and gap.typical <= NOISE_ALLOWED * noise.typical
+        and gap.largest <= NOISE_ALLOWED * noise.largest
+    )
+
+
+def agreement(found: Any, expected: Any) -> dict[str, float]:
+    """The cosine, and the share of each last axis' top k that both have. They decide nothing."""
+    if not comparable(found, expected) or found.dtype.kind != "f" or found.size < 2:
+        return {}
+    ours, theirs = (np.nan_to_num(_wide(each), posinf=0, neginf=0) for each in (found, expected))
+    numbers = {}
+    with np.errstate(all="ignore"):
+        cosine = np.vdot(ours, theirs) / (np.linalg.norm(ours) * np.linalg.norm(theirs))
+    if np.isfinite(cosine):
+        numbers["cosine"] = float(cosine)
+    if k := min(TOP_K, found.shape[-1] // 2):
+        chosen = np.argpartition(ours, -k)[..., -k:]
+        least = np.partition(theirs, -k)[..., [-k]]  # Ties all count as among the top.
+        numbers["top_k"] = float(np.mean(np.take_along_axis(theirs, chosen, -1) >= least))
+    return numbers

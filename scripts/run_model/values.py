@@ -220,14 +220,38 @@ def fetch(session: Any, returned: Any) -> Arrays:
     return flatten(found)
 
 
-def read(path: Path, session: Any) -> Arrays:
-    """The inputs and expected outputs in an `.npz` file or a `test_data_set_N` folder."""
+def read_sets(path: Path, session: Any) -> dict[str, Arrays]:
+    """Every set of inputs and expected outputs in a file or a folder, by its name."""
+    sets = {path.name: read(path, session)}
+    for name in {} if path.is_dir() else _by_set(load(path)):
+        if name:
+            sets[f"{path.name}, {name}"] = read(path, session, name)
+    return sets
+
+
+def _by_set(arrays: Arrays) -> dict[str, Arrays]:
+    """The first set's arrays have their own names. Those of another are named `@SET/NAME`."""
+    sets: dict[str, Arrays] = {"": {}}
+    for key, array in arrays.items():
+        found = re.fullmatch(r"@([^/]+)/(.+)", key)
+        sets.setdefault(found[1] if found else "", {})[found[2] if found else key] = array
+    return sets
+
+
+def save_sets(file: Path, sets: Mapping[str, Arrays]) -> None:
+    prefixes = ["", *(f"@{name}/" for name in list(sets)[1:])]
+    named = zip(prefixes, sets.values(), strict=True)
+    save(file, {prefix + key: array for prefix, arrays in named for key, array in arrays.items()})
+
+
+def read(path: Path, session: Any, which: str = "") -> Arrays:
+    """The inputs and expected outputs in a `test_data_set_N` folder, or a set of an `.npz` file."""
     inputs, outputs = session.get_inputs(), session.get_outputs()
     if path.is_dir():
         arrays = _read_protobufs(path, "input", inputs, session.get_overridable_initializers())
         arrays.update(_read_protobufs(path, "output", outputs))
     else:
-        arrays = load(path)
+        arrays = _by_set(load(path))[which]
         if list(arrays) == [f"arr_{index}" for index in range(len(inputs))]:  # Saved unnamed.
             arrays = {each.name: arrays[f"arr_{index}"] for index, each in enumerate(inputs)}
     needed = [each.name for each in inputs if each.type.startswith("tensor")]
@@ -282,7 +306,7 @@ def load(file: Path) -> Arrays:
     try:
         with zipfile.ZipFile(file), np.load(file, allow_pickle=False) as saved:
             return flatten(dict(saved))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # Each layer of the format has errors of its own.
         raise InputError(
             f"{file.name} is no .npz file of plain arrays ({error}). "
             "Save it with numpy.savez(FILE, INPUT_NAME=array)."

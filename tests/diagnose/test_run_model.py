@@ -75,4 +75,4 @@ def test_external_data_reaches_the_runtime_and_a_change_to_it_is_noticed(warm_ya
     assert "matched the expected values" in warm_yard.passes("run_model", *options).output
     weights = folder / "weights é.bin"
     weights.write_bytes(bytes(weights.stat().st_size))
-    assert "1 of 1 output differed" in warm_yard.fails("run_model", *options).output
+    assert "3 of 3 outputs differed" in warm_yard.fails("run_model", *options).output

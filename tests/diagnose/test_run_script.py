@@ -37,9 +37,9 @@ def test_every_kind_of_input_is_seeded_and_the_saved_data_serves_as_expected(run
     ran, outputs = run("kinds.onnx", "--dim=n=3", "--shape=items=2")
     assert "file [2], ids [3], mask [1], items[0] [2], scalar []" in ran.summary
     assert "NaN or infinity: log" in ran.summary
-    assert "were not checked" in outputs.summary
+    assert outputs.summary == "12 outputs matched the unoptimised run."
     kept = shutil.copy(tmp_path / "data.npz", tmp_path / "kept.npz")
-    assert run("kinds.onnx", "--data", kept)[1].summary == "4 outputs matched the expected values."
+    assert run("kinds.onnx", "--data", kept)[1].summary == "12 outputs matched the expected values."
 
 
 def test_a_model_that_does_not_load_shows_the_runtimes_message(run):
@@ -53,7 +53,7 @@ def test_a_model_that_does_not_load_shows_the_runtimes_message(run):
     ("option", "message"),
     [
         ("--dim=N=2", "names N, but the model's symbolic dimensions are: n."),
-        ("--shape=a=2,2", "failed on a [2, 2], b [1]"),
+        ("--shape=a=2,2", "failed on a [2, 2], b [2]"),
     ],
 )
 def test_sizes_that_do_not_fit_are_named(run, option, message):
@@ -78,7 +78,7 @@ def test_a_misspelt_output_is_refused_and_not_left_unchecked(run, tmp_path):
 def test_another_provider_is_compared_with_the_cpu(run):
     # This provider takes no node of the model, but it is in every published CPU wheel.
     _, outputs = run("sub.onnx", provider="AzureExecutionProvider")
-    assert outputs.summary == "1 output matched the CPU's values."
+    assert outputs.summary == "3 outputs matched the CPU's unoptimised run."
 
 
 def test_external_data_is_found_in_graphs_and_subgraphs_and_in_no_damaged_file(real, tmp_path):

@@ -313,6 +313,11 @@ def merge(kind: Any, current: Any, given: Given, key: str) -> Any:
         if is_table(kind):
             _refuse_twins(table, origin)
         for name, each in table.items():
+            if origin.is_text and container is Mapping and describe(inner[1]) != "a table":
+                # `--set` splits at every dot, but a name such as `input.1` may hold some.
+                while isinstance(each, dict) and len(each) == 1 and inner[1] is not Any:
+                    name, each = f"{name}.{next(iter(each))}", next(iter(each.values()))
+                name = re.sub(r'^"(.*)"$', r"\1", name)
             if is_table(kind) and normal(name) not in field_types(kind):
                 if not kind._rest or _is_misspelt_field(name, kind):
                     raise _unknown_key(f"{key}.{name}", dict(leaves(kind, key)), origin)

@@ -6,26 +6,71 @@ from noxyard import ort
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
-from noxyard.core.steps import call
-from noxyard.ort.diagnose.model import RunModel, model_ran, outputs_match, users_model
+from noxyard.core.steps import Hint, call
+from noxyard.errors import NoxyardError
+from noxyard.ort.diagnose.model import (
+    READS_PROTOBUFS,
+    RunModel,
+    model_ran,
+    outputs_match,
+    reference_model,
+    script_ran,
+    users_model,
+)
 
 
 @pipeline(RunModel())
 def run_model(plan: Plan, cfg: RunModel) -> None:
     """Load and run an ONNX model on the wheel under test, and check its outputs."""
+    if cfg.script:
+        _reporters_script(plan, cfg)
+        return
     if cfg.file is None:
         plan.lack("run_model.file is not set.", "Name a model: nox -s run_model -- model.onnx.")
         return
     model = users_model(plan, cfg)
+    second = reference_model(cfg.reference) if cfg.reference else None
     runtime = ort.install(plan, cfg.provider, packages=model.packages, image=cfg.image)
     ran = runtime.run(
         "run",
         script("run_model/run.py"),
         *(*model.arguments, *cfg.tolerances(), "--provider", runtime.provider, "--out", OUT),
-        mounts=model.files,
+        *(*cfg.session_arguments(), *(second.arguments if second else ())),
+        *("--timeout-s", cfg.timeout_s, "--optimized", OUT / "graph" / "optimized.onnx"),
+        mounts={**model.files, **(second.files if second else {})},
         check=call(model_ran, OUT / "result.json"),
     )
     # Otherwise a fallback would compare the CPU with itself, and find that they agree.
     on_provider = runtime.provider_gate("provider", ran)
+    # It comes before the verdict on outputs, since a wrong result is when it is wanted most.
+    plan.artifact("run_model", ran.out / "data.npz", ran.out / "graph", after=[on_provider])
     plan.gate("outputs", outputs_match, ran.out / "result.json", after=[on_provider])
-    plan.artifact("run_model", ran.out / "data.npz", after=[on_provider])
+
+
+def _reporters_script(plan: Plan, cfg: RunModel) -> None:
+    assert cfg.script is not None
+    own = ("script", "packages", "timeout_s", "provider", "image")
+    usual = vars(RunModel())
+    if unused := [
+        key for key, value in vars(cfg).items() if key not in own and value != usual[key]
+    ]:
+        raise NoxyardError(
+            f"run_model.script is the whole test, so run_model.{unused[0]} would have no effect.",
+            "Set one or the other.",
+        )
+    if not cfg.script.is_file():
+        raise NoxyardError(f"There is no file {cfg.script}.", "Check run_model.script.")
+    runtime = ort.install(
+        plan, cfg.provider, packages=(READS_PROTOBUFS, *cfg.packages), image=cfg.image
+    )
+    ran = runtime.run(
+        "run",
+        script("run_model/watch.py"),
+        *(cfg.script, "--timeout-s", cfg.timeout_s, "--out", OUT),
+        cwd=cfg.script.parent,
+        check=call(script_ran, OUT / "result.json"),
+        hints=[Hint("ModuleNotFoundError", "Name what it imports in run_model.packages.")],
+        remember=False,
+    )
+    if cfg.provider != "cpu":
+        runtime.provider_gate("provider", ran)

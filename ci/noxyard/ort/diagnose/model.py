@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 from noxyard import ort
 from noxyard.core.plan import Plan
@@ -33,17 +34,35 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     seed: int | None = None
     """Seed the inputs, even if there are data sets beside the model. With none there, it is 0."""
     dims: Mapping[str, int] = field(default_factory=dict)
-    """Sizes of symbolic dimensions for seeded inputs, as in `dims.batch=4`. The others are 1."""
+    """Sizes of symbolic dimensions for seeded inputs, as in `dims.batch=4`."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Whole shapes of seeded inputs, by name, as in `shapes.image=1,3,224,224`."""
+    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """The least and the most of seeded inputs, by name, as in `ranges.input_ids=0,30521`."""
+    values: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """Values in place of seeded ones, by name: one for the whole input, or all of them."""
+    optimization: Literal["disable", "basic", "extended", "all"] = "all"
+    """The level of graph optimisation."""
+    disabled_optimizers: tuple[str, ...] = ()
+    """Graph transformers and rewrite rules to leave out, such as `Pad_Fusion`."""
+    session_options: Mapping[str, str] = field(default_factory=dict)
+    """Attributes of `SessionOptions`, and entries such as `session.disable_prepacking`."""
+    reference: Path | None = None
+    """A second model whose outputs are the expected ones, such as the unquantised one."""
+    script: Path | None = None
+    """A Python script to run in place of a model. Its exit status decides."""
+    packages: tuple[str, ...] = ()
+    """What `script` imports, besides the wheel, NumPy and onnx."""
+    timeout_s: float = 300
+    """The seconds after which loading, one run, or the whole of `script` counts as a hang."""
     rtol: float | None = None
     """How far an output may be off, relatively; by default 1e-3, and 1e-2 in half precision."""
     atol: float | None = None
-    """How far it may be off on top of that; by default 1e-4, and 1e-2 in half precision."""
+    """How far it may be off on top of that; by default 1e-4, or less for a small output."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded(files=("file", "data"))
+    _recorded = Recorded(texts={"disabled_optimizers": r"\w+"}, files=("file", "data"))
 
     def __post_init__(self) -> None:
         numbers: dict[str, list[float]] = {
@@ -56,16 +75,30 @@ class RunModel(Settings, table="run_model", shorthand="file"):
         for name, values in numbers.items():
             if any(value < 0 for value in values):
                 raise NoxyardError(f"run_model.{name} is negative.", "Use 0 or more.")
+        if self.timeout_s <= 0:
+            raise NoxyardError("run_model.timeout_s leaves no time.", "Use more than 0.")
+        for name, limits in self.ranges.items():
+            if len(limits) != 2 or not 0 <= limits[1] - limits[0] < math.inf:
+                raise NoxyardError(f"run_model.ranges.{name} is no range.", "Write LEAST,MOST.")
         if self.data and self.seeded:
             raise NoxyardError(
-                "run_model.data gives the inputs, so seed, dims and shapes would have no effect.",
+                "run_model.data gives the inputs, so seed, dims, shapes, ranges and values would "
+                "have no effect.",
                 "Set one or the other.",
             )
 
     @property
     def seeded(self) -> bool:
         """Whether the user has asked for seeded inputs."""
-        return self.seed is not None or bool(self.dims or self.shapes)
+        return self.seed is not None or any((self.dims, self.shapes, self.ranges, self.values))
+
+    def session_arguments(self) -> list[Arg]:
+        """Return the options that scripts/run_model/sessions.py makes a session with."""
+        return [
+            f"--optimization={self.optimization}",
+            *(f"--disable-optimizer={name}" for name in self.disabled_optimizers),
+            *(f"--session-option={key}={value}" for key, value in self.session_options.items()),
+        ]
 
     def tolerances(self) -> list[Arg]:
         """Return the options of scripts/run_model/run.py that say when two outputs agree."""
@@ -98,18 +131,31 @@ def users_model(plan: Plan, cfg: RunModel, *, most_sets: int | None = None) -> M
     else:
         arguments += [f"--seed={cfg.seed or 0}"]
         arguments += [f"--dim={name}={size}" for name, size in cfg.dims.items()]
-        for name, shape in cfg.shapes.items():
-            arguments.append(f"--shape={name}={','.join(map(str, shape))}")
-    names = (model.name, *external_files(model))
+        lists = {"shape": cfg.shapes, "range": cfg.ranges, "value": cfg.values}
+        for option, given in lists.items():
+            arguments += [f"--{option}={n}={','.join(map(str, v))}" for n, v in given.items()]
+    weights, quantizers = _contents(model)
+    arguments += [f"--quantizer={each}" for each in quantizers]
     return ModelCase(
         model.name,
         tuple(arguments),
-        {f"/model/{name}": model.parent / name for name in names},
-        ("ml_dtypes", *([READS_PROTOBUFS] if any(each.is_dir() for each in sets) else [])),
+        {f"/model/{name}": model.parent / name for name in (model.name, *weights)},
+        (
+            "ml_dtypes",
+            *([READS_PROTOBUFS] if quantizers or any(each.is_dir() for each in sets) else []),
+        ),
     )
 
 
-def _model_file(path: Path) -> Path:
+def reference_model(path: Path) -> ModelCase:
+    """Return the model of `run_model.reference`."""
+    model = _model_file(path, "reference")
+    names = (model.name, *external_files(model))
+    files = {f"/reference/{name}": model.parent / name for name in names}
+    return ModelCase(model.name, ("--reference", model), files)
+
+
+def _model_file(path: Path, setting: str = "file") -> Path:
     if path.is_dir():
         found = sorted(each for each in path.iterdir() if each.suffix.lower() == ".onnx")
         if len(found) != 1:
@@ -117,7 +163,7 @@ def _model_file(path: Path) -> Path:
             raise NoxyardError(f"{path} holds {plural(len(found), 'ONNX model')}.", remedy)
         path = found[0]
     if not path.is_file():
-        raise NoxyardError(f"There is no file {path}.", "Check run_model.file.")
+        raise NoxyardError(f"There is no file {path}.", f"Check run_model.{setting}.")
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise NoxyardError(f"{path} is a Git LFS pointer, not the model.", "Run git lfs pull.")
@@ -140,7 +186,8 @@ def _data_sets(data: Path | None, model: Path) -> list[Path]:
     return sorted(numbered, key=lambda each: (numbered[each], each))
 
 
-# Finds the files in which an ONNX model keeps its weights, without loading the model.
+# Finds the files in which an ONNX model keeps its weights, and the operators with which it rounds
+# its activations, without loading the model.
 #
 # A plan has to name those files, and the `onnx` package would read gigabytes to find them.
 
@@ -149,12 +196,13 @@ _LEADS_TO = {
     "model": {7: "graph", 25: "function"},
     "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "function": {7: "node", 11: "attribute"},
-    "node": {5: "attribute"},
+    "node": {4: "op_type", 5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "external_data"},
 }
 _FIXED_SIZES = {1: 8, 5: 4}
+_QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear")
 
 
 def external_files(model: Path) -> list[str]:
@@ -162,12 +210,19 @@ def external_files(model: Path) -> list[str]:
 
     A damaged model has none. The runtime then says what is wrong with it, or what is missing.
     """
+    return _contents(model)[0]
+
+
+def _contents(model: Path) -> tuple[list[str], list[str]]:
+    """Return the model's weight files, and those of `_QUANTIZERS` that it has."""
     try:
         with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            names = set(_locations(data, "model", 0, len(data)))
-        return sorted(name for name in names if _inside(name) and (model.parent / name).is_file())
+            found = set(_names(data, "model", 0, len(data)))
+        names = (name for kind, name in found if kind == "external_data")
+        files = sorted(name for name in names if _inside(name) and (model.parent / name).is_file())
+        return files, [each for each in _QUANTIZERS if ("op_type", each) in found]
     except (OSError, ValueError, LookupError, RecursionError):
-        return []
+        return [], []
 
 
 def _inside(name: str) -> bool:
@@ -176,15 +231,18 @@ def _inside(name: str) -> bool:
     return not path.anchor and ".." not in path.parts
 
 
-def _locations(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[str]:
+def _names(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[tuple[str, str]]:
+    if message == "op_type":
+        yield message, data[start:end].decode()
+        return
     if message == "external_data":
         entry = {number: data[first:last] for number, first, last in _fields(data, start, end)}
         if entry.get(1) == b"location":
-            yield PurePosixPath(entry[2].decode()).as_posix()
+            yield message, PurePosixPath(entry[2].decode()).as_posix()
         return
     for number, first, last in _fields(data, start, end):
         if inner := _LEADS_TO[message].get(number):
-            yield from _locations(data, inner, first, last)
+            yield from _names(data, inner, first, last)
 
 
 def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int]]:
@@ -218,36 +276,67 @@ _ROWS = 12
 
 def model_ran(result: Path) -> Verdict:
     """Pass if the model loaded and ran. Otherwise fail with the runtime's own error."""
-    found = read_findings(result, "version", "error")
+    found = read_findings(result, "error")
     if found["error"]:
-        return Verdict(False, found["error"])
-    summary = f"ONNX Runtime {found['version']} loaded the model and ran it on {found['inputs']}."
+        return Verdict(False, found["error"], symptom=found["symptom"])
+    summary = f"ONNX Runtime {found['version']} loaded the model and ran it on {found['inputs']}"
+    summary += f", with {len(found['sets'])} sets of inputs." if found["sets"][1:] else "."
     if found["not_finite"]:
         summary += f" These outputs hold NaN or infinity: {', '.join(found['not_finite'][:_ROWS])}."
-    return Verdict(True, summary)
+    return Verdict(True, " ".join((summary, *found["notes"])))
+
+
+def script_ran(result: Path) -> Verdict:
+    """Pass if the reporter's script ended with status 0."""
+    found = read_findings(result, "error")
+    if found["error"]:
+        return Verdict(False, found["error"], symptom=found["symptom"])
+    return Verdict(True, "The script ended with exit status 0.")
 
 
 def outputs_match(result: Path) -> Verdict:
-    """Passes when every output that has a reference is within the tolerance of it."""
-    found = read_findings(result, "compared", "references")
+    """Pass if every output agrees with its reference, and held a number to compare."""
+    found = read_findings(result, "compared", "references", "never_finite")
+    if found["never_finite"] and not any(each["problem"] for each in found["compared"]):
+        return Verdict(
+            False,
+            "These outputs are all NaN or infinite on every set of inputs, so nothing was "
+            f"checked: {', '.join(found['never_finite'][:_ROWS])}. Give inputs that suit the "
+            "model, with run_model.ranges, values or data.",
+            symptom="wrong",
+        )
     if not found["compared"]:
-        return Verdict(True, "There are no expected outputs, so the values were not checked.")
+        return Verdict(True, "With no optimizers and no expected outputs, values were not checked.")
     return compared_outputs(found["compared"], " and ".join(found["references"]))
 
 
 def compared_outputs(compared: list[dict[str, Any]], reference: str) -> Verdict:
     """Pass if every output matched `reference`, and list those that did not."""
     wrong = [each for each in compared if each["problem"]]
-    measures = (
+    measures = [
         Measure("outputs that differ", len(wrong), at_most=0),
         Measure("largest difference", max(each["difference"] for each in compared)),
-    )
+    ]
+    for key, title, worst in (
+        ("noise_largest", "the model's own noise", max),
+        ("cosine", "least cosine", min),
+        ("top_k", "least top-5 agreement", min),
+    ):
+        if numbers := [each[key] for each in compared if key in each]:
+            measures.append(Measure(title, worst(numbers)))
     if not wrong:
-        return Verdict.of(f"{plural(len(compared), 'output')} matched {reference}.", *measures)
+        summary = f"{plural(len(compared), 'output')} matched {reference}."
+        kinds = {each.get("noise") for each in compared}
+        if "random" in kinds:
+            summary += " The model draws random numbers, so it was judged against their spread."
+        if "rounding" in kinds:
+            summary += " The model is quantised, so it was judged against its own rounding noise."
+        return Verdict.of(summary, *measures)
     rows = tuple((each["data"], each["name"], each["problem"]) for each in wrong[:_ROWS])
     return Verdict(
         False,
         f"{len(wrong)} of {plural(len(compared), 'output')} differed from {reference}.",
-        measures,
+        tuple(measures),
         table=Table(("data", "output", "difference"), rows),
+        symptom="wrong",
     )

@@ -1,0 +1,62 @@
+"""Measures how far a sound model's outputs move: by its own random numbers, or by rounding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensors
+from values import Arrays
+
+# A few values say little about their spread, so they are drawn more often.
+_FEW_VALUES, _RUNS_FOR_FEW, _RUNS_FOR_MANY = 1000, 32, 4
+
+
+def measured(run: Callable[[], Arrays]) -> dict[str, tensors.Noise]:
+    """For each output that changes from run to run, the most that it did."""
+    first, found = run(), dict[str, tensors.Noise]()
+    few = any(array.size < _FEW_VALUES for array in first.values())
+    for _ in range(_RUNS_FOR_FEW if few else _RUNS_FOR_MANY):
+        for name, array in run().items():
+            if name in first and array.shape == first[name].shape and array.dtype.kind != "U":
+                new, old = tensors.spread(array, first[name]), found.get(name, (0.0, 0.0))
+                if new.largest:
+                    found[name] = tensors.Noise(*np.maximum(new, old).tolist())
+    return found
+
+
+def save_dithered(model: Path, file: Path, quantizers: list[str], by: float) -> None:
+    """Write a copy of a model that moves each number by up to `by` of itself before it rounds it.
+
+    A number near the middle of two steps then falls either way, as it does when two sound kernels
+    add in another order. Weights stay as they are, so a fault in them is not excused.
+    """
+    import onnx
+    from onnx import helper
+
+    loaded, count = onnx.load(str(model)), itertools.count()
+
+    def dither(graph: Any, weights: set[str]) -> None:
+        weights = weights | {each.name for each in graph.initializer}
+        weights |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+        nodes = []
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    dither(attribute.g, weights)
+            if node.op_type in quantizers and node.input[0] not in weights:
+                seed, number = next(count), node.input[0]
+                factor, moved = f"noxyard_factor_{seed}", f"noxyard_moved_{seed}"
+                limits = {"low": 1 - by, "high": 1 + by, "seed": float(seed)}
+                nodes.append(helper.make_node("RandomUniformLike", [number], [factor], **limits))
+                nodes.append(helper.make_node("Mul", [number, factor], [moved]))
+                node.input[0] = moved
+            nodes.append(node)
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    dither(loaded.graph, set())
+    onnx.save(loaded, str(file), save_as_external_data=True, location="weights")

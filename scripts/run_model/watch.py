@@ -1,0 +1,122 @@
+"""Runs a program again as its own child, to say what it was doing when it crashed or hung.
+
+    watch.py --out FOLDER --timeout-s SECONDS SCRIPT
+
+Started so, it runs a reporter's script, and writes result.json.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import faulthandler
+import json
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+_journal: TextIO | None = None
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timeout-s", type=float, help="for each stage; without it, no child")
+    parser.add_argument("--journal", type=Path, help="marks the child, which notes its stages here")
+
+
+@contextlib.contextmanager
+def stage(who: str, doing: str) -> Iterator[None]:
+    """Note that `who` is now `doing` something, which has the whole timeout to itself."""
+    _note([who, doing])
+    try:
+        yield
+    finally:
+        _note(None)
+
+
+def _note(entry: list[str] | None) -> None:
+    if _journal:
+        print(json.dumps(entry), file=_journal, flush=True)
+
+
+def in_child(args: argparse.Namespace) -> bool:
+    """Return True in the process that is to do the work. The other only waits for it.
+
+    If the child ends badly, the parent writes result.json, with the error and its symptom.
+    """
+    global _journal
+    if args.journal:
+        _journal = args.journal.open("a", encoding="utf-8")
+        faulthandler.enable()
+    if args.journal or args.timeout_s is None:
+        return True
+    journal = args.out / "journal"
+    journal.touch()
+    # The whole command line, so that the child too goes through the launcher.
+    argv = [sys.executable, *sys.orig_argv[1:], "--journal", str(journal)]
+    with subprocess.Popen(argv) as child:
+        try:
+            status, now = _wait(child, journal, args.timeout_s)
+        finally:
+            child.kill()
+    journal.unlink()
+    if status != 0:
+        symptom, error = _ending(status, now, args.timeout_s)
+        print(error, file=sys.stderr)
+        result = {"format": 1, "error": error, "symptom": symptom}
+        (args.out / "result.json").write_text(json.dumps(result), encoding="utf-8")
+    return False
+
+
+def _wait(
+    child: subprocess.Popen[bytes], journal: Path, timeout_s: float
+) -> tuple[int | None, list[str] | None]:
+    """The child's exit status, or None if a stage took too long, and its last stage."""
+    seen, since = 0, time.monotonic()
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(0.1)
+        lines = journal.read_bytes().split(b"\n")[:-1]
+        now = json.loads(lines[-1]) if lines else None
+        if len(lines) != seen:
+            seen, since = len(lines), time.monotonic()
+        if child.returncode is not None or (now and time.monotonic() - since > timeout_s):
+            return child.returncode, now
+
+
+def _ending(status: int | None, now: list[str] | None, timeout_s: float) -> tuple[str, str]:
+    who, doing = now or ("The process", "")
+    during = f" while {doing}" if doing else ""
+    if status is None:
+        remedy = "If it is only slow, raise run_model.timeout_s."
+        return "hang", f"{who} hung{during}: it had not returned after {timeout_s:g} s. {remedy}"
+    if status >= 0xC0000000:  # Windows has these codes in place of signals.
+        return "crash", f"{who} crashed with status 0x{status:08X}{during}."
+    if status < 0:
+        name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+        cause = " Memory may have run out." if name == "SIGKILL" else ""
+        return "crash", f"{who} crashed with {name}{during}.{cause}"
+    return "error", f"{who} ended with exit status {status}{during}. See the log."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("script", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    add_options(parser)
+    args = parser.parse_args()
+    if in_child(args):
+        _note([args.script.name, ""])
+        sys.argv, sys.path[0] = [str(args.script)], str(args.script.parent)
+        sys.dont_write_bytecode = True
+        runpy.run_path(str(args.script), run_name="__main__")
+    elif not (result := args.out / "result.json").exists():
+        result.write_text(json.dumps({"format": 1, "error": ""}), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
