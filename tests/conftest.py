@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from noxyard.core.run import CI_VARIABLES
 from tests.support.desk import Desk
 from tests.support.yard import Yard
 
@@ -23,6 +24,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LEFT_OUT = "left out, needs "
+IN_CI = bool(os.environ.get("CI"))  # The tests themselves do not see the variable.
 
 
 def pytest_addoption(parser):
@@ -74,7 +76,7 @@ def pytest_runtest_setup(item):
             if os.name != "posix":
                 pytest.skip(LEFT_OUT + "Linux or macOS")
         elif need in excused or not available(need):
-            if os.environ.get("CI") and not {need, "all"} & set(excused):
+            if IN_CI and not {need, "all"} & set(excused):
                 pytest.fail(f"CI must provide {need}; .ci/run sets it up.", pytrace=False)
             pytest.skip(LEFT_OUT + need)
 
@@ -89,12 +91,13 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{files.total()} {reason}: {listed}")
 
 
-@pytest.fixture(autouse=True)
-def outside_ci(monkeypatch):
-    """Tests see a developer's desk, wherever they run."""
-    for name in list(os.environ):
-        if name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "TF_BUILD", "FORCE_COLOR"):
-            monkeypatch.delenv(name)
+@pytest.fixture(autouse=True, scope="session")
+def outside_ci():
+    """Tests and fixtures of every scope see a developer's desk, wherever they run."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (*CI_VARIABLES, "GITHUB_STEP_SUMMARY", "FORCE_COLOR"):
+            patch.delenv(name, raising=False)
+        yield
 
 
 @pytest.fixture

@@ -53,6 +53,26 @@ def test_a_busy_run_is_marked_and_proves_no_regression(tmp_path):
     assert all("97% of the GPU" in each for each in (warning, found.findings[0].reason))
 
 
+@pytest.mark.parametrize(
+    ("earlier", "latency", "load", "verdict"),
+    [
+        (6, 100, 0.21, "regressed"),
+        (6, 20, 0.21, "inconclusive"),
+        (6, 100, 0.95, "inconclusive"),
+        (6, 1, 0.21, "inconclusive"),
+        (3, 100, 0.21, "inconclusive"),
+        (0, 100, 0.21, "new"),
+    ],
+)
+def test_a_slowdown_that_the_load_cannot_explain_fails(tmp_path, earlier, latency, load, verdict):
+    found, _ = stored(tmp_path, *QUIET[:earlier], (latency, {"cpu": load}))
+    assert found.findings[0].verdict == verdict
+    (file := tmp_path / "comparison.json").write_text(json.dumps(found.to_json()))
+    gate = steps.verdicts(file, ["regressed"])
+    assert gate.passed == (verdict != "regressed")
+    assert gate.passed or gate.summary.endswith("again on an idle machine.")
+
+
 @pytest.fixture
 def watch(monkeypatch):
     """The globals of watch.py, with no waiting."""

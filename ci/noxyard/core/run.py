@@ -37,6 +37,8 @@ from noxyard.errors import NotReplayable, NoxyardError
 
 S = TypeVar("S", bound=Settings)
 
+CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "TF_BUILD", "JENKINS_URL", "TEAMCITY_VERSION")
+
 
 def run(request: Request, shared: Shared | None = None) -> RunRecord:
     """Run the request's pipeline. A failure, even one to make the plan, is in the record."""
@@ -51,6 +53,15 @@ def passed(record: RunRecord) -> bool:
     if record.status == "cancelled":
         raise KeyboardInterrupt
     return record.status == "passed"
+
+
+class ProfileNotNamed(NoxyardError):
+    """A CI job left its profile to `auto`, and `full` cannot run."""
+
+
+def on_ci_service() -> bool:
+    """Whether this is a CI job. Most services set `CI`; Azure, Jenkins and TeamCity may not."""
+    return any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in CI_VARIABLES)
 
 
 class Shared:
@@ -191,7 +202,13 @@ class Invocation:
         if lacking is None:
             return full, "this machine has what it needs"
         why = lacking.message.rstrip(".")
-        return self.plan(pipeline, "lite", variant), f"full cannot run here. {why}"
+        lite = self.plan(pipeline, "lite", variant)
+        if on_ci_service():  # Nobody reads a green job's log, so lite would pass for full.
+            raise ProfileNotNamed(
+                f"The full profile cannot run here, and a CI job never falls back to lite. {why}.",
+                "Name the job's profile: --profile lite, or --profile full with what it needs.",
+            )
+        return lite, f"full cannot run here. {why}"
 
     def sample_plan(self, request: Request, pipeline: Pipeline) -> Plan | None:
         """Plan another request as a dry run, to learn what it reads.
@@ -201,7 +218,7 @@ class Invocation:
         try:
             dry_run = Invocation(request.replace(dry_run=True), Shared(self.secrets, self.facts))
             return dry_run.choose(pipeline)[0]
-        except NotReplayable:
+        except (NotReplayable, ProfileNotNamed):
             raise
         except NoxyardError:
             return None

@@ -52,6 +52,7 @@ TRANSFORMERS = """
             return types.SimpleNamespace(logits=self.weight[tokens])
 """
 ONNXRUNTIME = """
+    import sys
     import types
     from pathlib import Path
     import numpy as np
@@ -66,11 +67,17 @@ ONNXRUNTIME = """
         def synchronize_outputs(self): pass
         def get_outputs(self): return [types.SimpleNamespace(numpy=lambda: self["logits"])]
 
+    class SessionOptions:
+        log_severity_level, enable_profiling = 2, False
+
     class InferenceSession:
         def __init__(self, path, sess_options=None, providers=None):
             self._model_path = Path(path)
             self.used = ["CPUExecutionProvider"] if self._model_path.read_text() == "no-cuda" \\
                 else providers
+            if getattr(sess_options, "log_severity_level", 2) == 0:
+                placed = f"All nodes placed on [{self.used[0]}]. Number of nodes: 1"
+                print("] Node placements", placed, file=sys.stderr, flush=True)
         def set_providers(self, providers=None): pass
         def get_providers(self): return self.used
         def get_inputs(self): return [types.SimpleNamespace(name="input_ids")]

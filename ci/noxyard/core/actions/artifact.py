@@ -44,6 +44,13 @@ class ArtifactAction(StepAction[MakeArtifact]):
         """Make `artifacts/NAME` a copy of the step's output, with a manifest of this run."""
         source, store = active.results[self.step.name].folder, active.work_lease.store
         target = store.base / "artifacts" / self.wanted.name
+        if unjudged := self._checks_left_out(active):
+            stays = " The earlier one stays." if target.exists() else ""
+            active.warn(
+                f"The artifact {self.wanted.name} is held back: --only left out "
+                f"{', '.join(unjudged)}.{stays} Run the session without --only to deliver it."
+            )
+            return
         made = self._manifest(active, _files(source, walk(source), active.inputs))
         names = [each.path for each in made.files]
         with Lock(store.slot(self.step.slot) / "publishing").held(
@@ -58,6 +65,24 @@ class ArtifactAction(StepAction[MakeArtifact]):
             elif msgspec.structs.replace(made, run="") != _manifest_without_run(target):
                 made.write(target)
         active.record.artifacts[self.wanted.name] = str(source)
+
+    def _checks_left_out(self, active: ActiveRun) -> list[str]:
+        """Return the steps that have to pass before the artifact, and that `--only` kept from it.
+
+        A step that only gives files is not among them: the gates judge its last output.
+        """
+        if self.step.always:
+            return []
+        before = active.selection.ancestors([self.step])
+        sources = {each.name for each in active.results.made_from(self.step)}
+        awaited = {name for each in (self.step, *before) for name in each.after}
+        return [
+            each.name
+            for each in before
+            if active.selection.leaves_out(each)
+            and (each.kind == "gate" or each.name in awaited - sources)
+            and not (each.name in active.results and active.results[each.name].current)
+        ]
 
     def _sources(self, paths: StepPaths) -> Iterator[tuple[Path, Path]]:
         for place, ref in self.wanted.files:

@@ -169,6 +169,8 @@ SHOWN_RUNS = 100
 _TOO_NOISY = 0.05
 _TOO_FAR_FOR_UNCHANGED = math.log(1.10)
 _RECENT_RUNS = 5
+# Threads that wait for each other lose more than the share of the machine that was taken.
+_BUSY_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -324,7 +326,7 @@ class _Series:
     ) -> None:
         self.case, self.floor = case, floor
         self.latency = runs[-1].latencies.get(case)
-        self.busy = runs[-1].busy
+        self.busy, self.load = runs[-1].busy, runs[-1].load
         having = [run for run in runs if case in run.latencies]
         self.names = [run.name for run in having]
         self.values = [math.log(run.latencies[case]) for run in having]
@@ -348,7 +350,7 @@ class _Series:
             for shift in self.walk.shifts
         ]
         since = None
-        if verdict in ("regressed", "improved"):
+        if verdict in ("regressed", "improved") and not self.busy:  # A busy run starts no level.
             away = [*self.walk.excursion(1 if verdict == "regressed" else -1), len(self.values) - 1]
             since = self.names[away[0]]
             reason += f" since {since}" if len(away) > 1 else ""
@@ -378,6 +380,9 @@ class _Series:
             return "inconclusive", f"only {band.noise_runs} of the {MIN_RUNS} earlier runs needed"
         side = band.side(self.values[-1], self.floor)
         if side and self.busy:
+            beyond = math.exp(self.values[-1] - band.centre - band.width(self.floor))
+            if beyond * (1 - self.load) > _BUSY_MARGIN:
+                return "regressed", f"too far above the band, even though {self.busy}"
             return "inconclusive", f"{'above' if side > 0 else 'below'} the band, but {self.busy}"
         if side:
             return ("regressed", "above the band") if side > 0 else ("improved", "below the band")

@@ -80,6 +80,13 @@ class StoredRun:
         """What other work took while this run was timed, or "" if it was not marked busy."""
         return str(self.note.get("busy") or "")
 
+    @property
+    def load(self) -> float:
+        """The largest share of the CPU or the GPU that other work took, or 0 if it is unknown."""
+        load = self.note.get("load")
+        shares = load.values() if isinstance(load, dict) else ()
+        return max((each for each in shares if isinstance(each, int | float)), default=0)
+
 
 @dataclass(frozen=True)
 class History:

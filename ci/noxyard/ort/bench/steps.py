@@ -105,6 +105,11 @@ def push(ctx: Context, where: ResultStore, reports: TeamReports | None, retry: s
 def accept(ctx: Context, where: ResultStore, floor: float, patterns: Sequence[str]) -> Verdict:
     """Accept the new level of each changed case of the newest run that fits a pattern."""
     comparison = _compare(ctx, where, floor, None)
+    if comparison.run.busy:
+        raise NoxyardError(
+            f"Run {comparison.run.name} cannot be a new level: {comparison.run.busy}.",
+            "Run the benchmark again on an idle machine, and accept that run.",
+        )
     changed = {each.case: each.since for each in comparison.findings if each.since}
     levels: dict[BenchCase, ResultName] = {}
     for pattern in patterns:
@@ -187,7 +192,11 @@ def verdicts(file: Path, fail_on: Sequence[str]) -> Verdict:
     measures = tuple(Measure(name, found["counts"][name], at_most=0) for name in fail_on)
     summary = f"{found['summary']}."
     if "regressed" in fail_on and found["counts"]["regressed"]:
-        summary += " To accept it, run bench_report with --set 'bench.accept=*' added."
+        summary += (
+            " That load does not explain the slowdown. Run the benchmark again on an idle machine."
+            if found.get("busy")
+            else " To accept it, run bench_report with --set 'bench.accept=*' added."
+        )
     columns = ("case", "verdict", "change", "now (ms)", "baseline (ms)", "since")
     table = Table(columns, tuple(rows)) if rows else None
     return Verdict(all(each.holds for each in measures), summary, measures, table=table)

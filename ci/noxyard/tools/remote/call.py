@@ -35,6 +35,7 @@ from noxyard.core.run import (
     Invocation,
     Shared,
     Tool,
+    on_ci_service,
     own_table,
     passed,
     provider_setting,
@@ -259,7 +260,8 @@ class _RemoteCall:
         names = {secret.variable for step in steps for secret in step.secrets}
         passed_on = {name for step in steps if step.declared for name in step.pass_env}
         names |= {name for name in passed_on if not os.environ.get(name, "").startswith("/")}
-        return {name: os.environ[name] for name in names if name in os.environ}
+        job = {"CI": "true"} if on_ci_service() else {}  # `auto` chooses the profile there.
+        return job | {name: os.environ[name] for name in names if name in os.environ}
 
     def run(self, line: Connection, talk: Link) -> bool:
         call = self.call
