@@ -231,7 +231,9 @@ def test_lite_is_offered_when_full_cannot_run(desk, red_job, monkeypatch, capsys
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     zipped = red_job(edit=on_a_gpu)
     assert "Add --profile lite" in again(desk, zipped)
-    assert again(desk, zipped, "--profile", "lite") == ""
+    assert "did not run here: length" in again(desk, zipped, "--profile", "lite")
+    text = desk.write("mine.txt", "one")
+    assert again(desk, zipped, "--profile", "lite", "--set", f"essay.text={text}") == ""
     assert "The GPU was A10, driver 550, and is none here." in capsys.readouterr().out
 
 

@@ -31,6 +31,7 @@ from noxyard.core.references import (
     input_ref,
     script,
 )
+from noxyard.core.request import Versions
 from noxyard.core.settings import Image, Images, Location, Packages, Settings, Sources
 from noxyard.core.steps import (
     LIST_OPTIONS,
@@ -106,6 +107,8 @@ class Inputs:
     """`--python`: the interpreter whose packages the host's environments use."""
     replay: str = ""
     """The session that is running this one again, such as `bisect`. Nothing may then go out."""
+    versions: tuple[Versions, ...] = ()
+    """The package versions of the run that is being repeated."""
     offline: bool = False
     bundle: Path | None = None
     """The folder that `--offline` takes from, or that `--prefetch` fills."""

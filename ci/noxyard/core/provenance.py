@@ -16,6 +16,7 @@ from typing import Any
 
 from noxyard import catalog
 from noxyard.core import settings
+from noxyard.core.actions import variables
 from noxyard.core.config import leaves
 from noxyard.core.files import MIB, PACKAGE, shipped_folder, write_atomically
 from noxyard.core.network.git import Git
@@ -23,7 +24,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import Ref, stand_ins
 from noxyard.core.report.summary import describe_ci_job
 from noxyard.core.secrets import MASK, Secrets, holds_secret, is_secret_name
-from noxyard.core.settings import Location, Packages, Recorded, Runs, Settings, Sources
+from noxyard.core.settings import Host, Location, Packages, Recorded, Runs, Settings, Sources
 from noxyard.errors import NoxyardError
 
 INPUTS_FOLDER = "inputs"
@@ -32,6 +33,7 @@ LARGEST_FILE = 4 * MIB
 MOST_FILES = 200
 
 _ALL_FILES = 16 * MIB
+_LOGIN = r"://[^/\s]*@"
 _SCRIPT = r".*\.(py|sh|cmake|dockerfile)|dockerfile|(requirements|constraints).*\.txt"
 
 
@@ -43,7 +45,8 @@ def describe_inputs(
         secrets.add(os.environ.get(name, ""))
     now: dict[str, Any] = {}
     usual: dict[str, Any] = {}
-    for defaults in {"packages": Packages(), "sources": Sources(), **plan.tables}.values():
+    always = {"packages": Packages(), "sources": Sources(), "host": Host()}
+    for defaults in {**always, **plan.tables}.values():
         now |= typed_values(plan.inputs.config.apply(defaults))
         usual |= typed_values(defaults)
     now = {key: value for key, value in now.items() if belongs_to_the_run(key)}
@@ -55,7 +58,6 @@ def describe_inputs(
         for ref in stand_ins([value for key, value in now.items() if key not in hidden])
         if isinstance(ref, Ref) and ref.root.path
     }
-    passed = sorted({n for step in plan.steps.values() for n in step.pass_env if n in os.environ})
     copier = _Copier(plan, secrets, run_folder)
     described = {
         "folder": str(plan.inputs.invoked_from),
@@ -64,7 +66,8 @@ def describe_inputs(
         "settings": [[k, MASK if k in hidden else portable(v, root)] for k, v in now.items()],
         "given": [key for key, value in now.items() if value != usual[key]],
         "variables": [
-            [n, MASK if holds_secret(n, os.environ[n]) else os.environ[n]] for n in passed
+            [name, MASK if holds_secret(name, value) or re.search(_LOGIN, value) else value]
+            for name, value in sorted(variables.in_keys(plan).items())
         ],
         "files": list(copier.entries(named)),
         "copied": copier.copied,

@@ -64,6 +64,8 @@ class StepRecord:
     """When `error` is only an exit status: the line of its log that says why."""
     skip: SkipReason | None = None
     """Why it was skipped; None if it was not. `reason` says the same for people."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """For an environment, also a skipped one: each package's version, by its normalised name."""
     failure: Failure | None = None
     """How it failed; None if it did not, and in a record from before this field."""
 
@@ -138,6 +140,9 @@ class RunRecord:
             {**field_values(step), "verdict": step.verdict and step.verdict.to_json()}
             for step in self.steps
         ]
+        for step in steps:
+            if not step["packages"]:
+                del step["packages"]
         encoded = {"steps": steps, "request": self.request and self.request.to_json()}
         return {"format": FORMAT, **field_values(self), "partial": self.partial, **encoded}
 

@@ -24,6 +24,15 @@ FROM_VARIABLES = (
 """The options that a variable such as NOXYARD_CACHE_DIR can give too."""
 
 
+class Versions(msgspec.Struct, frozen=True):
+    """The package versions that an environment had in a recorded run."""
+
+    step: str
+    packages: dict[str, str]
+    trusted: bool = False
+    """Whether they may bring packages that the plan would not install."""
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A session and its options. A field that has no comment is the option of that name."""
 
@@ -61,6 +70,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The step to open a shell in; empty for the one that failed."""
     replay: str = ""
     """The tool, such as `bisect`, that is running this session again. It is never typed."""
+    again: tuple[str, ...] = ()
+    """The steps that a replay runs even if nothing changed."""
+    versions: tuple[Versions, ...] = ()
+    """The versions that a replay's environments take where they can."""
 
     @property
     def root(self) -> Path:
@@ -83,8 +96,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def masked(self, secrets: Secrets) -> Request:
         """Return this request with its secrets hidden, for a record or a message."""
         values = msgspec.structs.asdict(self)
+        kept = {"versions": values.pop("versions")}
         paths = {n: Path(secrets.mask(str(v))) for n, v in values.items() if isinstance(v, Path)}
-        return Request(**secrets.mask(values) | paths)
+        return Request(**secrets.mask(values) | paths | kept)
 
     def to_json(self) -> Any:
         return msgspec.to_builtins(self, enc_hook=str)

@@ -147,6 +147,7 @@ class Invocation:
             self.checkouts.find,
             typed_source=request.source,
             replay=request.replay,
+            versions=request.versions,
             find_revision=self.checkouts.find_revision,
         )
 
@@ -162,7 +163,9 @@ class Invocation:
 
     @property
     def run_options(self) -> RunOptions:
-        return RunOptions(self.request.force, self.request.only, call=self.state)
+        return RunOptions(
+            self.request.force, self.request.only, call=self.state, again=self.request.again
+        )
 
     # Planning.
 
@@ -267,7 +270,13 @@ class Invocation:
     def _as_typed(self, profile: str | None) -> Request:
         """Return the same without the settings in this shell's variables, for another machine."""
         request = self.request.replace(
-            profile=profile, argument=None, force=False, dry_run=False, json=False, shell=None
+            profile=profile,
+            argument=None,
+            force=False,
+            again=(),
+            dry_run=False,
+            json=False,
+            shell=None,
         )
         return request.masked(self.secrets)
 
@@ -504,7 +513,7 @@ def _leaves_gpu_idle(plan: Plan, pipeline: Pipeline) -> bool:
 
 # A bare `--shell`, which opens where the last run failed.
 
-_TAKEN_OVER = ("source", "profile", "runner", "wheel", "provider", "config", "python")
+_TAKEN_OVER = ("source", "profile", "runner", "wheel", "provider", "config", "python", "versions")
 
 
 def as_it_failed(request: Request) -> Request:

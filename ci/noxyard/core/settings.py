@@ -217,6 +217,8 @@ class Host(Settings, table="host"):
     pass_env: tuple[str, ...] = ()
     """More variables for every host step and function, such as `MY_*`. They join the keys."""
 
+    _recorded = Recorded()
+
 
 class GpuChecks(Settings, table="gpu"):
     """What is checked before a session uses an NVIDIA GPU."""

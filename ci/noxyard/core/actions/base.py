@@ -116,6 +116,10 @@ class StepAction(Generic[A]):
         """Return what stands for the output, whose digest is `digest`, in later steps' keys."""
         return digest
 
+    def packages(self, plan: Plan, out: Path) -> dict[str, str]:
+        """Return the versions of the Python packages that the output gives to later steps."""
+        return {}
+
     def deliver(self, active: ActiveRun) -> Verdict | None:
         """Finish a step that has its result, whether it ran or was skipped."""
         return None

@@ -86,6 +86,8 @@ class RunOptions:
     call: CallState = field(default_factory=CallState)
     record: RunRecord | None = None
     """The record to fill in, when the caller began one before it made the plan."""
+    again: tuple[str, ...] = ()
+    """The steps that run even if nothing changed, because a recorded failure may lie in them."""
 
 
 def _texts(value: Any, above: set[int]) -> Iterator[str]:

@@ -117,7 +117,8 @@ class ImageAction(StepAction[MakeImage]):
         wanted, plan, active = self.wanted, execution.paths.plan, execution.active
         spec = self._spec(execution.paths, active.inputs)
         missing = self._find(plan, spec)[0] is None
-        force = active.options.force and not active.selection.leaves_out(self.step)
+        force = active.options.force or self.step.name in active.options.again
+        force = force and not active.selection.leaves_out(self.step)
         if plan.inputs.offline:
             if missing:
                 _load_image(execution, spec.tag)

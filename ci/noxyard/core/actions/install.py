@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -44,6 +45,7 @@ from noxyard.core.facts import Machine
 from noxyard.core.files import read_own_json, sha256_file, write_json
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, Ref, output_of
+from noxyard.core.request import Versions
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
 from noxyard.core.steps import Install
@@ -55,6 +57,7 @@ from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 
 _MACHINE = "the environment of --python"
+_CONSTRAINTS = "recorded-versions.txt"
 
 
 class InstallAction(StepAction[Install]):
@@ -91,7 +94,9 @@ class InstallAction(StepAction[Install]):
                 "a local package": [*map(indexes.listing, local_packages(named))],
                 "the package indexes": Indexes.fingerprint(plan, files),
             }
-        if machine := self._machine(paths):
+        if recorded := self._recorded(plan):
+            parts["the recorded versions"] = [sorted(recorded.packages.items()), recorded.trusted]
+        if machine := self._machine(paths.plan):
             has = sorted(machine.packages.items())
             parts[_MACHINE] = [machine.python, has, packages.keep_pins, packages.hide]
             parts["the place of --python"] = machine.folders
@@ -109,13 +114,16 @@ class InstallAction(StepAction[Install]):
 
     def execute(self, execution: Execution) -> Verdict | None:
         paths = execution.paths
-        request, machine = PackageRequest.of(paths, self.wanted), self._machine(paths)
+        request, machine = PackageRequest.of(paths, self.wanted), self._machine(paths.plan)
         fetch_uv(execution)
         for spec in self._make(request):
             execution.run_process(spec)
         with resolver_in(execution, ("--python", self._venv)) as resolver:
             request, added = self._decide(request, resolver, machine.packages if machine else {})
             flags = resolver.cut_off_flags(request)
+            if recorded := self._recorded(paths.plan):
+                there = machine.packages if machine else {}
+                request = _with_versions(request, resolver, flags, recorded, there)
         request.write_overrides()
         _forget_rebuilt(execution, request)
         for spec in self._fill(request, flags):
@@ -131,6 +139,15 @@ class InstallAction(StepAction[Install]):
     def identity(self, key: Key, out: Path, digest: str) -> str:
         """Use the packages' contents, as the environment's own files hold its absolute path."""
         return digest_of([key.parts.get(_MACHINE), venvs.contents(out)])
+
+    def packages(self, plan: Plan, out: Path) -> dict[str, str]:
+        try:
+            lines = (out / venvs.PACKAGES).read_text("utf-8").splitlines()
+        except (OSError, ValueError):  # The install failed.
+            return {}
+        own = {project_name(each): each.partition("==")[2] for each in lines if "==" in each}
+        machine = self._machine(plan)
+        return {**(machine.packages if machine else {}), **own}
 
     def source(self) -> Source:
         return "index"
@@ -192,8 +209,11 @@ class InstallAction(StepAction[Install]):
     def _venv(self) -> Ref:
         return output_of(self.step.python[0]) if self.step.python else OUT
 
-    def _machine(self, paths: StepPaths) -> Machine | None:
-        return None if self.step.image or self.step.python else paths.plan.inputs.python
+    def _machine(self, plan: Plan) -> Machine | None:
+        return None if self.step.image or self.step.python else plan.inputs.python
+
+    def _recorded(self, plan: Plan) -> Versions | None:
+        return next((each for each in plan.inputs.versions if each.step == self.step.name), None)
 
     def _make(self, request: PackageRequest) -> list[ProcessSpec]:
         python = self.wanted.interpreter or self.wanted.python
@@ -205,6 +225,7 @@ class InstallAction(StepAction[Install]):
         # Bytecode is made now, as steps may not write any.
         how: tuple[Arg, ...] = ("--python", self._venv, "--link-mode=copy", "--compile-bytecode")
         how += ("--target", OUT) if self.step.python else ()
+        how += ("--constraints", _CONSTRAINTS) if self._recorded(request.paths.plan) else ()
         return [*request.with_dependencies(*how, *flags), *request.without_dependencies(*how)]
 
     def _decide(
@@ -232,6 +253,49 @@ class InstallAction(StepAction[Install]):
             return request, {}
         exact = (*as_requirements(pins), *request.files.install.no_deps)
         return request.but(packages=(), requirements=(), exclude_newer="", no_deps=exact), pins
+
+
+def _with_versions(
+    request: PackageRequest,
+    resolver: Resolver,
+    flags: list[str],
+    recorded: Versions,
+    there: Mapping[str, str],
+) -> PackageRequest:
+    """Write the constraints that give a recorded run's versions. With trust, add its packages too.
+
+    A version is passed over if the request rules it out, if no index has it for this machine, or
+    if it would bring another package without trust.
+    """
+
+    def constrain(pins: Pins) -> None:
+        lines = as_requirements({name: at for name, at in pins.items() if at[0] != "@"})
+        (request.paths.tmp / _CONSTRAINTS).write_text("\n".join(lines), "utf-8")
+
+    def resolve(asked: PackageRequest, pins: Pins, *more: str) -> Pins | None:
+        constrain(pins)
+        with contextlib.suppress(Unresolvable):
+            return resolver.pins(asked, [*flags, "--constraints", _CONSTRAINTS, *more])
+        return None
+
+    usual = current = resolver.pins(request, flags)
+    wanted = {n: at for n, at in recorded.packages.items() if usual.get(n, at)[0] != "@"}
+    wanted = {n: at for n, at in wanted.items() if recorded.trusted or n in usual}
+    # Even a dry run executes a source package's build script.
+    careful = not recorded.trusted and resolve(request, {}, "--no-build") is not None
+    taken: Pins = {}
+    for more in (wanted, *({name: at} for name, at in wanted.items())):
+        if any(current.get(name, at) != at for name, at in more.items()):
+            found = resolve(request, taken | more, *(["--no-build"] if careful else []))
+            if found is None or not (recorded.trusted or found.keys() <= usual.keys()):
+                continue
+            current = found
+        taken |= more
+    others = {n: at for n, at in wanted.items() if recorded.trusted and n not in {*current, *there}}
+    alone = request.but(packages=(), requirements=())
+    added = [each for each in as_requirements(others) if resolve(alone.but(no_deps=(each,)), {})]
+    constrain(current)
+    return request.but(no_deps=(*request.install.no_deps, *added))
 
 
 def _resolves_offline(request: PackageRequest, target: Machine) -> bool:

@@ -239,6 +239,11 @@ class Resolver:
                 return found | self._pins(request.without_dependencies(*self._flags))
             yielding -= refused
 
+    def pins(self, request: PackageRequest, flags: Sequence[str]) -> Pins:
+        """Return all that the request would install with these flags."""
+        alone = request.without_dependencies(*self._flags, *flags)
+        return self._try(request, flags) | self._pins(alone)
+
     @property
     def _flags(self) -> tuple[Arg, ...]:
         return (*self.where, "--target", _THERE, "--dry-run", "--color=never")

@@ -139,6 +139,36 @@ def key_parts(plan: Plan, step: Step, inputs: InputFiles) -> dict[str, Any]:
     return parts
 
 
+def in_keys(plan: Plan) -> dict[str, str]:
+    """Return each variable that joins the key of some step, with its value."""
+    found: dict[str, str] = {}
+    for step in plan.steps.values():
+        influential, asked = _keyed(plan, step)
+        found |= {n: v for n, v in influential.items() if n != VISIBLE or v in ("", "-1")} | asked
+    return found
+
+
+def would_count(plan: Plan, name: str) -> bool:
+    """Return whether a variable of this name, if it were set, could join a key of the plan."""
+    asked = [each for step in plan.steps.values() for each in step.pass_env]
+    asked += plan.inputs.config.apply(Host()).pass_env
+    known = [each for upstream in catalog.upstreams() for each in upstream.pass_env]
+    if name in asked or name in _guarded(plan):
+        return name in asked
+    if any(fnmatchcase(name, each) for each in asked):
+        return True
+    influential = _TOOLCHAIN.fullmatch(name) or _TUNING.fullmatch(name)
+    return bool(influential or _any_of(" ".join(known)).fullmatch(name)) and not _BASIC.fullmatch(
+        name
+    )
+
+
+def locates_code(name: str) -> bool:
+    """Return whether any value of this variable, even a number, may choose code to run."""
+    says_so = re.search("PATH|HOME|DIR|FILE|LIB|PLUGIN|STARTUP|USERBASE|^NOXYARD_", name.upper())
+    return bool(says_so or _TOOLCHAIN.fullmatch(name) or _BASIC.fullmatch(name))
+
+
 def folders(plan: Plan, step: Step) -> dict[str, str]:
     """Return the folders that count by what they lead to, under names that hold no path."""
     places = _places(plan)

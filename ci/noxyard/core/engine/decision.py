@@ -310,6 +310,8 @@ class Decider:
                 return Decision(True, "--only names it", key, despite_key=True)
             if self.options.force:
                 return Decision(True, "--force", key, despite_key=True)
+            if step.name in self.options.again:
+                return Decision(True, "the recorded failure may lie in it", key, despite_key=True)
         if not action.cached:
             return found
         decision = self._look_up(step, key)

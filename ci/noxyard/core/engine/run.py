@@ -144,11 +144,13 @@ def _unasked_credentials(active: ActiveRun) -> set[str]:
 
 
 def _mark_steps(active: ActiveRun) -> None:
-    """Record where each step was declared, and whether `--only` kept its result away."""
+    """Record each step's declaration and packages, and whether `--only` kept its result away."""
     stale: set[str] = set()
     for step, record in zip(active.selection.steps, active.record.steps, strict=True):
         record.declared = step.declared
         held, result = active.selection.leaves_out(step), active.results.get(step.name)
+        if result:
+            record.packages = action_of(step).packages(active.results.plan, result.folder)
         if (held and result and not result.current) or stale.intersection(step.uses):
             stale.add(step.name)
         record.left_out = record.status == "skipped" and (held or step.name in stale)

@@ -10,6 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import VERSION_PATTERN
+
+from noxyard.core.actions import variables as step_variables
+from noxyard.core.actions.base import action_of
+from noxyard.core.engine.decision import Selection
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.facts import Facts
 from noxyard.core.files import sha256_file
@@ -21,16 +26,18 @@ from noxyard.core.provenance import ROOT
 from noxyard.core.records import RunRecord
 from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
-from noxyard.core.request import Request
+from noxyard.core.request import Request, Versions
 from noxyard.core.run import Invocation, Shared, find_session, passed, problems, run, tool
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
-from noxyard.core.text import printable, shorten
+from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Subject
 from noxyard.errors import NoxyardError
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName, wheels_under
 from noxyard.tools.reproduce.replay import Replay, Reported, Reproduce, open_reports
+
+_TRUST = "--set reproduce.trust=true"
 
 
 @tool(Reproduce)
@@ -40,17 +47,57 @@ def reproduce(call: Invocation) -> None:
     pipeline, shell = _pipeline(there), call.request.shell
     with changed_variables(variables):
         shared = Shared(call.secrets, call.facts)
+        request = request.replace(again=_suspects(there, call.sample_plan(request, pipeline)))
         if request.dry_run:
             Invocation(request, shared).preview(pipeline)
             return
         record = run(request, shared)
         succeeded = passed(record)
         outcome = printable(outcome_difference(there, record))
-        console.show([Line(), Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
+        packages = package_differences(there, record, trusted=call.settings(Reproduce).trust)
+        console.show([Line(), *(labelled("differs", printable(e), "yellow") for e in packages)])
+        console.show([Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
         if shell or (shell == "" and wording.failures(record)):
             Invocation(request.replace(shell=shell), shared).preview(pipeline)
     if not succeeded:
         raise NoxyardError(f"{record.title} failed.")
+    if not_run := _not_run(there, record):
+        raise NoxyardError(
+            f"What failed there did not run here: {printable(', '.join(not_run))}.",
+            "Use the noxfile of that run's commit, and no option that leaves the step out.",
+        )
+
+
+def _broken(record: RunRecord) -> list[str]:
+    """Return the steps that failed, or that were stopped while they ran, as one that hangs is."""
+    stopped = (step for step in record.steps if step.status == "cancelled" and step.log)
+    return [step.name for step in (*wording.failures(record), *stopped)]
+
+
+def _suspects(record: RunRecord, plan: Plan | None) -> tuple[str, ...]:
+    """Return the steps that failed, and those before them whose result here may hide the fault.
+
+    Downloads, images and environments are not repeated. Nor is what the recorded run took from the
+    shared cache, which may be hours of building, unless a failed gate judged it.
+    """
+    names = _broken(record)
+    if plan is None:
+        return tuple(names)
+    failed = [plan[name] for name in names if name in plan.steps]
+    judged = {name for step in failed if step.action.only_judges for name in step.uses}
+    shared = {step.name for step in record.steps if step.skip == "shared"} - judged
+    for step in Selection(plan, ()).ancestors(failed):
+        action = action_of(step)
+        prepares = step.effect == "fetches" or action.bundled or not action.cached
+        if not prepares and step.name not in shared:
+            names.append(step.name)
+    return tuple(names)
+
+
+def _not_run(there: RunRecord, here: RunRecord) -> list[str]:
+    """Return the steps that failed there, and that `--only` or the plan left out here."""
+    done = {step.name for step in here.steps if step.status == "ran"}
+    return [name for name in _broken(there) if name not in done]
 
 
 class Repeat(NamedTuple):
@@ -119,6 +166,7 @@ class _Rerun:
         if self.as_recorded:
             typed = [each.partition("=")[0] for each in self.call.request.set]
             providers = [key for key in recorded if re.search(r"\.providers?$", key)]
+            self._take_versions()
             replay.sort(recorded, given, typed + (providers if self.call.request.provider else []))
         else:
             leaves_out = self.pipeline.lite_leaves_out if self.request.profile == "lite" else ""
@@ -137,6 +185,14 @@ class _Rerun:
             console.show(self._introduction())
         self._refuse_what_is_lacking(plan)
         return Repeat(self.record, self._request_with(replay.applied), self.variables)
+
+    def _take_versions(self) -> None:
+        """Ask for the recorded versions. What is not just a name and a version never gets to uv."""
+        versions = []
+        for step in self.record.steps:
+            sound = {name: at for name, at in step.packages.items() if _is_release(name, at)}
+            versions += [Versions(step.name, sound, self.replay.trust)] if sound else []
+        self.request = self.request.replace(versions=tuple(versions))
 
     def _choose_wheel(self, ref: str | None) -> None:
         tested, own = recorded_wheel(self.record), self.call.request.wheel
@@ -172,17 +228,7 @@ class _Rerun:
             elif not plan.checkouts:  # A plan that needs one says so itself, or clones it.
                 commit = wording.commit(self.record) or there
                 replay.missing.append(f"The run used a checkout at {commit}. Pass --source DIR.")
-        passed_on = {name for step in plan.steps.values() for name in step.pass_env}
-        for name in sorted(passed_on):
-            value = inputs.variables.get(name)
-            if value == os.environ.get(name):
-                continue
-            plain = re.fullmatch(r"(?i)[\d.,]*|true|false|on|off", value or "")
-            if value is not None and value != MASK and (plain or replay.trust):
-                self.variables[name] = value
-            else:
-                then = "unset" if value is None else "set" if value == MASK else repr(value)
-                replay.differences.append(f"The variable {name} was {then} there.")
+        self._compare_variables(plan)
         named = repr(inputs.settings)
         for place in inputs.files:
             if place not in named and not replay.is_here(place):
@@ -193,6 +239,37 @@ class _Rerun:
                     else "is not here"
                 )
                 replay.differences.append(f"{name} {how}.")
+
+    def _compare_variables(self, plan: Plan) -> None:
+        inputs, here = self.reported.inputs, step_variables.in_keys(plan)
+        if "host.pass_env" not in inputs.settings:  # An older record has only the steps' own.
+            asked = {name for step in plan.steps.values() for name in step.pass_env}
+            here = {name: value for name, value in here.items() if name in asked}
+        for name in sorted({*here, *inputs.variables}):
+            value = inputs.variables.get(name)
+            if value == os.environ.get(name):
+                continue
+            if value is None or MASK in value:
+                why = "unset there" if value is None else "a secret there, so it is as set here"
+            elif obstacle := self._keeps_from_applying(plan, name, value):
+                why = f"{shorten(value, 200)!r} there. {obstacle}"
+            else:
+                self.variables[name] = value
+                continue
+            self.replay.differences.append(f"The variable {name} was {why}.")
+
+    def _keeps_from_applying(self, plan: Plan, name: str, value: str) -> str:
+        """Return why a recorded variable is not set here, or nothing if it may be."""
+        if re.search(r"[=\0]|^$", name) or "\0" in value:
+            return "No variable can have that name or value"
+        if not step_variables.would_count(plan, name):
+            return "No step gets it here"
+        if any(Path(e).is_absolute() and not os.path.lexists(e) for e in value.split(os.pathsep)):
+            return "That path is not here"
+        plain = re.fullmatch(r"(?ai)(-?\d[\d.,]*)?|true|false|on|off", value)
+        if self.replay.trust or (plain and not step_variables.locates_code(name)):
+            return ""
+        return f"It needs trust: add {_TRUST}"
 
     def _introduction(self) -> Iterator[Line]:
         record, replay = self.record, self.replay
@@ -206,7 +283,11 @@ class _Rerun:
             else []
         )
         variables = [f"{name}={value}" for name, value in self.variables.items()]
-        for each in (*wheel, *replay.applied, *variables):
+        versions = [
+            f"versions of {plural(len(each.packages), 'package')} in {each.step}, where they fit"
+            for each in self.request.versions
+        ]
+        for each in (*wheel, *replay.applied, *variables, *versions):
             if each not in replay.untrusted:
                 yield labelled("applied", each)
         yield from (labelled("differs", each, "yellow") for each in replay.differences)
@@ -220,7 +301,7 @@ class _Rerun:
             lacking.append(
                 "The record chooses code to run:"
                 + "".join(f"\n    {shorten(each, 2000)}" for each in untrusted)
-                + "\nIf you trust that, add --set reproduce.trust=true. Or give your own values."
+                + f"\nIf you trust that, add {_TRUST}. Or give your own values."
             )
         if lacking:
             raise NoxyardError("\n".join(lacking))
@@ -279,11 +360,37 @@ def machine_differences(reported: Reported, facts: Facts, checkout: Path) -> Ite
             yield f"{what} was {old}, and is {new} here."
 
 
+def _is_release(name: str, version: str) -> bool:
+    is_version = re.fullmatch(VERSION_PATTERN, version, re.VERBOSE | re.IGNORECASE | re.ASCII)
+    return bool(is_version and re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name))
+
+
+def package_differences(there: RunRecord, here: RunRecord, *, trusted: bool) -> Iterator[str]:
+    """Yield a sentence for each environment whose packages are not the recorded ones."""
+    made = {step.name: step.packages for step in here.steps}
+    if any(made.values()) and not any(step.packages for step in there.steps):
+        yield "The record has no package versions, so those may differ."
+    for step in there.steps:
+        old, new = step.packages, made.get(step.name)
+        if not (old and new) or old == new:
+            continue
+        changes = [
+            f"{name} was {shorten(old.get(name, 'absent'), 40)}, and is {new.get(name, 'absent')}"
+            for name in sorted({*old, *new})
+            if old.get(name) != new.get(name)
+        ]
+        needs_trust = old.keys() - new.keys() and not trusted
+        more = f" Packages that the plan does not install need {_TRUST}." if needs_trust else ""
+        yield f"In {step.name}, {'; '.join(changes)}.{more}"
+
+
 def outcome_difference(there: RunRecord, here: RunRecord) -> str:
     """Return one sentence on whether the failure came back."""
     first, second = ([step.name for step in wording.failures(run)] for run in (there, here))
     wheels = [wheel.sha256 for run in (there, here) if (wheel := recorded_wheel(run))]
     other = " The wheel was another file." if len(set(wheels)) > 1 else ""
+    if here.status == "passed" and _not_run(there, here):
+        return "It could not tell: what failed there did not run here."
     if here.status == "passed":
         return (
             f"It passed here{', as it did there' if there.status == 'passed' else ' only'}.{other}"
