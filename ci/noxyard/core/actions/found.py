@@ -56,7 +56,7 @@ _MOST_MISSES = 200
 _LARGEST_READ = 2 * GIB
 """A larger file counts by its size and times, since the step may only have asked for those."""
 _CACHE_MARK = "CACHEDIR.TAG"
-_TOOLS_IN_TEMP = ("pytest-of-", "hsperfdata_", "torchinductor_", "node-compile-cache")
+_TOOLS_IN_TEMP = ("pytest-of-", "hsperfdata_", "node-compile-cache")
 """The lasting folders that tools keep among the temporary files. Any other may hold inputs."""
 
 
