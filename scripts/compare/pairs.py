@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import verdicts
 
@@ -20,10 +22,16 @@ TURN_S = 0.004
 ROUND_S = 0.16
 """The least that each of the first rounds measures. It then grows, up to LONGEST_ROUND_S."""
 LONGEST_ROUND_S = 2.0
+FEWEST_RUNS = 50
+"""A round goes on for this many runs if there is time, so that the mean meets a rare stall."""
 
 
 class CaseError(Exception):
     """A case cannot be measured. The message says on which wheel, and why."""
+
+    def __init__(self, message: str, symptom: str = "error") -> None:
+        super().__init__(message)
+        self.symptom = symptom
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Side:
     """Where it is installed."""
     launcher: Sequence[str] = ()
     """A program and its options that start a script, where the provider needs one."""
+    timeout_s: float = 600
+    """How long it may take to load a model, and to run it once."""
 
     def start(self, program: Path, *arguments: object, **options: Any) -> subprocess.Popen[str]:
         path = os.pathsep.join([str(self.folder), os.environ["PYTHONPATH"]])
@@ -43,34 +53,77 @@ class Side:
         argv = [sys.executable, *self.launcher, str(program), *map(str, arguments)]
         return subprocess.Popen(argv, env=env, text=True, **options)
 
-    def died(self, status: int) -> CaseError:
-        return CaseError(f"On {self.title}, the process ended with status {status}: see the log.")
+
+class Turn(NamedTuple):
+    median_ms: float
+    total_ms: float
+    runs: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Worker:
     side: Side
     process: subprocess.Popen[str]
+    doing: str = "starting"
+    load_ms: float = 0
+    peak_mib: float = 0
 
-    def answer(self) -> dict[str, Any]:
+    def answer(self, request: str = "") -> dict[str, Any]:
+        """Send `request`, if there is one, and wait for the next answer."""
+        assert self.process.stdin
         assert self.process.stdout
-        if not (line := self.process.stdout.readline()):
-            raise self.side.died(self.process.wait())
+        # Python's own start is not the model's to answer for.
+        limit = self.side.timeout_s + (600 if self.doing == "starting" else TURN_S)
+        end = time.monotonic() + limit
+        watchdog = threading.Timer(limit, self.process.kill)
+        watchdog.start()
+        try:
+            if request:
+                with contextlib.suppress(OSError):  # It has died, which is reported below.
+                    os.write(self.process.stdin.fileno(), f"{request}\n".encode())
+            line = self.process.stdout.readline()
+        finally:
+            watchdog.cancel()
+        where = f"On {self.side.title}"
+        if not line and time.monotonic() >= end:
+            raise CaseError(
+                f"{where}, it hung while {self.doing}: no answer in {self.side.timeout_s:g} s. "
+                "If it only needs longer, raise run_model.timeout_s.",
+                "hang",
+            )
+        if not line:
+            ending = f"status {self.process.wait()}"
+            raise CaseError(f"{where}, it crashed while {self.doing}, with {ending}.", "crash")
         found: dict[str, Any] = json.loads(line)
         if "error" in found:
-            raise CaseError(f"On {self.side.title}, {found['error']}")
+            symptom = "load" if self.doing == "loading the model" else "error"
+            raise CaseError(f"{where}: {found['error']}", symptom)
         return found
 
-    def turn(self, seconds: float) -> float:
-        assert self.process.stdin
-        with contextlib.suppress(OSError):  # It has died, which `answer` reports.
-            os.write(self.process.stdin.fileno(), f"{seconds}\n".encode())
-        return float(self.answer()["seconds"])
+    def load(self) -> None:
+        self.doing = "loading the model"
+        self.load_ms = self.answer("load")["load_ms"]
+        self.doing = "running the model"
+        for _ in range(2):  # The first run plans the memory, and the second allocates it.
+            self.peak_mib = self.answer("0")["peak_mib"]
+
+    def turn(self, seconds: float) -> Turn:
+        return Turn(*self.answer(str(seconds))["turn"])
+
+    def measured(self, turns: Sequence[Turn]) -> dict[str, float]:
+        runs = sum(each.runs for each in turns)
+        return {
+            "median_ms": statistics.median(each.median_ms for each in turns),
+            "mean_ms": sum(each.total_ms for each in turns) / runs,
+            "runs": runs,
+            "load_ms": self.load_ms,
+            "peak_mib": self.peak_mib,
+        }
 
 
 @contextlib.contextmanager
 def workers(sides: Sequence[Side], arguments: Sequence[object]) -> Iterator[list[Worker]]:
-    """A process for each side, once all of them have loaded the model."""
+    """A process for each side, once all of them have loaded the model and warmed up."""
     with contextlib.ExitStack() as stack:
         started = []
         for side in sides:
@@ -81,18 +134,41 @@ def workers(sides: Sequence[Side], arguments: Sequence[object]) -> Iterator[list
             started.append(Worker(side, process))
         for worker in started:
             worker.answer()
+        for worker in started:  # One at a time, since loading is timed too.
+            worker.load()
         yield started
 
 
-def take_turns(pair: Sequence[Worker], seconds: float) -> list[tuple[float, float]]:
-    """Pairs of times, taken in the order A B B A, in which a steady drift cancels."""
-    first, second = pair
-    times: list[tuple[float, float]] = []
-    end = time.monotonic() + seconds
-    while not times or time.monotonic() < end:
-        a, b, c, d = (worker.turn(TURN_S) for worker in (first, second, second, first))
-        times += [(a, b), (d, c)]
-    return times
+def take_turns(pair: Sequence[Worker], least_s: float, most_s: float) -> list[list[Turn]]:
+    """Each worker's turns, taken in the order A B B A, in which a steady drift cancels."""
+    turns: list[list[Turn]] = [[], []]
+    began = time.monotonic()
+    while True:
+        for index in (0, 1, 1, 0):
+            turns[index].append(pair[index].turn(TURN_S))
+        runs = min(sum(turn.runs for turn in each) for each in turns)
+        taken = time.monotonic() - began
+        if taken >= least_s and (runs >= FEWEST_RUNS or taken >= most_s):
+            return turns
+
+
+def rounds(
+    base: Side, tested: Side, arguments: Sequence[object], longest_s: float
+) -> Iterator[verdicts.Round]:
+    """Measure round after round. One goes on for up to `longest_s` to get its FEWEST_RUNS."""
+    seconds = ROUND_S
+    for done in itertools.count():
+        if done >= verdicts.FEWEST_ROUNDS:
+            seconds = min(seconds * 1.3, LONGEST_ROUND_S)
+        step = -1 if done % 2 else 1  # Each wheel goes first in every other round.
+        began = time.monotonic()
+        with workers([base, tested][::step], [*arguments, "--core", done // 2]) as pair:
+            # A large model or a busy machine starts slowly, and needs more turns too.
+            least_s = max(seconds, (time.monotonic() - began) / 2)
+            old, new = take_turns(pair, least_s, longest_s)[::step]
+        ratio = statistics.median(new[n].median_ms / old[n].median_ms for n in range(len(old)))
+        on_base, on_tested = pair[::step]
+        yield verdicts.Round(ratio, on_base.measured(old), on_tested.measured(new))
 
 
 def time_case(
@@ -103,31 +179,13 @@ def time_case(
     max_seconds: float,
     say: Callable[[str], object] = print,
 ) -> dict[str, Any]:
-    """Measure round after round, until there is a verdict or the time is up."""
-    end, seconds = time.monotonic() + max_seconds, ROUND_S
-    ratios: list[float] = []
-    base_times, tested_times = [], []
-    while True:
-        step = -1 if len(ratios) % 2 else 1  # Each wheel goes first in every other round.
-        began = time.monotonic()
-        with workers([base, tested][::step], [*arguments, "--core", len(ratios) // 2]) as pair:
-            # A large model or a busy machine starts slowly, and needs more turns too.
-            duration = max(seconds, (time.monotonic() - began) / 2)
-            times = [each[::step] for each in take_turns(pair, duration)]
-        ratios.append(statistics.median(new / old for old, new in times))
-        base_times.append(statistics.median(old for old, _ in times))
-        tested_times.append(statistics.median(new for _, new in times))
-        say(f"  round {len(ratios)}: {ratios[-1]:.3f} times the base's time")
-        if len(ratios) < verdicts.FEWEST_ROUNDS:
-            continue
-        found = verdicts.estimate(ratios, min_change)
-        if found.verdict != "inconclusive" or time.monotonic() > end:
-            return {
-                "verdict": found.verdict,
-                "ratio": found.ratio,
-                "interval": [found.low, found.high],
-                "base_ms": 1000 * statistics.median(base_times),
-                "tested_ms": 1000 * statistics.median(tested_times),
-                "rounds": ratios,
-            }
-        seconds = min(seconds * 1.3, LONGEST_ROUND_S)
+    """Return the verdicts on a case's median time and on its costs, with their numbers."""
+    end = time.monotonic() + max_seconds
+    source = rounds(base, tested, arguments, max_seconds / verdicts.FEWEST_ROUNDS)
+
+    def announced() -> Iterator[verdicts.Round]:
+        for number, each in enumerate(source, 1):
+            say(f"  round {number}: {each.ratio:.3f} times the base's time")
+            yield each
+
+    return verdicts.decide(announced(), min_change, lambda: time.monotonic() > end)

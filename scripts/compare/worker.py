@@ -1,7 +1,8 @@
 """Loads a model on one wheel, and then runs it whenever measure.py gives it a turn.
 
-Each line of input is a number of seconds to run for. Each line of output is JSON: one when the
-model is ready, one for each turn, and with --profile a last one that names the profiler's file.
+Each line of output is JSON, and the first says that it has started. The first line of input makes it
+load the model, and each later one is a number of seconds to run for. Each gets one answer. With
+--profile, a last answer names the profiler's file.
 """
 
 from __future__ import annotations
@@ -30,8 +31,25 @@ def waiting_clock() -> Callable[[], int]:
     return lambda: int(os.pread(file, 100, 0).split()[1])
 
 
-def turn(run: Callable[[], object], seconds: float, waited: Callable[[], int]) -> float:
-    """Run for `seconds`, at least once, and return the median seconds of a run."""
+def peak_mib() -> float:
+    """The most memory that this process has held so far. A GPU's memory is not part of it."""
+    if sys.platform == "win32":
+        import ctypes
+
+        # PROCESS_MEMORY_COUNTERS of a 64-bit process, whose second word is the peak working set.
+        counters, this_process = (ctypes.c_uint64 * 9)(), ctypes.c_void_p(-1)
+        ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+        return float(counters[1] / 2**20)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def turn(
+    run: Callable[[], object], seconds: float, waited: Callable[[], int]
+) -> tuple[float, float, int]:
+    """Run for `seconds`, at least once. Return the median and total milliseconds, and the count."""
     times: list[int] = []
     end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
@@ -40,7 +58,7 @@ def turn(run: Callable[[], object], seconds: float, waited: Callable[[], int]) -
         taken = time.perf_counter_ns() - start - (waited() - before)
         if taken > 0:  # A wait may fall between the readings of the two clocks.
             times.append(taken)
-    return statistics.median(times) / 1e9
+    return statistics.median(times) / 1e6, sum(times) / 1e6, len(times)
 
 
 def main() -> None:

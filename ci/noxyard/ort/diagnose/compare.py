@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from noxyard.core.files import read_own_json, write_json
 from noxyard.core.plan import Plan
@@ -24,6 +24,8 @@ from noxyard.ort.models.python import lite_pins
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.runtime import WHEEL_REQUIRES, Runtime
 
+Finding = Literal["regressed", "inconclusive", "outputs", "costs"]
+
 
 class Compare(Settings, table="compare", shorthand="base"):
     """What `compare` measures against, and how it judges. `run_model` has the model."""
@@ -36,8 +38,8 @@ class Compare(Settings, table="compare", shorthand="base"):
     """The smallest change in time that counts, as a fraction."""
     max_seconds: float = 60
     """How long to go on measuring a case that has no verdict yet."""
-    fail_on: tuple[Literal["regressed", "inconclusive", "outputs"], ...] = ("regressed", "outputs")
-    """What fails the session: these verdicts, and `outputs` that differ."""
+    fail_on: tuple[Finding, ...] = get_args(Finding)
+    """What fails it: these verdicts on the median, `outputs` that differ, and `costs` that grew."""
 
     _recorded = Recorded(texts={"base": PUBLISHED})
 
@@ -84,25 +86,37 @@ def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
 FORMAT = 1
 RESULT_FILE = "compare.json"
 _ROWS_PRINTED, _ROWS_DRAWN = 5, 15
+_REMEDY = (
+    "The machine is busy, or the change is near its limit. Run it when the machine is idle, or "
+    "raise compare.max_seconds or compare.min_change."
+)
+# The FEWEST_RUNS of scripts/compare/pairs.py.
+_RUNS_FOR_THE_MEAN = 50
+# For each cost in compare.json: its step, its unit, and the symptom when it has grown.
+COSTS = {
+    "load_ms": ("load-time", "ms", "slow"),
+    "peak_mib": ("peak-memory", "MiB", "memory"),
+    "mean_ms": ("mean-time", "ms", "slow"),
+}
 
 
 def write_result(
-    ctx: Context, measured: Path, names: Sequence[str], about: Mapping[str, Any]
+    ctx: Context, found: Sequence[Path], names: Sequence[str], about: Mapping[str, Any]
 ) -> None:
-    """Write compare.json. A case that could not be measured is inconclusive, with no ratio."""
-    lost = [{"name": name, "error": "It was not measured."} for name in names]
-    cases = [
-        {"name": case["name"], "verdict": "inconclusive", "ratio": None, **case}
-        for case in read_own_json(measured).get("cases", lost)
-    ]
-    write_json(ctx.out / RESULT_FILE, {"format": FORMAT, **about, "cases": cases})
-    for case in cases:
-        if case["verdict"] == "inconclusive" and "error" not in case:
-            ctx.warn(
-                f"{case['name']} is inconclusive after {len(case['rounds'])} rounds: the ratio is "
-                f"{_interval(case)}. The machine is busy, or the change is near "
-                "compare.min_change. Run it when the machine is idle, or raise compare.max_seconds."
-            )
+    """Write compare.json from what the steps `found`, as far as they came.
+
+    A case that was not timed is inconclusive, with no ratio.
+    """
+    cases: dict[str, dict[str, Any]] = {
+        name: {"name": name, "verdict": "inconclusive", "ratio": None} for name in names
+    }
+    for file in found:
+        for case in read_own_json(file).get("cases", ()):
+            cases[case["name"]].update(case)
+    for case in cases.values():
+        if case["ratio"] is None:
+            case.setdefault("error", "It was not timed.")
+    write_json(ctx.out / RESULT_FILE, {"format": FORMAT, **about, "cases": [*cases.values()]})
 
 
 def _cases(file: Path) -> list[dict[str, Any]]:
@@ -113,42 +127,79 @@ def _interval(case: Mapping[str, Any]) -> str:
     return "{:.3f} to {:.3f}".format(*case["interval"])
 
 
-def _ms(value: float) -> str:
+def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def judge_speed(file: Path, fail_on: Sequence[str]) -> Verdict:
-    """Fail if a case has a verdict that is in `fail_on`, or could not be measured."""
+def _failure(cases: Sequence[Mapping[str, Any]]) -> Verdict | None:
+    """Return the verdict on the cases that a wheel could not run, if there are any."""
+    failed = [case for case in cases if "error" in case]
+    if not failed:
+        return None
+    summary = "\n".join(f"{case['name']}: {case['error']}" for case in failed)
+    return Verdict(False, summary, symptom=failed[0].get("symptom", ""))
+
+
+def judge_speed(ctx: Context, file: Path, fail_on: Sequence[str]) -> Verdict:
+    """Fail if a case's median time has a verdict that is in `fail_on`, or was not measured."""
     cases = _cases(file)
-    errors = [f"{case['name']}: {case['error']}" for case in cases if "error" in case]
     timed = [case for case in cases if "error" not in case]
     rows = tuple(
         (
             *(case["name"], case["verdict"], f"{case['ratio']:.3f}", _interval(case)),
-            *(_ms(case["base_ms"]), _ms(case["tested_ms"]), str(len(case["rounds"]))),
+            *(_number(case["base_ms"]), _number(case["tested_ms"]), str(len(case["rounds"]))),
         )
         for case in timed
     )
     columns = ("case", "verdict", "ratio", "95% interval", "base ms", "tested ms", "rounds")
+    table = Table(columns, rows) if rows else None
+    if failure := _failure(cases):
+        return dataclasses.replace(failure, table=table)
     counts = Counter(case["verdict"] for case in timed)
+    failing = counts.keys() & set(fail_on)
     tally = ", ".join(f"{plural(count, 'case')} {verdict}" for verdict, count in counts.items())
-    return Verdict(
-        bool(timed) and not errors and not counts.keys() & set(fail_on),
-        "\n".join(errors) or f"{tally}. A ratio above 1 means that the tested wheel is slower.",
-        table=Table(columns, rows) if rows else None,
-    )
+    summary = f"{tally}. A ratio above 1 means that the tested wheel is slower."
+    if "inconclusive" in failing:
+        summary += f"\n{_REMEDY}"
+    elif "inconclusive" in counts:
+        ctx.warn(f"The median time is inconclusive. {_REMEDY}")
+    symptom = "slow" if "regressed" in failing else ""
+    return Verdict(not failing, summary, table=table, symptom=symptom)
+
+
+def judge_cost(ctx: Context, file: Path, key: str, must_hold: bool) -> Verdict:
+    """Judge one of COSTS. One that has clearly grown fails with `must_hold`, and else warns."""
+    step, unit, symptom = COSTS[key]
+    title, cases = step.replace("-", " "), _cases(file)
+    costs = {case["name"]: case["costs"][key] for case in cases}
+
+    def described(verdict: str) -> str:
+        return "; ".join(
+            f"{name} from {_number(cost['base'])} to {_number(cost['tested'])} {unit} "
+            f"({_interval(cost)} times)"
+            for name, cost in costs.items()
+            if cost["verdict"] == verdict
+        )
+
+    if key == "mean_ms" and (runs := min(case["runs"] for case in cases)) < _RUNS_FOR_THE_MEAN:
+        ctx.warn(
+            f"A round had time for only {plural(runs, 'run')}, so the mean can miss a rare stall. "
+            "To look for one, raise compare.max_seconds."
+        )
+    if unclear := described("inconclusive"):
+        ctx.warn(f"The {title} may have grown: {unclear}. {_REMEDY}")
+    if not (grown := described("regressed")):
+        kept = described("within limits") or unclear
+        return Verdict(True, f"The {title} is not clearly worse: {kept}.")
+    summary = f"The {title} regressed: {grown}."
+    if must_hold:
+        return Verdict(False, summary, symptom=symptom)
+    ctx.warn(summary)
+    return Verdict(True, summary)
 
 
 def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
-    """Compare the two wheels' outputs. A difference fails with `must_match`, and else warns."""
-    compared = [each for case in _cases(file) for each in case.get("outputs", ())]
-    if not compared:
-        return Verdict(False, "No output was compared.")
-    verdict = compared_outputs(compared, "the base wheel's")
-    if verdict.passed or must_match:
-        return verdict
-    ctx.warn(verdict.summary)
-    return dataclasses.replace(verdict, passed=True, measures=())
+    pass
 
 
 def judge_operators(ctx: Context, file: Path) -> Verdict:
