@@ -1,9 +1,11 @@
-"""Compares two installed wheels on each case: their outputs, their times and their operators.
+"""Compares two installed wheels on each case: first their outputs, and later their times.
 
-    measure.py OPTIONS --case NAME MODEL [OPTIONS OF run.py] [--case ...]
+    measure.py outputs OPTIONS --case NAME MODEL [OPTIONS OF run.py] [--case ...]
+    measure.py times OPTIONS --case NAME MODEL DATA [--case ...]
 
-The folder of run_model's run.py has to be on PYTHONPATH. A case that fails gets an `error` in the
-result, and the others go on.
+Options that it does not know are session options, which both wheels get. The folder of run_model's
+run.py has to be on PYTHONPATH. It writes cases.json. A case that fails gets an `error` there, and
+the others go on.
 """
 
 from __future__ import annotations
@@ -21,68 +23,104 @@ import operators
 import pairs
 
 
-def run_once(side: pairs.Side, out: Path, arguments: list[object]) -> dict[str, Any]:
-    spec = importlib.util.find_spec("run")
-    assert spec is not None
-    out.mkdir()
-    program = Path(str(spec.origin))
-    if status := side.start(program, *arguments, "--no-cpu-reference", "--out", out).wait():
-        raise side.died(status)
-    result: dict[str, Any] = json.loads((out / "result.json").read_bytes())
-    if result["error"]:
-        raise pairs.CaseError(f"On {side.title}: {result['error']}")
-    return result
+class Comparison:
+    """The two wheels, and how they are to run a model."""
 
+    def __init__(self, args: argparse.Namespace, session_options: list[str]) -> None:
+        self.args = args
+        self.common = ["--provider", args.provider, *session_options]
+        self.launcher = [args.launcher, *(["--preload-cuda"] if args.preload_cuda else [])]
 
-def compare_case(
-    args: argparse.Namespace, model: str, inputs: list[str], scratch: Path, case: dict[str, Any]
-) -> None:
-    """Fill in `case`, which keeps what was found before an error."""
-    launcher = [args.launcher, "--preload-cuda", "--script"] if args.launcher else []
-    base = pairs.Side("the base wheel", args.base, launcher)
-    tested = pairs.Side("the wheel under test", args.tested, launcher)
-    common: list[object] = [model, "--provider", args.provider]
-    data = scratch / "base" / "data.npz"
-    tolerances = [f"--{n}={v}" for n in ("rtol", "atol") if (v := getattr(args, n)) is not None]
+    def sides(self, launcher: list[str]) -> tuple[pairs.Side, pairs.Side]:
+        return (
+            pairs.Side("the base wheel", self.args.base, launcher, self.args.timeout_s),
+            pairs.Side("the wheel under test", self.args.tested, launcher, self.args.timeout_s),
+        )
 
-    case["inputs"] = run_once(base, data.parent, [*common, *inputs])["inputs"]
-    checked = run_once(tested, scratch / "tested", [*common, "--data", data, *tolerances])
-    case["outputs"] = [{**each, "data": case["name"]} for each in checked["compared"]]
-    arguments = [*common, data, "--threads", args.threads]
-    case.update(pairs.time_case(base, tested, arguments, args.min_change, args.max_seconds))
-    try:
-        case["operators"] = operators.profile_case(base, tested, arguments, scratch)
-    except (pairs.CaseError, OSError, ValueError, KeyError) as error:  # The verdict stands.
-        print(f"The profiler gave no times: {error}")
+    def run(self, tested: bool, out: Path, *arguments: object) -> dict[str, Any]:
+        """Have run.py run the model on one wheel, with a record of the providers."""
+        spec = importlib.util.find_spec("run")
+        assert spec is not None
+        out.mkdir(parents=True)
+        record = ["--providers", str(out / "providers.json")]
+        side = self.sides([*self.launcher, *record, "--script"])[tested]
+        options = ["--timeout-s", side.timeout_s, "--no-cpu-reference", "--out", out]
+        if status := side.start(Path(str(spec.origin)), *arguments, *self.common, *options).wait():
+            raise side.ended(status, "")
+        result: dict[str, Any] = json.loads((out / "result.json").read_bytes())
+        if result["error"]:
+            raise pairs.CaseError(f"On {side.title}: {result['error']}", result["symptom"])
+        if tested:  # Only the base's data is read again, and it may be large.
+            (out / "data.npz").unlink()
+        return result
+
+    def outputs(self, number: int, arguments: list[str]) -> dict[str, Any]:
+        """Judge each output by its expected value, and where there is none by the base's."""
+        out = self.args.out / str(number)
+        second_model = ["--reference", self.args.reference] if self.args.reference else []
+        base = self.run(False, out / "base", *arguments, *second_model)
+        tested = self.run(True, out / "tested", *arguments, "--data", out / "base" / "data.npz")
+        names = dict(zip(tested["sets"], base["sets"], strict=True))
+        rows = {
+            (names[row["data"]], row["name"]): {**row, "reference": "the base wheel's"}
+            for row in tested["compared"]
+        }
+        if base["compared"]:
+            expected = self.run(True, out / "expected", *arguments, *second_model)
+            reference = " and ".join(expected["references"])
+            for row in expected["compared"]:
+                rows[row["data"], row["name"]] = {**row, "reference": reference}
+        return {
+            "inputs": base["inputs"],
+            "outputs": [{**row, "data": data} for (data, _), row in rows.items()],
+            "never_finite": base["never_finite"],
+            "wrong_on_base": sorted({row["name"] for row in base["compared"] if row["problem"]}),
+        }
+
+    def times(self, _number: int, model_and_data: list[str]) -> dict[str, Any]:
+        args = self.args
+        base, tested = self.sides([*self.launcher, "--script"] if args.preload_cuda else [])
+        arguments = [*model_and_data, *self.common, "--threads", args.threads]
+        case = pairs.time_case(base, tested, arguments, args.min_change, args.max_seconds)
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            try:
+                folder = Path(scratch).absolute()
+                case["operators"] = operators.profile_case(base, tested, arguments, folder)
+            except (pairs.CaseError, OSError, ValueError, KeyError) as error:  # The verdict stands.
+                print(f"The profiler gave no times: {error}")
+        return case
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("what", choices=("outputs", "times"))
     parser.add_argument("--base", type=Path, required=True)
     parser.add_argument("--tested", type=Path, required=True)
     parser.add_argument("--provider", required=True)
-    parser.add_argument("--threads", type=int, required=True)
-    parser.add_argument("--min-change", type=float, required=True)
-    parser.add_argument("--max-seconds", type=float, required=True)
-    parser.add_argument("--rtol", type=float)
-    parser.add_argument("--atol", type=float)
-    parser.add_argument("--launcher", help="launch.py, where it has to preload CUDA's libraries")
-    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--timeout-s", type=float, required=True)
+    parser.add_argument("--launcher", required=True, help="scripts/ort/launch.py")
+    parser.add_argument("--preload-cuda", action="store_true")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--reference", help="for outputs, a model that gives the expected ones")
+    parser.add_argument("--threads", type=int, help="for times")
+    parser.add_argument("--min-change", type=float, help="for times")
+    parser.add_argument("--max-seconds", type=float, help="for times")
     groups = itertools.groupby(sys.argv[1:], lambda word: word == "--case")
     options, *wanted = (list(words) for is_mark, words in groups if not is_mark)
-    args = parser.parse_args(options)
+    args, session_options = parser.parse_known_args(options)
+    comparison = Comparison(args, session_options)
+    measure = comparison.outputs if args.what == "outputs" else comparison.times
 
     cases = []
-    for name, model, *inputs in wanted:
+    for number, (name, *arguments) in enumerate(wanted):
         print(name)
-        cases.append({"name": name})
-        with tempfile.TemporaryDirectory(dir=".") as scratch:
-            try:
-                compare_case(args, model, inputs, Path(scratch).absolute(), cases[-1])
-            except pairs.CaseError as error:
-                cases[-1]["error"] = str(error)
-                print(error)
-    args.output.write_text(json.dumps({"format": 1, "cases": cases}), encoding="utf-8")
+        try:
+            cases.append({"name": name, **measure(number, arguments)})
+        except pairs.CaseError as error:
+            cases.append({"name": name, "error": str(error), "symptom": error.symptom})
+            print(error)
+    found = json.dumps({"format": 1, "cases": cases})
+    (args.out / "cases.json").write_text(found, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import verdicts
+import watch
 
 TURN_S = 0.004
 ROUND_S = 0.16
@@ -29,7 +30,7 @@ FEWEST_RUNS = 50
 class CaseError(Exception):
     """A case cannot be measured. The message says on which wheel, and why."""
 
-    def __init__(self, message: str, symptom: str = "error") -> None:
+    def __init__(self, message: str, symptom: str) -> None:
         super().__init__(message)
         self.symptom = symptom
 
@@ -53,6 +54,11 @@ class Side:
         argv = [sys.executable, *self.launcher, str(program), *map(str, arguments)]
         return subprocess.Popen(argv, env=env, text=True, **options)
 
+    def ended(self, status: int | None, doing: str) -> CaseError:
+        """The error for a process that exited with `status`, or for None, that hung."""
+        symptom, message = watch.ending(status, [f"On {self.title}, it", doing], self.timeout_s)
+        return CaseError(message, symptom)
+
 
 class Turn(NamedTuple):
     median_ms: float
@@ -72,7 +78,7 @@ class Worker:
         """Send `request`, if there is one, and wait for the next answer."""
         assert self.process.stdin
         assert self.process.stdout
-        # Python's own start is not the model's to answer for.
+        # Python's own start is not held against the model.
         limit = self.side.timeout_s + (600 if self.doing == "starting" else TURN_S)
         end = time.monotonic() + limit
         watchdog = threading.Timer(limit, self.process.kill)
@@ -84,20 +90,13 @@ class Worker:
             line = self.process.stdout.readline()
         finally:
             watchdog.cancel()
-        where = f"On {self.side.title}"
-        if not line and time.monotonic() >= end:
-            raise CaseError(
-                f"{where}, it hung while {self.doing}: no answer in {self.side.timeout_s:g} s. "
-                "If it only needs longer, raise run_model.timeout_s.",
-                "hang",
-            )
         if not line:
-            ending = f"status {self.process.wait()}"
-            raise CaseError(f"{where}, it crashed while {self.doing}, with {ending}.", "crash")
+            status = None if time.monotonic() >= end else self.process.wait()
+            raise self.side.ended(status, self.doing)
         found: dict[str, Any] = json.loads(line)
         if "error" in found:
             symptom = "load" if self.doing == "loading the model" else "error"
-            raise CaseError(f"{where}: {found['error']}", symptom)
+            raise CaseError(f"On {self.side.title}, while {self.doing}: {found['error']}", symptom)
         return found
 
     def load(self) -> None:

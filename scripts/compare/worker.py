@@ -17,9 +17,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import onnxruntime
+import sessions
 import values
 
-CPU = "CPUExecutionProvider"
 SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
@@ -69,38 +69,49 @@ def main() -> None:
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--core", type=int, default=0, help="for one thread, the core to run on")
     parser.add_argument("--profile", help="the start of the name of the profiler's file")
+    sessions.add_options(parser)
     args = parser.parse_args()
     # The runtime prints to standard output, so the answers get a copy of it to themselves.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
-    options = onnxruntime.SessionOptions()
+    options = sessions.options(args)
     options.intra_op_num_threads = args.threads
     # Otherwise this process's threads would spin through the other one's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if args.profile:
         options.enable_profiling = True
         options.profile_file_prefix = f"{args.profile}-{os.getpid()}"
-    session = onnxruntime.InferenceSession(args.model, options, providers=[args.provider])
-    once = values.runner(session, values.load(args.data))
     # Only then does the whole run stand still while this thread waits.
-    alone = args.provider == CPU and args.threads == 1
+    alone = args.provider == sessions.CPU and args.threads == 1
+    alone &= options.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     waited = waiting_clock() if alone else lambda: 0
-
-    def answer(value: object) -> None:
-        if (used := session.get_providers()[0]) != args.provider:
-            value = {"error": f"{args.provider} was asked for, but {used} ran."}
-        print(json.dumps(value), file=answers)
-
     if alone and hasattr(os, "sched_setaffinity"):
         # Cores differ in speed, by design or by their neighbours' load, so both wheels get one.
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[args.core % len(cores)]])
-    for _ in range(2):  # The first run plans the memory, and the second allocates it.
-        once()
+
+    def answer(value: object) -> None:
+        print(json.dumps(value), file=answers)
+
     answer({})
-    for line in sys.stdin:
-        answer({"seconds": turn(once, float(line), waited)})
+    sys.stdin.readline()
+    try:
+        before, start = waited(), time.perf_counter_ns()
+        # Not `sessions.load`: that turns TF32 off, and the time to measure is the users'.
+        session = onnxruntime.InferenceSession(
+            args.model, options, [args.provider], disabled_optimizers=set(args.disable_optimizer)
+        )
+        answer({"load_ms": max(time.perf_counter_ns() - start - (waited() - before), 1) / 1e6})
+        once = values.runner(session, values.read(args.data, session))
+        for line in sys.stdin:
+            times = turn(once, float(line), waited)
+            if (used := session.get_providers()[0]) != args.provider:
+                raise RuntimeError(f"{args.provider} was asked for, but {used} ran.")
+            answer({"turn": times, "peak_mib": peak_mib()})
+    except Exception as error:  # The runtime's errors have no other base class.
+        answer({"error": str(error).strip()})
+        return
     if args.profile:
         answer({"profile": session.end_profiling()})
 

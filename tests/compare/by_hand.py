@@ -17,7 +17,7 @@ from pathlib import Path
 from noxyard.ort.diagnose.compare import Compare
 from tests.diagnose.real import SCRIPTS, RealRuntime
 
-sys.path.insert(0, str(SCRIPTS / "compare"))
+sys.path[:0] = str(SCRIPTS / "compare"), str(SCRIPTS / "run_model")
 import pairs
 
 
@@ -63,6 +63,9 @@ def main(same=50, slower=10, seconds=235):
             verdicts = dict(collections.Counter(case["verdict"] for case in cases))
             ratio = statistics.median(case["ratio"] for case in cases)
             print(f"Against {kind}, {len(cases)} times: {verdicts}; median ratio {ratio:.3f}")
+            for name in cases[0]["costs"]:
+                tally = collections.Counter(case["costs"][name]["verdict"] for case in cases)
+                print(f"  {name}: {dict(tally)}")
 
 
 if __name__ == "__main__":

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from noxyard import ort
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, script
-from noxyard.core.steps import Needs
+from noxyard.core.steps import Needs, Step
 from noxyard.core.text import plural
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import (
+    CASES_FILE,
+    COSTS,
     RESULT_FILE,
     Compare,
     benchmark_cases,
+    judge_cost,
     judge_operators,
     judge_outputs,
+    judge_runs,
     judge_speed,
     write_result,
 )
-from noxyard.ort.diagnose.model import RunModel, users_model
+from noxyard.ort.diagnose.model import RunModel, reference_model, users_model
 from noxyard.ort.runtime import requirements_of
 from noxyard.ort.wheel.under_test import under_test
 
@@ -33,7 +39,13 @@ def compare(plan: Plan, cfg: Compare) -> None:
         return
     model = plan.settings(RunModel)
     provider = model.provider
-    own = users_model(plan, model, most_sets=1) if model.file else None
+    if model.script or (model.reference and not model.file):
+        unused = "script" if model.script else "reference"
+        raise NoxyardError(
+            f"compare has no use for run_model.{unused} here.", "Name a model in run_model.file."
+        )
+    own = users_model(plan, model) if model.file else None
+    second = reference_model(model.reference) if model.reference else None
 
     tested = ort.wheel_under_test(plan, provider)
     base = _base_wheel(plan, cfg, tested)
@@ -46,43 +58,67 @@ def compare(plan: Plan, cfg: Compare) -> None:
     )
     installed_base = runtime.without_wheel.layer("base:install-wheel", base.file)
     cases = [own] if own else benchmark_cases(plan, runtime)
-    threads = plural(cfg.threads, "thread") if cfg.threads else "a thread for each core"
-    plan.note(f"Both wheels are timed on {runtime.provider}, with {threads} (compare.threads).")
+    option = model.session_options.get("intra_op_num_threads", "")
+    threads = int(option) if option.isdecimal() else cfg.threads
+    many = plural(threads, "thread") if threads else "a thread for each core"
+    plan.note(f"Both wheels are timed on {runtime.provider}, with {many} (compare.threads).")
 
-    arguments: list[Arg] = ["--base", installed_base.steps[-1].out]
-    arguments += ["--tested", runtime.environment.steps[-1].out, "--provider", runtime.provider]
-    arguments += ["--threads", cfg.threads, "--min-change", cfg.min_change]
-    arguments += ["--max-seconds", cfg.max_seconds, *model.tolerances()]
-    arguments += ["--launcher", script("ort/launch.py")] if runtime.preloads_cuda else []
-    arguments += ["--output", OUT / "measured.json"]
-    measured = runtime.without_wheel.run(
+    common: list[Arg] = ["--base", installed_base.steps[-1].out, "--out", OUT]
+    common += ["--tested", runtime.environment.steps[-1].out, "--provider", runtime.provider]
+    common += ["--timeout-s", model.timeout_s, *model.session_arguments()]
+    common += ["--launcher", script("ort/launch.py")]
+    common += ["--preload-cuda"] if runtime.preloads_cuda else []
+
+    def on_both(
+        name: str, arguments: Sequence[Arg], each: Iterable[Sequence[Arg]], **options: Any
+    ) -> Step:
+        named = zip(cases, each, strict=True)
+        return runtime.without_wheel.run(
+            name,
+            *(script("compare/measure.py"), *arguments, *common),
+            *(word for case, words in named for word in ("--case", case.name, *words)),
+            python_path=[script("run_model")],
+            mounts={**(own.files if own else {}), **(second.files if second else {})},
+            needs=Needs(gpu=provider == "cuda"),
+            remember=False,
+            **options,
+        )
+
+    checked = on_both(
+        "check",
+        ["outputs", *(second.arguments if second else ())],
+        ((*case.arguments, *model.tolerances()) for case in cases),
+    )
+    ran = plan.gate("run", judge_runs, checked.out, runtime.provider)
+    outputs = checked.out / CASES_FILE
+    must_match = "outputs" in cfg.fail_on
+    right = plan.call("outputs", judge_outputs, outputs, must_match, after=[ran], remember=False)
+    limits: list[Arg] = ["--min-change", cfg.min_change, "--max-seconds", cfg.max_seconds]
+    measured = on_both(
         "measure",
-        script("compare/measure.py"),
-        *arguments,
-        *(word for case in cases for word in ("--case", case.name, *case.arguments)),
-        python_path=[script("run_model")],
-        mounts=own.files if own else {},
-        needs=Needs(gpu=provider == "cuda"),
-        remember=False,
+        ["times", "--threads", threads, *limits],
+        ((case.arguments[0], checked.out / f"{n}/base/data.npz") for n, case in enumerate(cases)),
+        after=[right],
         exclusive="benchmark",
         timeout_s=len(cases) * (3600 + cfg.max_seconds),
     )
 
-    about = {"provider": runtime.provider, "threads": cfg.threads, "min_change": cfg.min_change}
+    about = {"provider": runtime.provider, "threads": threads, "min_change": cfg.min_change}
     names = [case.name for case in cases]
     written = plan.call(
         "result",
         write_result,
-        *(measured.out / "measured.json", names, about),
+        *([outputs, measured.out / CASES_FILE], names, about),
         always=True,
         remember=False,
     )
     plan.artifact("compare", written.out, always=True)
     result = written.out / RESULT_FILE
     plan.call("operators", judge_operators, result, after=[measured], remember=False)
-    must_match = "outputs" in cfg.fail_on
-    plan.call("outputs", judge_outputs, result, must_match, after=[measured], remember=False)
-    plan.gate("speed", judge_speed, result, cfg.fail_on, after=[measured])
+    plan.call("speed", judge_speed, result, cfg.fail_on, after=[measured], remember=False)
+    must_hold = "costs" in cfg.fail_on
+    for key, (name, _, _) in COSTS.items():
+        plan.call(name, judge_cost, result, key, must_hold, after=[measured], remember=False)
 
 
 def _base_wheel(plan: Plan, cfg: Compare, tested: ort.Wheel) -> ort.Wheel:

@@ -22,7 +22,7 @@ from noxyard.ort.bench.settings import LITE, model_names
 from noxyard.ort.diagnose.model import ModelCase, compared_outputs
 from noxyard.ort.models.python import lite_pins
 from noxyard.ort.releases import PUBLISHED
-from noxyard.ort.runtime import WHEEL_REQUIRES, Runtime
+from noxyard.ort.runtime import PROVIDERS_FILE, WHEEL_REQUIRES, Runtime, judge_provider
 
 Finding = Literal["regressed", "inconclusive", "outputs", "costs"]
 
@@ -85,6 +85,8 @@ def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
 
 FORMAT = 1
 RESULT_FILE = "compare.json"
+CASES_FILE = "cases.json"
+"""What each call of scripts/compare/measure.py writes."""
 _ROWS_PRINTED, _ROWS_DRAWN = 5, 15
 _REMEDY = (
     "The machine is busy, or the change is near its limit. Run it when the machine is idle, or "
@@ -171,6 +173,8 @@ def judge_cost(ctx: Context, file: Path, key: str, must_hold: bool) -> Verdict:
     """Judge one of COSTS. One that has clearly grown fails with `must_hold`, and else warns."""
     step, unit, symptom = COSTS[key]
     title, cases = step.replace("-", " "), _cases(file)
+    if failure := _failure(cases):
+        return Verdict(False, f"The {title} was not measured.", symptom=failure.symptom)
     costs = {case["name"]: case["costs"][key] for case in cases}
 
     def described(verdict: str) -> str:
@@ -198,8 +202,45 @@ def judge_cost(ctx: Context, file: Path, key: str, must_hold: bool) -> Verdict:
     return Verdict(True, summary)
 
 
+def judge_runs(checked: Path, provider: str) -> Verdict:
+    """Pass if both wheels loaded and ran every case, and `provider` took nodes of it."""
+    cases = _cases(checked / CASES_FILE)
+    if failure := _failure(cases):
+        return failure
+    lines = []
+    for number, case in enumerate(cases):
+        lines.append(f"{case['name']} ran on {case['inputs']}.")
+        for side, title in (("base", "the base wheel"), ("tested", "the wheel under test")):
+            verdict = judge_provider(checked / str(number) / side / PROVIDERS_FILE, provider)
+            lines.append(f"On {title}: {verdict.summary}")
+            if not verdict.passed:
+                return dataclasses.replace(verdict, summary=f"{case['name']}: {lines[-1]}")
+    # The benchmark's cases differ only in their sizes.
+    return Verdict(True, "\n".join(dict.fromkeys(lines)))
+
+
 def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
-    pass
+    """Judge the tested wheel's outputs. A fault fails with `must_match`, and else warns."""
+    cases = _cases(file)
+    compared = [
+        {**row, "data": f"{case['name']}, {row['data']}"} if cases[1:] else row
+        for case in cases
+        for row in case["outputs"]
+    ]
+    if not compared:
+        return Verdict(False, "No output was compared.")
+    if wrong := [name for case in cases for name in case["wrong_on_base"]]:
+        ctx.warn(f"On the base wheel, these outputs are not the expected ones: {', '.join(wrong)}.")
+    references = " and ".join(dict.fromkeys(row["reference"] for row in compared))
+    never_finite = [name for case in cases for name in case["never_finite"]]
+    verdict = compared_outputs(compared, references, never_finite)
+    if verdict.passed:
+        return verdict
+    if must_match:
+        remedy = "Nothing was timed. To time it anyway, take `outputs` out of compare.fail_on."
+        return dataclasses.replace(verdict, summary=f"{verdict.summary}\n{remedy}")
+    ctx.warn(verdict.summary)
+    return dataclasses.replace(verdict, passed=True, measures=(), symptom="")
 
 
 def judge_operators(ctx: Context, file: Path) -> Verdict:
