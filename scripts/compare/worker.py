@@ -1,7 +1,7 @@
 """Loads a model on one wheel, and then runs it whenever measure.py gives it a turn.
 
-Each line of output is JSON, and the first says that it has started. The first line of input makes it
-load the model, and each later one is a number of seconds to run for. Each gets one answer. With
+Each line of output is JSON, and the first says that it has started. The first line of input makes
+it load the model, and each later one is a number of seconds to run for. Each gets one answer. With
 --profile, a last answer names the profiler's file.
 """
 

@@ -65,7 +65,7 @@ def in_child(args: argparse.Namespace) -> bool:
             child.kill()
     journal.unlink()
     if status != 0:
-        symptom, error = _ending(status, now, args.timeout_s)
+        symptom, error = ending(status, now, args.timeout_s)
         print(error, file=sys.stderr)
         result = {"format": 1, "error": error, "symptom": symptom}
         (args.out / "result.json").write_text(json.dumps(result), encoding="utf-8")
@@ -88,7 +88,8 @@ def _wait(
             return child.returncode, now
 
 
-def _ending(status: int | None, now: list[str] | None, timeout_s: float) -> tuple[str, str]:
+def ending(status: int | None, now: list[str] | None, timeout_s: float) -> tuple[str, str]:
+    """The symptom and the message for a process that exited with `status`, or for None, hung."""
     who, doing = now or ("The process", "")
     during = f" while {doing}" if doing else ""
     if status is None:

@@ -17,7 +17,8 @@ from pathlib import Path
 from noxyard.ort.diagnose.compare import Compare
 from tests.diagnose.real import SCRIPTS, RealRuntime
 
-sys.path[:0] = str(SCRIPTS / "compare"), str(SCRIPTS / "run_model")
+sys.path.insert(0, str(SCRIPTS / "run_model"))
+sys.path.insert(0, str(SCRIPTS / "compare"))
 import pairs
 
 

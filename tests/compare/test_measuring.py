@@ -15,13 +15,12 @@ pytestmark = pytest.mark.needs("network")
 CPU = "CPUExecutionProvider"
 # A second wheel is the real one, with a fault that replaces `load` or `run`.
 FAULTY = """
-import itertools, os, signal, sys, time
+import itertools, os, time
 _load, _run = load, run = InferenceSession.__init__, InferenceSession.run
 {}
-InferenceSession.__init__ = lambda self, path_or_bytes, sess_options=None, providers=None, **k: load(
-    self, path_or_bytes, sess_options, providers, **k
-)
-InferenceSession.run = run
+def __init__(self, path_or_bytes, sess_options=None, providers=None, **k):
+    load(self, path_or_bytes, sess_options, providers, **k)
+InferenceSession.__init__, InferenceSession.run = __init__, run
 """
 COSTLY = """
 ballast, calls = b"x" * 2**27, itertools.count(1)

@@ -8,7 +8,6 @@ import pytest
 
 from scripts.compare import verdicts
 
-
 USUAL = {"median_ms": 10, "mean_ms": 10, "load_ms": 500, "peak_mib": 500, "runs": 50}
 
 

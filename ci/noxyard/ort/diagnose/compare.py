@@ -222,6 +222,8 @@ def judge_runs(checked: Path, provider: str) -> Verdict:
 def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
     """Judge the tested wheel's outputs. A fault fails with `must_match`, and else warns."""
     cases = _cases(file)
+    if failure := _failure(cases):
+        return failure
     compared = [
         {**row, "data": f"{case['name']}, {row['data']}"} if cases[1:] else row
         for case in cases

@@ -118,11 +118,11 @@ class ModelCase:
     """What reading the inputs needs, besides the wheel."""
 
 
-def users_model(plan: Plan, cfg: RunModel, *, most_sets: int | None = None) -> ModelCase:
-    """Return the model of `run_model.file`, with up to `most_sets` of its data sets."""
+def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
+    """Return the model of `run_model.file`, with its data sets or seeded inputs."""
     assert cfg.file is not None
     model = _model_file(cfg.file)
-    sets = [] if cfg.seeded else _data_sets(cfg.data, model)[:most_sets]
+    sets = [] if cfg.seeded else _data_sets(cfg.data, model)
     arguments: list[Arg] = [model]
     if sets:
         arguments += ["--data", *sets]
@@ -297,22 +297,25 @@ def script_ran(result: Path) -> Verdict:
 def outputs_match(result: Path) -> Verdict:
     """Pass if every output agrees with its reference, and held a number to compare."""
     found = read_findings(result, "compared", "references", "never_finite")
-    if found["never_finite"] and not any(each["problem"] for each in found["compared"]):
+    if not found["compared"] and not found["never_finite"]:
+        return Verdict(True, "With no optimizers and no expected outputs, values were not checked.")
+    references = " and ".join(found["references"])
+    return compared_outputs(found["compared"], references, found["never_finite"])
+
+
+def compared_outputs(
+    compared: list[dict[str, Any]], reference: str, never_finite: list[str]
+) -> Verdict:
+    """Pass if every output matched `reference` and held a number. List those that did not."""
+    wrong = [each for each in compared if each["problem"]]
+    if never_finite and not wrong:
         return Verdict(
             False,
             "These outputs are all NaN or infinite on every set of inputs, so nothing was "
-            f"checked: {', '.join(found['never_finite'][:_ROWS])}. Give inputs that suit the "
+            f"checked: {', '.join(never_finite[:_ROWS])}. Give inputs that suit the "
             "model, with run_model.ranges, values or data.",
             symptom="wrong",
         )
-    if not found["compared"]:
-        return Verdict(True, "With no optimizers and no expected outputs, values were not checked.")
-    return compared_outputs(found["compared"], " and ".join(found["references"]))
-
-
-def compared_outputs(compared: list[dict[str, Any]], reference: str) -> Verdict:
-    """Pass if every output matched `reference`, and list those that did not."""
-    wrong = [each for each in compared if each["problem"]]
     measures = [
         Measure("outputs that differ", len(wrong), at_most=0),
         Measure("largest difference", max(each["difference"] for each in compared)),
