@@ -64,3 +64,37 @@ text = """kinds (string[2] file, int32[n] ids, bool[1] mask, seq(float16[2]) ite
     text = Identity(file) same = Identity(ids) more = Identity(items)
     minus = Neg(scalar) log = Log(minus) }"""
 save(model(text), "kinds.onnx")
+
+
+def small(name, body, inputs="float[32] x", outputs="float[32] y", opset=17, **weights):
+    save(model(f"g ({inputs}) => ({outputs}) {{ {body} }}", opset, **weights), f"{name}.onnx")
+
+
+one, grid = np.float32(1), ("float[1, 2, 5, 5] x", "float[1, 2, 6, 6] y")
+border = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
+small("pool", "b = Pad(x, p) y = MaxPool<kernel_shape = [2, 2]>(b)", *grid, p=border)
+small("root", "d = Sub(x, one) y = Sqrt(d)", one=one)
+small("random", "r = RandomNormalLike(x) y = Add(x, r)")
+small("removable", "same = Identity(x) y = Relu(same)")
+small("negated", "y = Neg(x)")
+small("one_row", "y = Reshape(x, to)", "float[batch, 32] x", to=np.int64([32]))
+small(
+    "lengths",
+    "y = Identity(seq_lens)",
+    "float[batch, time, 4] x, int32[batch] seq_lens",
+    "int32[batch] y",
+)
+again = "b (int64 i, bool c, float[32] v) => (bool d, float[32] w) { d = Identity(c) w = Neg(v) }"
+small("forever", f"y = Loop<body = {again}>(n, go, x)", n=np.int64(2**62), go=np.array(True))
+
+ends = ("float[16, 128] x0", "float[16, 128] y")
+codes, step = random.integers(-64, 64, (128, 128), np.int8), np.float32(1 / 300)
+rounded = """q{0}, s{0}, z{0} = DynamicQuantizeLinear(x{0}) i{0} = MatMulInteger(q{0}, w, z{0})
+    f{0} = Cast<to = 1>(i{0}) k{0} = Mul(s{0}, step) m{0} = Mul(f{0}, k{0}) x{1} = Tanh(m{0}) """
+exact = "m{0} = MatMul(x{0}, w) x{1} = Tanh(m{0}) "
+layers = [
+    "".join(each.format(n, n + 1) for n in range(4)) + "y = Identity(x4)"
+    for each in (rounded, exact)
+]
+small("quantised", layers[0], *ends, w=codes, step=step)
+small("unquantised", layers[1], *ends, w=codes * step)

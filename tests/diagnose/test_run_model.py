@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from noxyard.core.config import field_types
 from noxyard.errors import NoxyardError
+from noxyard.ort.diagnose.model import RunModel
 from noxyard.pipelines.run_model import run_model
+from noxyard.tools.reproduce import replay
 from tests.ort.planning import plan_of
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +43,9 @@ def test_data_sets_beside_the_model_are_taken_in_order_unless_a_seed_is_given(tm
         (["file=a.onnx", "data=x.npz"], "There is no "),
         (["file=a.onnx", "data=a.onnx", "dims.n=2"], "would have no effect"),
         (["file=a.onnx", "dims.n=-1"], "dims is negative"),
+        (["file=a.onnx", "ranges.x=3,1"], "ranges.x is no range"),
+        (["file=a.onnx", "reference=b.onnx"], "There is no file"),
+        (["file=a.onnx", "script=a.onnx"], "run_model.file would have no effect"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_installed(tmp_path, settings, message):
@@ -47,6 +53,22 @@ def test_a_mistake_is_named_before_anything_is_installed(tmp_path, settings, mes
     (tmp_path / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(NoxyardError, match=message):
         planned(tmp_path, *settings)
+
+
+@pytest.mark.parametrize("name", ["input.1", '"input.1"'])
+def test_a_name_may_hold_dots(tmp_path, name):
+    (tmp_path / "a.onnx").touch()
+    given = (f"shapes.{name}=2,3", f"ranges.{name}=-1,4", "session_options.session.a.b=1")
+    argv = planned(tmp_path, "file=a.onnx", *given)["run"].action.argv
+    wanted = {"--shape=input.1=2,3", "--range=input.1=-1.0,4.0", "--session-option=session.a.b=1"}
+    assert wanted <= {each for each in argv if isinstance(each, str)}
+
+
+@pytest.mark.parametrize("name", ["script", "reference", "packages", "session_options"])
+def test_a_strangers_record_cannot_set_these_unasked(name):
+    key, kind = f"run_model.{name}", field_types(RunModel)[name]
+    assert not replay.is_plain(key, kind, "word")
+    assert not replay._takes_input_files(key, kind)
 
 
 def test_with_no_model_preflight_fails(tmp_path):

@@ -22,6 +22,11 @@ import values
         (np.float32([[1]]), [1.0], "its shape is [1, 1], not [1]"),
         (np.array(["a", "b"]), ["a", "c"], "[1] is b, not c"),
         (np.float32([]), [], ""),
+        (np.float32([0, 0]), [5e-5, -4e-5], "2 of 2 values"),
+        (np.float16([0]), [5e-5], "1 of 1 values"),
+        (np.float32([5e-5]), [0.0], "1 of 1 values"),
+        (np.float32([1]), [1 + 2j], "its type is float32, not complex128"),
+        (np.complex64([1 + 1j]), [1 + 2j], "1 of 1 values"),
         (None, [1.0], "missing"),
     ],
 )
