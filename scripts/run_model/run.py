@@ -57,11 +57,10 @@ class Trial:
 
     def refuses(self, inputs: Arrays) -> bool:
         """Whether the model fails on `inputs` without optimizers too, so that they are unfit."""
-        plain = self.plain
         try:
-            sessions.run(plain, inputs)
-        except ModelError:
-            return True
+            sessions.run(self.plain, inputs)
+        except ModelError as error:
+            return error.symptom == "error"
         return False
 
     def seeded(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
@@ -104,7 +103,11 @@ class Trial:
         if args.no_cpu_reference or (args.provider == CPU and args.optimization == "disable"):
             return "", {}
         title = "the unoptimised run" if args.provider == CPU else "the CPU's unoptimised run"
-        return title, sessions.run(self.plain, inputs)
+        try:
+            return title, sessions.run(self.plain, inputs)
+        except ModelError as error:
+            remedy = "That run is the reference. Give expected outputs in run_model.data."
+            raise ModelError(f"{str(error).strip()}\n{remedy}", error.symptom) from None
 
     def noises(self, inputs: Arrays) -> Iterator[tuple[str, dict[str, tensors.Noise]]]:
         """Each kind of noise that may explain a difference.
@@ -125,11 +128,13 @@ class Trial:
             for each in self.session.get_outputs()
             if any(values.belongs_to(key, [each]) for key in expected)
         ]
+        narrow = [each for each in given if values.element_of(each) in values.NARROW]
         rows, unexplained = [], []
         for name in {**expected, **outputs}:
             if values.belongs_to(name, given):
                 pair = outputs.get(name), expected.get(name)
-                largest, problem = tensors.difference(*pair, self.args.rtol, self.args.atol)
+                coarse = values.belongs_to(name, narrow)
+                largest, problem = tensors.difference(*pair, self.args.rtol, self.args.atol, coarse)
                 row = {"name": name, "difference": largest, "problem": problem}
                 rows.append({**row, **tensors.agreement(*pair)})
                 unexplained += rows[-1:] if problem and tensors.comparable(*pair) else []
@@ -141,6 +146,14 @@ class Trial:
                     if tensors.within(noises[name], outputs[name], expected[name]):
                         row["problem"] = ""
         return rows
+
+    def run_again(self, name: str, inputs: Arrays, first: Arrays, expected: Arrays) -> None:
+        """A second run that differs is judged too: the model draws noise, or the runtime errs."""
+        again = sessions.run(self.session, inputs)
+        if changed := [key for key in first if tensors.difference(again.get(key), first[key])[1]]:
+            self.result["notes"].append(f"Two runs on the same inputs differ in {changed[0]}.")
+            rows = self.judge(inputs, again, expected)
+            self.result["compared"] += [{"data": f"{name}, again", **row} for row in rows]
 
     def check(self) -> None:
         args, result = self.args, self.result
@@ -165,6 +178,8 @@ class Trial:
                     "Give run_model.reference another form of the same model."
                 )
             result["compared"] += [{"data": name, **row} for row in rows]
+            if len(kept) == 1:
+                self.run_again(name, inputs, outputs, expected)
             if rows and reference not in result["references"]:
                 result["references"].append(reference)
         result.update(sets=list(kept), not_finite=sorted(not_finite))

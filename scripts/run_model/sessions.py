@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +63,23 @@ def _like(default: Any, text: str) -> Any:
 def load(
     model: Path, provider: str, args: argparse.Namespace, made: Any = None, title: str = ""
 ) -> Any:
-    """A session with the options `made`, or else the user's. `title` names it in messages."""
+    """A session with the options `made`, or else the user's.
+
+    A `title` names a session that only serves to judge. The launcher, which counts the providers'
+    nodes by wrapping the constructor, does not see it.
+    """
+    kind = onnxruntime.InferenceSession
+    session, construct = (
+        kind.__new__(kind),
+        inspect.unwrap(kind.__init__) if title else kind.__init__,
+    )
     made, title = made or options(args), title or model.name
     # TF32, CUDA's default, keeps too few bits for the comparison.
     providers = [(provider, {"use_tf32": 0} if provider == "CUDAExecutionProvider" else {})]
     version, disabled = onnxruntime.__version__, set(args.disable_optimizer)
     with watch.stage(f"ONNX Runtime {version}", f"loading {title}"):
         try:
-            session = onnxruntime.InferenceSession(
-                str(model), made, providers=providers, disabled_optimizers=disabled
-            )
+            construct(session, str(model), made, providers=providers, disabled_optimizers=disabled)
         except Exception as error:  # The runtime's errors have no other base class.
             message = f"ONNX Runtime {version} cannot load {title}: {error}"
             raise ModelError(message, "load") from None

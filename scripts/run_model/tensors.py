@@ -42,9 +42,16 @@ def _default_atol(expected: Any, half: bool) -> float:
 
 
 def difference(
-    found: Any, expected: Any, rtol: float | None = None, atol: float | None = None
+    found: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    half: bool = False,
 ) -> tuple[float, str]:
-    """The largest finite difference, and how `found` is wrong, or "" if it is right."""
+    """The largest finite difference, and how `found` is wrong, or "" if it is right.
+
+    `half` says that `found` has no more precision than float16, whatever type it is kept in.
+    """
     if found is None or expected is None:
         return 0.0, "it is missing" if found is None else "it was not expected"
     if found.shape != expected.shape:
@@ -54,7 +61,7 @@ def difference(
     if "U" in (found.dtype.kind, expected.dtype.kind):
         right, largest = found.astype(str) == expected.astype(str), 0.0
     elif found.dtype.kind in "fc":
-        ours, theirs, half = _wide(found), _wide(expected), found.dtype == np.float16
+        ours, theirs, half = _wide(found), _wide(expected), half or found.dtype == np.float16
         relative = rtol if rtol is not None else 1e-2 if half else 1e-3
         absolute = atol if atol is not None else _default_atol(theirs, half)
         with np.errstate(all="ignore"):

@@ -95,6 +95,7 @@ def test_a_model_that_draws_noise_passes_only_within_that_noise(run, data):
     found = run("random")
     assert found.passed
     assert "draws random numbers" in found.summary
+    assert "Two runs on the same inputs differ in y" in run.ran.summary
     assert not run("random", data(x=run.data["x"], y=run.data["y"] + 20)).passed
 
 
