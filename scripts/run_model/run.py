@@ -60,7 +60,7 @@ class Trial:
         try:
             sessions.run(self.plain, inputs)
         except ModelError as error:
-            return error.symptom == "error"
+            return bool(error.symptom == "error")
         return False
 
     def seeded(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
