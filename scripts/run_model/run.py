@@ -187,7 +187,7 @@ class Trial:
         values.save_sets(args.out / "data.npz", kept)
 
 
-def main() -> None:
+def options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", type=Path)
     parser.add_argument("--provider", required=True)
@@ -201,22 +201,30 @@ def main() -> None:
     parser.add_argument("--optimized", type=Path, help="the file for the optimised graph")
     for module in (seeds, sessions, watch):
         module.add_options(parser)
-    args = parser.parse_args()
-    if not watch.in_child(args):
-        return
+    return parser
 
+
+def attempt(args: argparse.Namespace, trial: type[Trial] = Trial) -> dict[str, Any]:
+    """What result.json holds, whether or not the model fails."""
     result: dict[str, Any] = {"format": 1, "version": onnxruntime.__version__, "error": ""}
     result.update(symptom="", inputs="", notes=[], references=[], compared=[], never_finite=[])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            Trial(args, result, Path(scratch)).check()
+            trial(args, result, Path(scratch)).check()
             if args.optimized:
                 args.optimized.parent.mkdir(exist_ok=True)
                 sessions.save_optimized(args.model, args.provider, args, args.optimized)
         except (ModelError, values.InputError) as error:
             result.update(error=str(error).strip(), symptom=getattr(error, "symptom", ""))
             print(result["error"], file=sys.stderr)
-    (args.out / "result.json").write_text(json.dumps(result, indent=2), encoding="utf-8")
+    return result
+
+
+def main() -> None:
+    args = options().parse_args()
+    if watch.in_child(args):
+        text = json.dumps(attempt(args), indent=2)
+        (args.out / "result.json").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
 from noxyard.core.steps import Hint, call
 from noxyard.errors import NoxyardError
+from noxyard.ort.diagnose.folder import holds_tests, judge_tests
 from noxyard.ort.diagnose.model import (
     READS_PROTOBUFS,
     RunModel,
@@ -28,6 +29,9 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
     if cfg.file is None:
         plan.lack("run_model.file is not set.", "Name a model: nox -s run_model -- model.onnx.")
         return
+    if holds_tests(cfg.file):
+        _folder_of_tests(plan, cfg)
+        return
     model = users_model(plan, cfg)
     second = reference_model(cfg.reference) if cfg.reference else None
     runtime = ort.install(plan, cfg.provider, packages=model.packages, image=cfg.image)
@@ -45,6 +49,24 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
     # It comes before the verdict on outputs, since a wrong result is when it is wanted most.
     plan.artifact("run_model", ran.out / "data.npz", ran.out / "graph", after=[on_provider])
     plan.gate("outputs", outputs_match, ran.out / "result.json", after=[on_provider])
+
+
+def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:
+    assert cfg.file is not None
+    if cfg.data or cfg.seeded or cfg.reference:
+        raise NoxyardError(
+            f"Each test in {cfg.file} has its own inputs and expected outputs.",
+            "Name one test, or leave out run_model.data, reference and the settings for seeding.",
+        )
+    runtime = ort.install(plan, cfg.provider, packages=[READS_PROTOBUFS], image=cfg.image)
+    ran = runtime.run(
+        "run",
+        script("run_model/folder.py"),
+        *(cfg.file, *cfg.tolerances(), *cfg.session_arguments(), "--timeout-s", cfg.timeout_s),
+        *("--provider", runtime.provider, "--out", OUT),
+        check=call(judge_tests, OUT / "cases"),
+    )
+    runtime.provider_gate("provider", ran)
 
 
 def _reporters_script(plan: Plan, cfg: RunModel) -> None:

@@ -26,7 +26,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """The model that `run_model` runs and `compare` times."""
 
     file: Path | None = None
-    """An ONNX model, or the folder of one."""
+    """An ONNX model or the folder of one. `run_model` also takes a folder of ONNX's tests."""
     provider: ort.Provider = "cpu"
     """The execution provider that has to run it."""
     data: Path | None = None
