@@ -61,6 +61,7 @@ class Comparison:
         base = self.run(False, out / "base", *arguments, *second_model)
         tested = self.run(True, out / "tested", *arguments, "--data", out / "base" / "data.npz")
         names = dict(zip(tested["sets"], base["sets"], strict=True))
+        names[f"{tested['sets'][0]}, again"] = f"{base['sets'][0]}, again"
         rows = {
             (names[row["data"]], row["name"]): {**row, "reference": "the base wheel's"}
             for row in tested["compared"]
@@ -81,7 +82,8 @@ class Comparison:
         args = self.args
         base, tested = self.sides([*self.launcher, "--script"] if args.preload_cuda else [])
         arguments = [*model_and_data, *self.common, "--threads", args.threads]
-        case = pairs.time_case(base, tested, arguments, args.min_change, args.max_seconds)
+        limits = args.min_change, args.max_seconds
+        case: dict[str, Any] = pairs.time_case(base, tested, arguments, *limits)
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             try:
                 folder = Path(scratch).absolute()

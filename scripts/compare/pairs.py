@@ -187,4 +187,5 @@ def time_case(
             say(f"  round {number}: {each.ratio:.3f} times the base's time")
             yield each
 
-    return verdicts.decide(announced(), min_change, lambda: time.monotonic() > end)
+    case: dict[str, Any] = verdicts.decide(announced(), min_change, lambda: time.monotonic() > end)
+    return case

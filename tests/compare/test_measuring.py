@@ -124,6 +124,12 @@ def test_a_wheel_that_mends_the_bases_fault_passes_on_the_expected_outputs(wheel
     assert wheels.warnings == ["On the base wheel, these outputs are not the expected ones: y."]
 
 
+def test_a_model_that_draws_noise_is_judged_against_it(wheels):
+    verdict = wheels.outputs("random.onnx")
+    assert verdict.passed
+    assert "draws random numbers" in verdict.summary
+
+
 def test_outputs_that_are_all_nan_on_both_wheels_fail(wheels):
     np.savez(data := wheels.out / "data.npz", a=[np.nan], b=[2.0])
     verdict = wheels.outputs("sub.onnx", "--data", data)
