@@ -4,11 +4,12 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
-from noxyard import CheckoutKind, NoxyardError, Verdict, catalog, ort, pipeline
+from noxyard import Case, CheckoutKind, NoxyardError, Settings, Verdict, catalog, ort, pipeline
 from noxyard.cli import sessions
 from noxyard.core.network.download import Downloads
 from noxyard.ort.diagnose.compare import Compare
@@ -70,18 +71,23 @@ def search(desk, monkeypatch):
         ends = ("--set", f"bisect.good={good}", "--set", f"bisect.bad={bad}")
         args = (session, "--cache-dir", desk.cache, *ends, *options)
         sessions.launch("bisect", bisect, None, tuple(map(str, args)), desk.noxfile, desk.folder)
-        return json.loads((desk.artifact("bisect") / "bisect.json").read_bytes())
+        return result(desk)
 
     return search
+
+
+def result(desk):
+    return json.loads((desk.artifact("bisect") / "bisect.json").read_bytes())
 
 
 def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
     search, project, desk, capsys
 ):
     project.git("checkout", "-q", "-b", "side")
-    good = project.commit({"a": ""})
+    project.commit({"a": ""})
     typo = project.commit({"typo": ""})
     (project.folder / "typo").unlink()
+    good = project.commit({})
     bad = project.commit({"bug": ""}, "Add the bug")
     project.git("checkout", "-q", "main")
     project.commit({"b": ""})
@@ -91,12 +97,11 @@ def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
 
     found = search("ours", "git:start", "git:HEAD", "--source", project.folder)
     assert (found["good"], found["bad"]) == (f"git:{good}", f"git:{bad}")
-    assert found["between"] == [f"git:{typo}"]
+    assert found["between"] == []
     assert {each["ref"]: each["status"] for each in found["tried"]}[f"git:{typo}"] == "skipped"
-    assert "1 commit between the two could not be tested" in desk.record("bisect")["warnings"][0]
     said = capsys.readouterr().out
-    assert "4 commits left" in said
-    assert f"fails from git:{bad[:12]} (Add the bug) on" in said
+    assert "5 commits left" in said
+    assert f"there from git:{bad[:12]} (Add the bug) on" in said
     assert snapshot(project.folder) == before
 
 
@@ -122,7 +127,7 @@ def test_an_interrupted_search_goes_on_from_where_it_was(search, project, desk, 
     monkeypatch.delenv("XDG_INTERRUPT_AT")
     found = search(*arguments)
     assert (found["good"], len(found["tried"])) == (f"git:{middle}", 3)
-    assert len(list(desk.workdir.glob("runs/*-ours"))) == 4  # The two ends ran once.
+    assert len(list(desk.workdir.glob("runs/*-ours"))) == 6  # Only the neighbours were confirmed.
     assert not list(desk.workdir.glob("state/bisect-*"))
 
 
@@ -151,7 +156,9 @@ def test_ends_that_behave_otherwise_fail_and_still_leave_a_result(search, projec
     assert (found["good"], found["bad"], len(found["tried"])) == (None, None, 2)
 
 
-def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(search, tmp_path):
+def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(
+    search, desk, tmp_path
+):
     index = tmp_path / "simple/onnxruntime"
     for version in ("1.21.0", "1.21.1", "1.22.0rc1", "1.22.1", "1.23.0"):
         standins.wheel(index, version=version)
@@ -161,7 +168,9 @@ def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(
     only_ours = ("--set", f"packages.index_url={index.parent.as_uri()}")
     only_ours += ("--set", f"packages.extra_index_urls={index.parent.as_uri()}")
     only_ours += ("--set", f"packages.find_links={index.parent}")
-    found = search("recent", "pypi:latest", "pypi:1.21.0", *only_ours)
+    with pytest.raises(NoxyardError, match=r"1 release could not be tested: pypi:1\.22\.0\."):
+        search("recent", "pypi:latest", "pypi:1.21.0", *only_ours)
+    found = result(desk)
     assert (found["good"], found["bad"]) == ("pypi:1.22.1", "pypi:1.21.1")
     assert found["between"] == ["pypi:1.22.0"]
     with pytest.raises(NoxyardError, match=r"does not list onnxruntime==1\.20\.0"):
@@ -178,6 +187,7 @@ def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(
         (("runs", "git:a", "git:b"), "cannot decide"),
         (("llama2", "git:a", "git:b"), r"Use llama2\(fp16\)"),
         (("ours", "git:a", "git:b"), "Pass --source"),
+        (("ours", "git:a", "git:b", "--set", "bisect.match=("), "not a regular expression"),
         (("smoke", "pypi:1.21.0", "pypi:1.22.0", "--wheel", "x"), "Leave --wheel out"),
     ],
 )
@@ -240,3 +250,132 @@ def test_no_try_publishes_or_pushes_to_the_shared_cache(search, project, desk, m
     assert not (desk.folder / "index").exists()
     assert not list(desk.folder.glob("shared/*"))
     assert "each run leaves out upload" in capsys.readouterr().out
+
+
+# Which failure it follows.
+
+
+def suite(source):
+    names = ("always", "other", "wanted")
+    cases = [Case(name, "failed" if (source / name).exists() else "passed") for name in names]
+    return Verdict(all(case.status == "passed" for case in cases), "Ran them.", cases=tuple(cases))
+
+
+@pipeline()
+def cases(plan):
+    plan.gate("tests", suite, plan.checkout(OURS))
+
+
+def test_one_case_is_followed_and_each_try_has_one_line(search, project, monkeypatch, capsys):
+    monkeypatch.setitem(catalog.OWN, "cases", cases)
+    start = project.commit({"always": ""})
+    project.commit({"other": ""})
+    good, bad = project.commit({}), project.commit({"wanted": ""})
+    (project.folder / "other").unlink()
+    project.commit({})
+    found = search("cases", f"git:{start}", "git:HEAD", "--source", project.folder)
+    assert (found["good"], found["bad"]) == (f"git:{good}", f"git:{bad}")
+    assert found["followed"] == {"step": "tests", "case": "wanted", "kind": ""}
+    assert {each["status"] for each in found["tried"]} == {"failed"}
+    tries, answer = capsys.readouterr().out.split("\n\n")
+    assert len(tries.splitlines()) == len(found["tried"]) + 2
+    assert "passed" not in tries
+    assert "fails too, in another way" in answer
+
+
+@pipeline(runner="host")
+def program(plan):
+    plan.run("test", sys.executable, "-S", plan.checkout(OURS) / "test.py")
+
+
+CRASH = "import os; os.kill(os.getpid(), 9)"
+
+
+@pytest.mark.needs("posix")
+def test_a_pattern_finds_where_a_crash_became_a_clean_error(search, project, monkeypatch):
+    monkeypatch.setitem(catalog.OWN, "program", program)
+    first, last = project.commit({"test.py": CRASH}), project.commit({})
+    clean = project.commit({"test.py": "raise SystemExit('Refused.')"})
+    project.commit({})
+    arguments = ("program", "git:HEAD", f"git:{first}", "--source", project.folder)
+    with pytest.raises(NoxyardError, match="neither passed nor failed as at"):
+        search(*arguments)
+    with pytest.raises(NoxyardError, match=r"No failure at bisect\.bad fits"):
+        search(*arguments, "--set", "bisect.match=SIGBUS")
+    found = search(*arguments, "--set", "bisect.match=SIGKILL")
+    assert (found["good"], found["bad"]) == (f"git:{clean}", f"git:{last}")
+
+
+@pytest.mark.needs("posix")
+def test_a_range_that_stays_wide_fails_and_is_named(search, project, desk, monkeypatch):
+    monkeypatch.setitem(catalog.OWN, "program", program)
+    good, crash = project.commit({"test.py": ""}), project.commit({"test.py": CRASH})
+    bad = project.commit({"test.py": "raise SystemExit(1)"})
+    with pytest.raises(NoxyardError, match=f"between git:{good[:12]}.* and git:{bad[:12]}"):
+        search("program", f"git:{good}", "git:HEAD", "--source", project.folder)
+    assert result(desk)["between"] == [f"git:{crash}"]
+    assert desk.record("bisect")["status"] == "failed"
+
+
+def test_a_neighbour_is_run_again_and_not_taken_from_the_cache(search, project, monkeypatch):
+    draws = []
+
+    monkeypatch.setattr(os, "getloadavg", lambda: draws.append(0) or len(draws), raising=False)
+    monkeypatch.setitem(catalog.OWN, "flaky", flaky)
+    project.commit({"bug": ""})
+    with pytest.raises(NoxyardError, match="The test is flaky: .* was good, and bad when"):
+        search("flaky", "git:start", "git:HEAD", "--source", project.folder)
+
+
+def draw(ctx, source):
+    (ctx.out / "broken").write_text("yes" * (os.getloadavg() > 2 or (source / "bug").exists()))
+
+
+def is_whole(file):
+    return Verdict(not file.read_text(), "Read the draw.")
+
+
+@pipeline()
+def flaky(plan):
+    plan.gate("test", is_whole, plan.call("draw", draw, plan.checkout(OURS)).out / "broken")
+
+
+class Limit(Settings, table="bisect_limit"):
+    size: int = 100
+
+
+def is_small(source, limit):
+    return Verdict(len((source / "README").read_text()) <= limit, "Measured it.")
+
+
+@pipeline(Limit())
+def small(plan, cfg):
+    plan.gate("size", is_small, plan.checkout(OURS), cfg.size)
+
+
+def test_a_red_jobs_reports_give_the_session_the_settings_and_the_bad_end(
+    search, project, desk, monkeypatch
+):
+    monkeypatch.setitem(catalog.OWN, "small", small)
+    bad = project.commit({"README": "Far too long."})
+    red = project.commit({})
+    desk.run(small, "--source", project.folder, "--set", "bisect_limit.size=5")
+    (desk.workdir / "runs").rename(desk.folder / "reports")
+    project.commit({"README": "Ours."})
+    found = search("reports", "git:start", "", "--source", project.folder)
+    assert (found["session"], found["bad"]) == ("small", f"git:{bad}")
+    assert found["tried"][0]["ref"] == f"git:{red}"
+
+
+def test_a_release_answer_ends_with_the_command_for_the_commits(search, tmp_path, capsys):
+    index = tmp_path / "simple/onnxruntime"
+    for version in ("1.21.0", "1.21.1", "1.22.1"):
+        standins.wheel(index, version=version)
+    links = (f'<a href="{each.name}">{each.name}</a>' for each in sorted(index.iterdir()))
+    (index / "index.html").write_text("\n".join(links))
+    only_ours = ("--set", f"packages.index_url={index.parent.as_uri()}")
+    only_ours += ("--set", f"packages.extra_index_urls={index.parent.as_uri()}")
+    found = search("recent", "pypi:1.22.1", "pypi:1.21.0", *only_ours)
+    assert capsys.readouterr().out.rstrip().endswith(found["commits"])
+    assert found["commits"].endswith("--set bisect.good=git:v1.22.1 --set bisect.bad=git:v1.21.1")
+    assert "pypi:" not in found["commits"]

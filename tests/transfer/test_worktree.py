@@ -76,3 +76,40 @@ def test_a_revision_that_is_not_there_is_explained(tmp_path):
     check_out(tmp_path / "shallow", last, tmp_path / "ours")
     with pytest.raises(NoxyardError, match="no git repository"):
         commit_of(tmp_path, "HEAD")
+
+
+def test_the_checkout_has_the_clones_tags_and_remotes_but_no_login(tmp_path):
+    theirs, ours = Repository(tmp_path / "theirs"), tmp_path / "ours"
+    theirs.commit({})
+    theirs.git("tag", "-a", "-m", "One", "v1")
+    theirs.git("remote", "add", "upstream", "https://me:hunter2@git.invalid/a.git")
+    theirs.git("update-ref", "refs/remotes/upstream/main", "HEAD")
+    commit = theirs.commit({})
+    check_out(theirs.folder, commit, ours)
+    assert theirs.git("-C", ours, "describe") == theirs.git("describe")
+    assert theirs.git("-C", ours, "rev-parse", "upstream/main") == commit_of(theirs.folder, "v1")
+    assert theirs.git("-C", ours, "remote", "get-url", "upstream") == "https://git.invalid/a.git"
+    theirs.git("tag", "-d", "v1")
+    theirs.git("remote", "remove", "upstream")
+    check_out(theirs.folder, commit, ours)
+    assert theirs.git("-C", ours, "tag") == theirs.git("-C", ours, "remote") == ""
+
+
+@pytest.mark.needs("git-lfs", "posix")
+def test_lfs_files_come_from_the_clone_or_its_remote_whatever_that_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    server, ours = Repository(tmp_path / "server"), tmp_path / "ours"
+    server.git("lfs", "install", "--skip-repo")
+    server.git("lfs", "track", "*.bin")
+    lost, old = server.commit({"data.bin": "lost"}), server.commit({"data.bin": "old"})
+    server.commit({"data.bin": "new"})
+    server.git("clone", "-q", "-o", "upstream", server.folder.as_uri(), tmp_path / "clone")
+    clone = Repository(tmp_path / "clone")
+    clone.git("remote", "add", "fork", (tmp_path / "nowhere").as_uri())
+    unpushed = clone.commit({"data.bin": "unpushed"})
+    for commit, content in ((old, "old"), (unpushed, "unpushed")):
+        check_out(clone.folder, commit, ours)
+        assert (ours / "data.bin").read_text() == content
+    (server.folder / ".git/lfs/objects").rename(tmp_path / "out of reach")
+    with pytest.raises(NoxyardError, match="git lfs fetch"):
+        check_out(clone.folder, lost, ours)

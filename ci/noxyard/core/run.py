@@ -24,7 +24,7 @@ from noxyard.core.network import git
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import CheckoutKind, FoundCheckout, Inputs, Plan
 from noxyard.core.provenance import describe_inputs
-from noxyard.core.records import RunRecord, readable_runs
+from noxyard.core.records import Listener, RunRecord, readable_runs
 from noxyard.core.report.console import open_console, plain_output
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import Request, Siblings, setting_variables
@@ -40,12 +40,14 @@ S = TypeVar("S", bound=Settings)
 CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "TF_BUILD", "JENKINS_URL", "TEAMCITY_VERSION")
 
 
-def run(request: Request, shared: Shared | None = None) -> RunRecord:
+def run(
+    request: Request, shared: Shared | None = None, listener: Listener | None = None
+) -> RunRecord:
     """Run the request's pipeline. A failure, even one to make the plan, is in the record."""
     pipeline = find_session(request.session)
     if not isinstance(pipeline, Pipeline):
         raise NoxyardError(f"There is no pipeline {request.session}.", "nox -l lists the sessions.")
-    return Invocation(request, shared).run(pipeline)
+    return Invocation(request, shared).run(pipeline, listener)
 
 
 def passed(record: RunRecord) -> bool:
@@ -314,14 +316,15 @@ class Invocation:
         self.preview(pipeline)
         return True
 
-    def run(self, pipeline: Pipeline) -> RunRecord:
+    def run(self, pipeline: Pipeline, listener: Listener | None = None) -> RunRecord:
         """Make the plan and run it. The run's time counts from when this call was made."""
         request, inputs = self.request, self._bare_inputs
         asked = None if None in pipeline.forms else request.profile
         record = self._begin_record(pipeline.name, asked)
         record.inputs = {"folder": str(request.invoked_from)}
         record.laptop_leaves_out = pipeline.lite_leaves_out
-        options = dataclasses.replace(self.run_options, listener=open_console(), record=record)
+        listener = listener or open_console()
+        options = dataclasses.replace(self.run_options, listener=listener, record=record)
         # If planning fails, this plan takes the cause into the record and the reports.
         plan = Plan(pipeline.name, asked, "host", request.variant, inputs)
         try:

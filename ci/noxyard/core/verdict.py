@@ -42,6 +42,8 @@ class Case:
     status: Literal["passed", "failed", "skipped"]
     seconds: float = 0.0
     detail: str = ""
+    symptom: str = dataclasses.field(default="", metadata={"fixed": True})
+    """As in a `Verdict`. A JUnit `<error>` has `error`, and a failed assertion none."""
 
 
 @frozen
@@ -203,7 +205,8 @@ def _case(element: ElementTree.Element) -> Case:
     texts = (t for each in marks for t in (each.get("message"), (each.text or "")[-_DETAIL:]) if t)
     detail = "\n".join(texts).strip()[: 2 * _DETAIL]
     if failures:
-        return Case(name, "failed", seconds, detail)
+        symptom = "error" if element.find("{*}failure") is None else ""
+        return Case(name, "failed", seconds, detail, symptom)
     # GoogleTest and CTest mark a disabled case by an attribute.
     idle = marks or element.get("status") in ("notrun", "disabled")
     return Case(name, "skipped" if idle else "passed", seconds, detail)

@@ -109,6 +109,8 @@ class Git:
 
 
 def _remedy(said: str, exposed: bool) -> str:
+    if "smudge filter lfs failed" in said:
+        return "Run git lfs fetch --all in your clone."
     if re.search(r"find remote ref|not our ref|unadvertised object", said):
         return "Name a branch, a tag or a full commit id that the repository has."
     if re.search(r"Authentication|could not read (Username|Password)|error: 40[13]|denied", said):
@@ -307,7 +309,7 @@ def checkout_history(root: Path) -> list[str | None]:
 # Checks a revision of the user's repository out in a folder of ours.
 #
 # `git worktree` would write to the user's repository. This makes a repository of its own instead,
-# which only reads the user's objects.
+# which only reads the user's objects. git-lfs finds the user's large files the same way.
 
 
 def commit_of(checkout: Path, revision: str) -> str:
@@ -344,6 +346,7 @@ def check_out(checkout: Path, commit: str, into: Path) -> None:
     """
     theirs, ours = Git(checkout), Git(into)
     _borrow_objects(theirs, ours)
+    _copy_remotes_and_tags(theirs, ours)
     before = _submodules(ours, "HEAD") if _find(ours, "HEAD") else {}
     wanted = _submodules(ours, commit)
     for path in before.keys() - wanted.keys():
@@ -368,7 +371,8 @@ def _borrow_objects(theirs: Git, ours: Git) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for lock in folder.glob("*.lock"):  # Left by a process that was killed.
         lock.unlink()
-    ours("init", "--quiet", "--template=")
+    (folder / "config").unlink(missing_ok=True)  # It may have a remote that the user has removed.
+    ours("-c", "init.defaultRefFormat=files", "init", "--quiet", "--template=")
     objects, shallow = (
         (theirs.folder / theirs("rev-parse", "--git-path", name)).resolve()
         for name in ("objects", "shallow")
@@ -377,10 +381,33 @@ def _borrow_objects(theirs: Git, ours: Git) -> None:
     (folder / "shallow").unlink(missing_ok=True)
     if shallow.exists():
         (folder / "shallow").write_bytes(shallow.read_bytes())
-    # A partial clone lacks the files of old revisions, which its server then has to send.
-    if _setting(theirs, "remote.origin.promisor") == "true":
-        ours("config", "remote.origin.url", checked_url(_setting(theirs, "remote.origin.url")))
-        ours("config", "remote.origin.promisor", "true")
+
+
+def _copy_remotes_and_tags(theirs: Git, ours: Git) -> None:
+    """A build may ask `git describe`, and the remotes have what a partial or an LFS clone lacks."""
+    shape = "--format=%(objectname) %(refname)"
+    refs = theirs("for-each-ref", shape, "refs/tags", "refs/remotes")
+    (ours.folder / ".git/packed-refs").write_bytes(os.fsencode(refs and f"{refs}\n"))
+    if remote := _default_remote(theirs):
+        ours("config", "remote.lfsdefault", remote)
+    for key, value in _settings(theirs, r"^(remote|lfs|filter\.lfs)\.", "--local"):
+        if key != "lfs.storage":  # Downloads must not land in the user's repository.
+            copy = _copied_url(theirs, value) if key.endswith("url") else value
+            ours("config", "--add", key, copy)
+
+
+def _copied_url(theirs: Git, url: str) -> str:
+    """Return a URL that works from another folder. Its login stays out of the cache."""
+    if os.path.isdir(theirs.folder / url):  # noqa: PTH112 (never raises)
+        return str((theirs.folder / url).resolve())
+    return re.sub(r"(?i)^(https?://)[^/]*@", r"\1", url)
+
+
+def _default_remote(git: Git) -> str:
+    """Return the remote of the current branch, or else `origin`, or else the first; "" for none."""
+    remotes = git("remote").splitlines()
+    tracked = _setting(git, f"branch.{git('branch', '--show-current')}.remote")
+    return next((each for each in (tracked, "origin", *remotes) if each in remotes), "")
 
 
 def _submodules(git: Git, commit: str) -> dict[str, str]:
@@ -406,7 +433,7 @@ def _submodule_url(theirs: Git, ours: Git, name: str) -> str:
     url = _setting(theirs, key) or _setting(ours, key, "--file", ".gitmodules")
     if not url.startswith(("./", "../")):
         return url
-    origin = _setting(theirs, "remote.origin.url") or theirs.folder.as_posix()
+    origin = _setting(theirs, f"remote.{_default_remote(theirs)}.url") or theirs.folder.as_posix()
     parts: list[str] = []
     for part in f"{origin.rstrip('/')}/{url}".split("/"):
         if part == "..":

@@ -31,6 +31,8 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """The execution provider that has to run it."""
     data: Path | None = None
     """Inputs and expected outputs: an `.npz` file, a `test_data_set_N` folder or their parent."""
+    baseline: Path | None = None
+    """An earlier run's `data.npz`, in place of `data` and of seeded inputs. `bisect` sets it."""
     seed: int | None = None
     """Seed the inputs, even if there are data sets beside the model. With none there, it is 0."""
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -122,7 +124,7 @@ def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
     """Return the model of `run_model.file`, with its data sets or seeded inputs."""
     assert cfg.file is not None
     model = _model_file(cfg.file)
-    sets = [] if cfg.seeded else _data_sets(cfg.data, model)
+    sets = _chosen_sets(cfg, model)
     arguments: list[Arg] = [model]
     if sets:
         arguments += ["--data", *sets]
@@ -168,6 +170,38 @@ def _model_file(path: Path, setting: str = "file") -> Path:
         if file.read(24) == b"version https://git-lfs.":
             raise NoxyardError(f"{path} is a Git LFS pointer, not the model.", "Run git lfs pull.")
     return path
+
+
+def lacks_expected_outputs(cfg: RunModel) -> bool:
+    """Return whether the user has named a model, but nothing that says what it should give."""
+    import zipfile
+
+    if cfg.file is None:
+        return False
+    model = _model_file(cfg.file)
+    sets = _chosen_sets(cfg, model)
+    if not sets or sets[0].is_dir():
+        return not any(any(each.glob("output_*.pb")) for each in sets)
+    try:
+        with zipfile.ZipFile(sets[0]) as archive:
+            arrays = [f"/{name}" for name in archive.namelist()]
+        endings = tuple(f"/{name}.npy" for name in _output_names(model))
+    except (OSError, ValueError, LookupError, zipfile.BadZipFile):
+        return False  # The run says what is wrong with the file.
+    return not any(name.endswith(endings) for name in arrays)
+
+
+def _output_names(model: Path) -> list[str]:
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        spans = [(0, len(data))]
+        for wanted in (7, 12, 1):  # The graph, its outputs, and their names.
+            fields = [each for span in spans for each in _fields(data, *span)]
+            spans = [(first, last) for number, first, last in fields if number == wanted]
+        return [data[first:last].decode() for first, last in spans]
+
+
+def _chosen_sets(cfg: RunModel, model: Path) -> list[Path]:
+    return [] if cfg.seeded and not cfg.baseline else _data_sets(cfg.baseline or cfg.data, model)
 
 
 def _data_sets(data: Path | None, model: Path) -> list[Path]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import unquote, urlsplit
 
+import msgspec
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
@@ -20,11 +20,10 @@ from noxyard.core.network.access import Network, NetworkError, file_url_path
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import Git, GitError, commit_of
 from noxyard.core.network.lockfile import shown
-from noxyard.core.records import RunRecord
-from noxyard.core.text import plural
+from noxyard.core.text import plural, shorten
 from noxyard.errors import NoxyardError
-from noxyard.ort.diagnose.compare import RESULT_FILE
 from noxyard.ort.wheel.choice import IndexRequest, parse_index_ref
+from noxyard.tools.bisect.tries import Question, Side, Try
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -238,86 +237,14 @@ def _commit(ref: str) -> str:
     return ref.removeprefix("git:")
 
 
-# What one run of the deciding session says about a release or a revision.
-
-TryStatus = Literal["passed", "failed", "skipped"]
-
-_WHEEL_STEPS = ("wheel", "base:wheel")
-
-
-@dataclass(frozen=True)
-class Try:
-    ref: str
-    status: TryStatus
-    run: str = ""
-    """The id of its run."""
-    reason: str = ""
-    """Why it failed or was skipped."""
-    failed_steps: list[str] = field(default_factory=list)
-    slower: dict[str, float] = field(default_factory=dict)
-    """For `compare`: each case that regressed, with the lower end of its ratio's interval."""
-
-
-def judge(ref: str, record: RunRecord, bad: Try | None) -> Try:
-    """Classify a run. `bad` is the try of `bisect.bad`, or None when this is that try."""
-    failed = [step for step in record.steps if step.status == "failed"]
-    undone = {step.name for step in record.steps if step.status in ("failed", "blocked")}
-    blocked = undone - {step.name for step in failed}
-    reason = record.error
-    if failed:
-        reason = f"{failed[0].name}: {failed[0].problem}"
-    cases = _compared_cases(record)
-    slower = {name: case["interval"][0] for name, case in cases.items() if _regressed(case)}
-
-    status: TryStatus
-    if bad and bad.slower and cases:
-        status = _slowdown(bad, cases)
-        reason = reason or ("" if status == "passed" else "The comparison was inconclusive.")
-    elif record.status == "passed":
-        status = "passed"
-    elif not failed or undone.intersection(_WHEEL_STEPS):
-        status = "skipped"  # The run could not start, or got no wheel.
-    elif bad and blocked.issuperset(bad.failed_steps) and not any(s.verdict for s in failed):
-        status = "skipped"  # Something broke, such as the build, before anything was judged.
-    else:
-        status = "failed"
-    reason = "" if status == "passed" else " ".join(reason.split())
-    return Try(ref, status, record.id, reason, [step.name for step in failed], slower)
-
-
-def _compared_cases(record: RunRecord) -> dict[str, dict[str, Any]]:
-    folder = record.artifacts.get("compare")
-    found = read_own_json(Path(folder, RESULT_FILE)) if folder else {}
-    return {case["name"]: case for case in found.get("cases", ())}
-
-
-def _regressed(case: dict[str, Any]) -> bool:
-    return bool(case["verdict"] == "regressed")
-
-
-def _slowdown(bad: Try, cases: dict[str, dict[str, Any]]) -> TryStatus:
-    """Whether the cases that regressed at `bad` did so here too.
-
-    An inconclusive case passes only when its whole interval lies below the one at `bad`.
-    """
-    asked = [(cases.get(name, {}), low) for name, low in bad.slower.items()]
-    if any(case and _regressed(case) for case, _ in asked):
-        return "failed"
-    cleared = (
-        case.get("verdict") in ("unchanged", "improved") or case.get("interval", [low])[-1] < low
-        for case, low in asked
-    )
-    return "passed" if all(cleared) else "skipped"
-
-
 # The search itself.
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The answer of a bisection."""
+    """Where a bisection ended."""
 
     good: str
     bad: str
@@ -330,60 +257,80 @@ class Neighbours:
 @dataclass
 class Search:
     range: Range
-    run: Callable[[str], RunRecord]
-    """Runs the deciding session on a REF."""
+    run: Callable[[str, str], Try]
+    """Runs the deciding session on a REF. A step that it also names must not be skipped."""
     say: Callable[[str], None]
     progress: Path
     """The file that keeps the tries, so that an interrupted search goes on from there."""
+    question: Question
     tried: dict[str, Try] = field(default_factory=dict)
+    repeated: list[Try] = field(default_factory=list)
+    """The runs that were to confirm the two neighbours."""
 
     def find(self) -> Neighbours:
         """Search between the ends. Raise if they do not behave as they are said to."""
         kept = read_own_json(self.progress)
         if kept.get("format") == FORMAT:
-            self.tried = {each["ref"]: Try(**each) for each in kept["tried"]}
+            self.tried = {each.ref: each for each in msgspec.convert(kept["tried"], list[Try])}
             self.say(f"Going on with an interrupted search, {plural(len(self.tried), 'run')} in.")
         self._check_ends()
         old, new = self._old_and_new()
         history = self.range.history(old, new)
         while ref := history.next_try():
-            left = history.untried()
-            ends = f", {left[0]} to {left[-1]}" if self.range.noun == "release" and left[1:] else ""
-            tries = plural(len(left).bit_length(), "run")
-            status = self._try(
-                ref, f"{plural(len(left), self.range.noun)} left{ends}, about {tries}"
-            )
-            if status == "skipped":
+            side = self._try(ref, f"{plural(len(history.untried()), self.range.noun)} left")
+            if side == "skipped":
                 history.skipped.add(ref)
-            elif status == self.tried[new].status:
+            elif side == self.question.side(self.tried[new]):
                 history.mark_new(ref)
             else:
                 history.mark_old(ref)
         *between, first_new = history.suspects()
         pair = [history.last_old() or old, first_new]
         good, bad = pair if new == self.range.bad else reversed(pair)
+        if not between:
+            self._confirm(good, "good")
+            self._confirm(bad, "bad")
         return Neighbours(good, bad, between, first_new)
 
     def _check_ends(self) -> None:
-        good, bad = self.range.good, self.range.bad
-        for ref, key in ((bad, "bad"), (good, "good")):
-            if self._try(ref, f"Checking bisect.{key}") == "skipped":
+        """Run both ends, and choose the failure to follow."""
+        for ref in (self.range.bad, self.range.good):
+            if not self._result(ref).tested:
+                break
+        bad, good = self.tried[self.range.bad], self.tried.get(self.range.good)
+        self.question.choose(bad, good)
+        for key, end in (("bad", bad), ("good", good)):
+            assert end
+            self._report(end, f"bisect.{key}")
+            if not end.tested:
                 raise NoxyardError(
-                    f"bisect.{key}, {self.range.describe(ref)}, cannot be tested. "
-                    f"{self.tried[ref].reason}",
+                    f"bisect.{key}, {self.range.describe(end.ref)}, cannot be tested. {end.reason}",
                     "Put that right, or choose another end.",
                 )
-        found = self.tried[good].status, self.tried[bad].status
-        if found == ("failed", "passed"):
-            raise NoxyardError(
-                "The session fails at bisect.good, and passes at bisect.bad.", "Swap them."
-            )
-        if found == ("passed", "passed"):
+        assert good
+        if not bad.failures:
+            if good.failures:
+                raise NoxyardError(
+                    "The session fails at bisect.good, and passes at bisect.bad.", "Swap them."
+                )
             raise NoxyardError("The session passes at both ends.", "Choose another bisect.bad.")
-        if found == ("failed", "failed"):
+        if self.question.followed is None:
+            wanted = "fits bisect.match" if self.question.pattern else "is the one to follow"
             raise NoxyardError(
-                f"The session fails at both ends. At bisect.good, {self.tried[good].reason}",
+                f"No failure at bisect.bad {wanted}. There, {bad.reason}",
+                "Choose another bisect.bad, or set bisect.match to fit.",
+            )
+        if (side := self.question.side(good)) == "bad":
+            raise NoxyardError(
+                f"The session fails at both ends. At bisect.good, {good.reason}",
                 "Choose another bisect.good.",
+            )
+        if side == "skipped":
+            raise NoxyardError(
+                f"At bisect.good, {self.question.followed.name} neither passed nor failed as at "
+                f"bisect.bad. {good.reason}".rstrip(),
+                "Choose another bisect.good, or ask where one failure became the other, "
+                "with bisect.match.",
             )
 
     def _old_and_new(self) -> tuple[str, str]:
@@ -393,17 +340,40 @@ class Search:
         """
         good, bad = self.range.good, self.range.bad
         for ref in self.range.common_ancestors():
-            if self._try(ref, "Checking where the two branches parted") == "failed":
+            if self._try(ref, "where the branches parted") == "bad":
                 return ref, good
         return good, bad
 
-    def _try(self, ref: str, occasion: str) -> str:
+    def _confirm(self, ref: str, expected: Side) -> None:
+        """Run a neighbour again. Raise unless it is on the side that the search put it."""
+        assert self.question.followed
+        self.repeated.append(again := self.run(ref, self.question.followed.step))
+        side, name = self._report(again, "to confirm"), self.range.describe(ref)
+        if side == expected:
+            return
+        if ref in self.tried and self.question.side(self.tried[ref]) == expected:
+            raise NoxyardError(
+                f"The test is flaky: {name} was {expected}, and {side} when it ran again.",
+                "Make it repeatable, as by a fixed seed or more rounds, and search again.",
+            )
+        raise NoxyardError(
+            f"{name} is {side}, but was taken for {expected}, since a later commit is.",
+            "Search again between two ends on its branch.",
+        )
+
+    def _try(self, ref: str, occasion: str) -> Side:
+        if ref in self.tried:
+            return self.question.side(self.tried[ref])
+        return self._report(self._result(ref), occasion)
+
+    def _result(self, ref: str) -> Try:
         if ref not in self.tried:
-            name = self.range.describe(ref)
-            self.say(f"{occasion}: trying {name}.")
-            found = self.tried[ref] = judge(ref, self.run(ref), self.tried.get(self.range.bad))
-            tried = [dataclasses.asdict(each) for each in self.tried.values()]
+            self.tried[ref] = self.run(ref, "")
+            tried = msgspec.to_builtins(list(self.tried.values()))
             write_json(self.progress, {"format": FORMAT, "tried": tried})
-            skipped = f"cannot be tested, and is skipped. {found.reason}"
-            self.say(f"{name} {skipped if found.status == 'skipped' else f'{found.status}.'}")
-        return self.tried[ref].status
+        return self.tried[ref]
+
+    def _report(self, tried: Try, occasion: str) -> Side:
+        side, why = self.question.side(tried), shorten(self.question.reason(tried), 110)
+        self.say(f"{side:<7} {self.range.describe(tried.ref)} [{occasion}] {why}".rstrip())
+        return side

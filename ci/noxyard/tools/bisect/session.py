@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +13,40 @@ from noxyard import catalog
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.environments.indexes import Indexes
-from noxyard.core.files import lock_beside, remove_tree, stat_all, walk, write_json
+from noxyard.core.files import (
+    lock_beside,
+    remove_tree,
+    stat_all,
+    walk,
+    write_atomically,
+    write_json,
+)
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import commit_of
 from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline, pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.records import RunRecord
+from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import input_paths
 from noxyard.core.report import console
-from noxyard.core.report.summary import Line
+from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request, split_title
 from noxyard.core.run import Invocation, Shared, find_session, passed, run, tool
-from noxyard.core.settings import Packages, Settings
+from noxyard.core.secrets import changed_variables
+from noxyard.core.settings import Location, Packages, Settings, absolute
+from noxyard.core.steps import Command, Function, Step
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.text import plural
+from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
-from noxyard.ort.diagnose.model import RunModel
+from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
+from noxyard.ort.releases import PUBLISHED
+from noxyard.ort.wheel.choice import WheelName
 from noxyard.tools.bisect.search import CommitRange, Neighbours, Range, ReleaseRange, Search
+from noxyard.tools.bisect.tries import Fault, Question, Try, faults
+from noxyard.tools.reproduce.replay import Reproduce
+from noxyard.tools.reproduce.session import from_reports, recorded_wheel
 
 
 class Bisect(Settings, table="bisect", shorthand="session"):
@@ -38,9 +55,21 @@ class Bisect(Settings, table="bisect", shorthand="session"):
     good: str = ""
     """Where the session passes: a release, as `pypi:VERSION`, or a revision, as `git:REV`."""
     bad: str = ""
-    """Where it fails: a REF of the same kind, which may be the older of the two."""
+    """Where it fails: a REF of the same kind, older or newer; by default, that of the reports."""
     session: str = ""
-    """The session that decides, such as `llama2(fp16)`; with `run_model.file`, `run_model`."""
+    """The session that decides, such as `llama2(fp16)`, or a red job's reports as `reproduce`
+    takes them; with `run_model.file`, `run_model`."""
+    match: str = ""
+    """A regular expression for the failure that counts. Any other result is then good."""
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.match)
+        except re.error as error:
+            raise NoxyardError(
+                f"bisect.match is not a regular expression: {error}.",
+                "Put a backslash before each bracket that is meant as text.",
+            ) from None
 
     def ends(self) -> tuple[str, str, str]:
         """The kind of both ends, `pypi` or `git`, and what follows it in `good` and in `bad`."""
@@ -65,21 +94,63 @@ class Bisect(Settings, table="bisect", shorthand="session"):
 
 @tool(Bisect)
 def bisect(call: Invocation) -> None:
-    """Find the two neighbouring releases, or commits, between which a session's result changes."""
+    """Find the two neighbouring releases, or commits, between which one failure comes or goes."""
     cfg = call.settings(Bisect)
-    kind, good, bad = cfg.ends()
-    title = cfg.session.strip() or ("run_model" if call.settings(RunModel).file else "")
-    pipeline, variant = _deciding_session(title)
     if call.request.shell is not None or call.request.json:
-        raise NoxyardError("bisect takes no --shell or --json.", f"Give that to {title} itself.")
+        raise NoxyardError("bisect takes no --shell or --json.", "Give that to the session itself.")
     if call.inputs.bundle and not call.inputs.offline:
         raise NoxyardError("bisect cannot know beforehand what it needs.", "Leave --prefetch out.")
-    if kind == "pypi" and call.request.wheel:
-        raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")
+    if reports := _reports(call, cfg.session.strip()):
+        repeat = from_reports(call, reports, "bisect", with_wheel=False)
+        cfg, replay = _as_reported(cfg, repeat.record, repeat.request)
+        with changed_variables(dict(repeat.variables)):
+            _bisect(call, cfg, replay, list(faults(repeat.record)))
+    else:
+        cfg.ends()
+        title = cfg.session.strip() or ("run_model" if call.settings(RunModel).file else "")
+        found, variant = _deciding_session(title)
+        _bisect(call, cfg, call.request.replace(session=found.name, variant=variant), [])
 
-    replay = call.request.replace(session=pipeline.name, variant=variant, replay="bisect")
+
+def _reports(call: Invocation, argument: str) -> Reproduce | None:
+    """Return the reports that the argument or `reproduce.run` names. A session's name wins."""
+    cfg = call.settings(Reproduce)
+    if not argument:
+        return cfg if cfg.run else None
+    if find_session(split_title(argument)[0]):
+        return None
+    places = (
+        absolute(argument, call.request.invoked_from),
+        call.inputs.workdir / "runs" / argument,
+    )
+    path = next(filter(os.path.exists, places), None)
+    return dataclasses.replace(cfg, run=Location(path)) if path else None
+
+
+def _as_reported(cfg: Bisect, record: RunRecord, request: Request) -> tuple[Bisect, Request]:
+    """Make the red job's release or commit the bad end, unless the user has named one."""
+    release, commit = "", str(record.origin.get("commit") or record.inputs.get("commit"))
+    if (wheel := recorded_wheel(record)) and wheel.origin == "index":
+        name = WheelName.parse(wheel.name)
+        release = f"pypi:{name.project}=={name.version}"
+    # A stranger's record may choose only among ONNX Runtime's own releases.
+    release = release if re.fullmatch(PUBLISHED, release) else ""
+    revision = f"git:{commit}" if re.fullmatch("[0-9a-f]{40,64}", commit) else ""
+    by_commit = cfg.good.strip().lower().startswith("git:")
+    if by_commit and release and record.origin.get("commit") and not request.wheel:
+        request = request.replace(wheel=release)  # The checkout was tested on a released wheel.
+    return dataclasses.replace(cfg, bad=cfg.bad or (revision if by_commit else release)), request
+
+
+def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Fault]) -> None:
+    kind, good, bad = cfg.ends()
+    if kind == "pypi" and replay.wheel:
+        raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")
+    replay = replay.replace(replay="bisect")
+    call, title = Invocation(replay, typed.shared), replay.title
     wheel = cfg.good if kind == "pypi" else replay.wheel
-    sample = call.sample_plan(_against(call, replay, cfg.good).replace(wheel=wheel), pipeline)
+    sampled = _against(call, replay, cfg.good).replace(wheel=wheel)
+    sample = call.sample_plan(sampled, _deciding_session(title)[0])
     checkout = _checkout(call, title, sample) if kind == "git" else None
     between: Range = CommitRange(good, bad, checkout) if checkout else _releases(call, good, bad)
     if between.good == between.bad:
@@ -93,44 +164,97 @@ def bisect(call: Invocation) -> None:
     deciding = _against(call, replay, between.good)
     if checkout:
         deciding = _with_commits(call, deciding, checkout)
-
-    def run_at(ref: str) -> RunRecord:
-        if checkout:
-            source = call.checkouts.worktree(checkout, ref.removeprefix("git:"), "bisect")
-            request = deciding.replace(source=source)
-        else:
-            request = deciding.replace(wheel=ref)
-        record = run(request, Shared(call.secrets))
-        if record.status == "cancelled":
-            raise KeyboardInterrupt
-        return record
-
     make_workdir(call.inputs.workdir)
-    question = _identity(call, deciding, between, sample)
-    folder = call.inputs.workdir / "state" / f"bisect-{question}"
-    search = Search(between, run_at, _say, folder / "progress.json")
+    folder = call.inputs.workdir / "state" / f"bisect-{_identity(call, deciding, between, sample)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    runner = _Runner(call, deciding, checkout, sample, cfg.match)
+    steps = sample.steps.values() if sample else ()
+    question = Question(cfg.match, reported, {s.name for s in steps if _only_prepares(s)})
+    search = Search(between, runner.attempt, _say, folder / "progress.json", question)
     # It is made first, so that its record has the time of the whole search.
-    conclusion = Invocation(call.request.replace(only=()), Shared(call.secrets))
-    answered = passed(conclusion.run(_answer(search, title, _find(search))))
-    remove_tree(folder)
-    if not answered:
-        raise NoxyardError("bisect found no two neighbours.")
-
-
-def _find(search: Search) -> Neighbours | str:
-    search.progress.parent.mkdir(parents=True, exist_ok=True)
+    conclusion = Invocation(typed.request.replace(only=()), Shared(call.secrets))
+    found: Neighbours | str
     try:
-        with lock_beside(search.progress.parent).held(), signals_interrupt():
-            return search.find()
+        with lock_beside(folder).held(), signals_interrupt():
+            runner.expect_outputs_of(between, folder / "expected.npz")
+            found = search.find()
     except NoxyardError as error:
-        return str(error)
+        found = str(error)
     except KeyboardInterrupt:
         _say("Interrupted. The same command goes on from here.")
         raise
+    finally:
+        call.checkouts.release()
+    _conclude(conclusion, search, title, found, folder)
+
+
+@dataclasses.dataclass
+class _Runner:
+    """Runs the deciding session on a REF. Its output goes to its logs alone."""
+
+    call: Invocation
+    request: Request
+    checkout: Path | None
+    sample: Plan | None
+    pattern: str
+
+    def attempt(self, ref: str, again: str) -> Try:
+        return Try.of(ref, self._run(ref, again), self.pattern)
+
+    def _run(self, ref: str, again: str = "") -> RunRecord:
+        request, shared = self.request, Shared(self.call.secrets)
+        if self.checkout:
+            source = self.call.checkouts.worktree(self.checkout, ref.removeprefix("git:"), "bisect")
+            request = request.replace(source=source)
+        else:
+            request = request.replace(wheel=ref)
+        if again:
+            shared.state.again = self._leading_to(again)
+        record = run(request, shared, _Quiet())
+        passed(record)  # It passes a cancellation on.
+        return record
+
+    def _leading_to(self, name: str) -> set[str]:
+        """Return a step and those whose results it reads, less preparations and kept builds."""
+        names = {name}
+        for step in reversed(self.sample.ordered() if self.sample else []):
+            if step.name != name and (_only_prepares(step) or step.states):
+                names.discard(step.name)
+            elif step.name in names:
+                names.update(step.uses)
+        return names
+
+    def expect_outputs_of(self, between: Range, kept: Path) -> None:
+        """For a model with no expected outputs, take those of the good end, and keep them."""
+        defaults = catalog.load(self.request.session).forms.get(None)
+        if not isinstance(defaults, RunModel):
+            return
+        if not lacks_expected_outputs(self.call.config.apply(defaults)):
+            return
+        name = between.describe(between.good)
+        if not kept.exists():
+            record = self._run(between.good)
+            if not (folder := record.artifacts.get("run_model")):
+                return  # It gave no outputs, and the check of the ends will say why.
+            write_atomically(kept, Path(folder, "data.npz").read_bytes())
+            if fault := next(faults(record), None):
+                _say(f"warning: run_model alone fails at {name}. {fault.reason}")
+        _say(f"The outputs of {name} are the expected ones.")
+        self.request = self.request.replace(set=(*self.request.set, f"run_model.baseline={kept}"))
+
+
+def _only_prepares(step: Step) -> bool:
+    """Whether a step downloads, installs or makes an image, and so tests nothing."""
+    return step.effect == "fetches" or not isinstance(step.action, Command | Function)
+
+
+class _Quiet(Listener):
+    def step_waiting(self, name: str, what: str) -> None:
+        _say(f"{name} is waiting: another run is using {what}.")
 
 
 def _say(text: str) -> None:
-    console.show([Line(), Line([("bisect: ", "bold magenta")], [(text, "bold")])])
+    console.show([Line([("bisect: ", "bold magenta"), (printable(text), "")])])
 
 
 def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
@@ -139,7 +263,7 @@ def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
     name, variant = split_title(title)
     if (found := find_session(name)) is None:
         nearest = did_you_mean(name, [*catalog.OWN, *catalog.SESSIONS])
-        raise NoxyardError(f"There is no session {name}.", nearest)
+        raise NoxyardError(f"There is no session {name}, and no such reports.", nearest)
     if not isinstance(found, Pipeline):
         raise NoxyardError(f"{name} cannot decide a bisection.", "Name a session that tests.")
     if variant not in (found.variants or (None,)):
@@ -204,76 +328,118 @@ def _identity(call: Invocation, request: Request, between: Range, sample: Plan |
     return digest_of([between.good, between.bad, repr((request, settings)), files])[:10]
 
 
-# The plan that gives a finished bisection its own record, report and bisect.json.
+# The end of a bisection: its own record, report and bisect.json, and what it prints.
 
 FORMAT = 1
 _MOST_NAMED = 10
-_LONGEST_REASON = 110
 
 
-def _answer(search: Search, session: str, found: Neighbours | str) -> Pipeline:
-    """Return a pipeline that reports the neighbours, or else why there are none."""
-    tried = search.tried.values()
-    result: dict[str, Any] = {"format": FORMAT, "session": session, "good": None, "bad": None}
-    result["between"], warnings = [], []
-    result["tried"] = [
-        {"ref": each.ref, "status": each.status, "run": each.run, "reason": each.reason}
-        for each in tried
-    ]
-    if isinstance(found, str):
-        summary = found
-    else:
-        result |= {"good": found.good, "bad": found.bad, "between": found.between}
-        summary, warnings = _summary(search, session, found), _warnings(search, found)
+def _conclude(
+    call: Invocation, search: Search, session: str, found: Neighbours | str, folder: Path
+) -> None:
+    """Record and print the answer. Raise if there is none."""
+    answer = None if isinstance(found, str) or found.between else found
+    summary = found if isinstance(found, str) else _summary(search, session, found)
+    notes = list(_notes(search, answer)) if answer else []
+    result = _result(search, session, found)
+    if answer and search.range.noun == "release":
+        result["commits"] = _command_for_commits(call, answer)
+    question, tries = search.question, [*search.tried.values(), *search.repeated]
     rows = tuple(
-        (search.range.describe(each.ref), each.status, _shortened(each.reason)) for each in tried
+        (search.range.describe(e.ref), question.side(e), shorten(question.reason(e), 110), e.run)
+        for e in tries
     )
-    verdict = Verdict(
-        not isinstance(found, str), summary, table=Table(("tried", "status", "why"), rows)
-    )
+    verdict = Verdict(bool(answer), summary, table=Table(("tried", "result", "why", "run"), rows))
 
     @pipeline()
     def bisect(plan: Plan) -> None:
-        written = plan.call("result", _write, result, warnings, remember=False)
+        for note in notes:
+            plan.note(note)
+        written = plan.call("result", _write, result, remember=False)
         kept = plan.artifact("bisect", written.out)
         plan.gate("answer", _given, verdict, after=[kept], remember=False)
 
-    return bisect
+    record = call.run(bisect, _Quiet())
+    succeeded, reports = passed(record), call.inputs.workdir / "runs" / record.id
+    remove_tree(folder)
+    if (output := console.plain_output()).in_ci:
+        output.publish(record.title, reports)
+    report = labelled("report", call.request.shown(reports / "report.html"), wrap=False)
+    if not succeeded:
+        console.show([report])
+        raise NoxyardError(f"bisect found no two neighbours. {record.error or summary}")
+    lines = [Line(), Line([(printable(summary), "bold")])]
+    lines += [*(labelled("note", printable(each)) for each in notes), report]
+    if command := result.get("commits"):
+        lines.append(labelled("commits", command, wrap=False))
+    console.show(lines)
+
+
+def _result(search: Search, session: str, found: Neighbours | str) -> dict[str, Any]:
+    question = search.question
+
+    def entry(tried: Try) -> dict[str, str]:
+        side = question.side(tried)
+        status = "skipped" if side == "skipped" else "failed" if tried.reason else "passed"
+        facts = {"ref": tried.ref, "side": side, "status": status, "run": tried.run}
+        return {**facts, "reason": question.reason(tried)}
+
+    result: dict[str, Any] = {"format": FORMAT, "session": session, "followed": None}
+    if fault := question.followed:
+        result["followed"] = {"step": fault.step, "case": fault.case, "kind": fault.kind}
+    result |= {"good": None, "bad": None, "between": [], "commits": None}
+    if not isinstance(found, str):
+        result |= {"good": found.good, "bad": found.bad, "between": found.between}
+    result["tried"] = list(map(entry, search.tried.values()))
+    result["repeated"] = list(map(entry, search.repeated))
+    return result
 
 
 def _summary(search: Search, session: str, found: Neighbours) -> str:
-    good, bad = map(search.range.describe, (found.good, found.bad))
-    if found.newer == found.bad:
-        return f"{session} passes at {good}, and fails from {bad} on."
-    return f"{session} fails at {bad}, and passes from {good} on."
-
-
-def _warnings(search: Search, found: Neighbours) -> list[str]:
-    describe, warnings = search.range.describe, []
+    describe, question = search.range.describe, search.question
+    good, bad = describe(found.good), describe(found.bad)
     if found.between:
         more = len(found.between) - _MOST_NAMED
         names = ", ".join(map(describe, found.between[:_MOST_NAMED]))
-        warnings.append(
-            f"{plural(len(found.between), search.range.noun)} between the two could not be tested, "
-            f"and may hold the change: {names}{f', and {more} more' if more > 0 else ''}."
+        return (
+            f"The change lies between {good} and {bad}, where "
+            f"{plural(len(found.between), search.range.noun)} could not be tested: "
+            f"{names}{f', and {more} more' if more > 0 else ''}. "
+            "Put right what stopped those, or say with bisect.match which failure counts."
         )
-    for ref in (found.good, found.bad):
-        if ref not in search.tried or search.tried[ref].status == "skipped":
-            warnings.append(
-                f"{describe(ref)} was not tested itself. As in git bisect, it is taken to behave "
-                "as a later commit does, which was."
-            )
-    return warnings
+    assert question.followed
+    kind = f" ({question.followed.kind})" if question.followed.kind else ""
+    what = f"The failure of {question.followed.name}{kind} in {session}"
+    if question.pattern:
+        what = f"The failure in {session} that fits bisect.match"
+    if found.newer == found.bad:
+        return f"{what} is absent at {good}, and there from {bad} on."
+    return f"{what} is there at {bad}, and gone from {good} on."
 
 
-def _shortened(reason: str) -> str:
-    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}..."
+def _notes(search: Search, found: Neighbours) -> Iterator[str]:
+    if reason := search.repeated[0].reason:
+        yield f"{search.range.describe(found.good)} fails too, in another way. {reason}"
+    if others := [each.name for each in search.question.others]:
+        more = len(others) - _MOST_NAMED
+        yield (
+            f"Not followed, though failing at bisect.bad too: {', '.join(others[:_MOST_NAMED])}"
+            f"{f', and {more} more' if more > 0 else ''}. bisect.match chooses among them."
+        )
 
 
-def _write(ctx: Context, result: dict[str, Any], warnings: list[str]) -> None:
+def _command_for_commits(call: Invocation, found: Neighbours) -> str:
+    """Return the same search between the two releases' tags."""
+    request = call.repeat(call.request.profile)
+    ends = {"bisect.good": found.good, "bisect.bad": found.bad}
+    kept = [each for each in request.set if each.partition("=")[0] not in ends]
+    tags = [f"{key}=git:v{re.split('[:=]', ref)[-1]}" for key, ref in ends.items()]
+    source = request.source or request.invoked_from / "ONNXRUNTIME_CLONE"
+    return command_line(request.replace(source=source, set=(*kept, *tags)).argv())
+
+
+def _write(ctx: Context, result: dict[str, Any]) -> None:
     write_json(ctx.out / "bisect.json", result)
-    for warning in warnings:
-        ctx.warn(warning)
 
 
 def _given(verdict: Verdict) -> Verdict:
