@@ -85,6 +85,7 @@ def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
 ):
     project.git("checkout", "-q", "-b", "side")
     project.commit({"a": ""})
+    project.commit({})
     typo = project.commit({"typo": ""})
     (project.folder / "typo").unlink()
     good = project.commit({})
@@ -100,7 +101,7 @@ def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
     assert found["between"] == []
     assert {each["ref"]: each["status"] for each in found["tried"]}[f"git:{typo}"] == "skipped"
     said = capsys.readouterr().out
-    assert "5 commits left" in said
+    assert "6 commits left" in said
     assert f"there from git:{bad[:12]} (Add the bug) on" in said
     assert snapshot(project.folder) == before
 
@@ -323,7 +324,7 @@ def test_a_neighbour_is_run_again_and_not_taken_from_the_cache(search, project, 
     monkeypatch.setattr(os, "getloadavg", lambda: draws.append(0) or len(draws), raising=False)
     monkeypatch.setitem(catalog.OWN, "flaky", flaky)
     project.commit({"bug": ""})
-    with pytest.raises(NoxyardError, match="The test is flaky: .* was good, and bad when"):
+    with pytest.raises(NoxyardError, match=r"The test is flaky: .* was good, and bad when"):
         search("flaky", "git:start", "git:HEAD", "--source", project.folder)
 
 

@@ -311,7 +311,9 @@ class Decider:
             if self.options.force:
                 return Decision(True, "--force", key, despite_key=True)
             if step.name in self.options.again:
-                return Decision(True, "the recorded failure may lie in it", key, despite_key=True)
+                return Decision(
+                    True, "the failure in question may lie in it", key, despite_key=True
+                )
         if not action.cached:
             return found
         decision = self._look_up(step, key)

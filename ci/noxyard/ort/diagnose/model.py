@@ -64,7 +64,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded(texts={"disabled_optimizers": r"\w+"}, files=("file", "data"))
+    _recorded = Recorded(texts={"disabled_optimizers": r"\w+"}, files=("file", "data", "baseline"))
 
     def __post_init__(self) -> None:
         numbers: dict[str, list[float]] = {
@@ -176,7 +176,7 @@ def lacks_expected_outputs(cfg: RunModel) -> bool:
     """Return whether the user has named a model, but nothing that says what it should give."""
     import zipfile
 
-    if cfg.file is None:
+    if cfg.file is None or cfg.reference or cfg.script:
         return False
     model = _model_file(cfg.file)
     sets = _chosen_sets(cfg, model)

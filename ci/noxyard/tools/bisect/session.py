@@ -34,7 +34,6 @@ from noxyard.core.request import Request, split_title
 from noxyard.core.run import Invocation, Shared, find_session, passed, run, tool
 from noxyard.core.secrets import changed_variables
 from noxyard.core.settings import Location, Packages, Settings, absolute
-from noxyard.core.steps import Command, Function, Step
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Context, Table, Verdict
@@ -46,7 +45,7 @@ from noxyard.ort.wheel.choice import WheelName
 from noxyard.tools.bisect.search import CommitRange, Neighbours, Range, ReleaseRange, Search
 from noxyard.tools.bisect.tries import Fault, Question, Try, faults
 from noxyard.tools.reproduce.replay import Reproduce
-from noxyard.tools.reproduce.session import from_reports, recorded_wheel
+from noxyard.tools.reproduce.session import from_reports, only_prepares, recorded_wheel
 
 
 class Bisect(Settings, table="bisect", shorthand="session"):
@@ -169,7 +168,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Faul
     folder.mkdir(parents=True, exist_ok=True)
     runner = _Runner(call, deciding, checkout, sample, cfg.match)
     steps = sample.steps.values() if sample else ()
-    question = Question(cfg.match, reported, {s.name for s in steps if _only_prepares(s)})
+    question = Question(cfg.match, reported, {s.name for s in steps if only_prepares(s)})
     search = Search(between, runner.attempt, _say, folder / "progress.json", question)
     # It is made first, so that its record has the time of the whole search.
     conclusion = Invocation(typed.request.replace(only=()), Shared(call.secrets))
@@ -202,27 +201,25 @@ class _Runner:
         return Try.of(ref, self._run(ref, again), self.pattern)
 
     def _run(self, ref: str, again: str = "") -> RunRecord:
-        request, shared = self.request, Shared(self.call.secrets)
+        request = self.request.replace(again=self._leading_to(again) if again else ())
         if self.checkout:
             source = self.call.checkouts.worktree(self.checkout, ref.removeprefix("git:"), "bisect")
             request = request.replace(source=source)
         else:
             request = request.replace(wheel=ref)
-        if again:
-            shared.state.again = self._leading_to(again)
-        record = run(request, shared, _Quiet())
+        record = run(request, Shared(self.call.secrets), _Quiet())
         passed(record)  # It passes a cancellation on.
         return record
 
-    def _leading_to(self, name: str) -> set[str]:
+    def _leading_to(self, name: str) -> tuple[str, ...]:
         """Return a step and those whose results it reads, less preparations and kept builds."""
         names = {name}
         for step in reversed(self.sample.ordered() if self.sample else []):
-            if step.name != name and (_only_prepares(step) or step.states):
+            if step.name != name and (only_prepares(step) or step.states):
                 names.discard(step.name)
             elif step.name in names:
                 names.update(step.uses)
-        return names
+        return tuple(sorted(names))
 
     def expect_outputs_of(self, between: Range, kept: Path) -> None:
         """For a model with no expected outputs, take those of the good end, and keep them."""
@@ -241,11 +238,6 @@ class _Runner:
                 _say(f"warning: run_model alone fails at {name}. {fault.reason}")
         _say(f"The outputs of {name} are the expected ones.")
         self.request = self.request.replace(set=(*self.request.set, f"run_model.baseline={kept}"))
-
-
-def _only_prepares(step: Step) -> bool:
-    """Whether a step downloads, installs or makes an image, and so tests nothing."""
-    return step.effect == "fetches" or not isinstance(step.action, Command | Function)
 
 
 class _Quiet(Listener):
@@ -408,7 +400,7 @@ def _summary(search: Search, session: str, found: Neighbours) -> str:
             "Put right what stopped those, or say with bisect.match which failure counts."
         )
     assert question.followed
-    kind = f" ({question.followed.kind})" if question.followed.kind else ""
+    kind = "" if question.followed.kind in ("", "verdict") else f" ({question.followed.kind})"
     what = f"The failure of {question.followed.name}{kind} in {session}"
     if question.pattern:
         what = f"The failure in {session} that fits bisect.match"

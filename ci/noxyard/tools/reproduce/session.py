@@ -30,6 +30,7 @@ from noxyard.core.request import Request, Versions
 from noxyard.core.run import Invocation, Shared, find_session, passed, problems, run, tool
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import absolute
+from noxyard.core.steps import Step
 from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Subject
 from noxyard.errors import NoxyardError
@@ -87,11 +88,15 @@ def _suspects(record: RunRecord, plan: Plan | None) -> tuple[str, ...]:
     judged = {name for step in failed if step.action.only_judges for name in step.uses}
     shared = {step.name for step in record.steps if step.skip == "shared"} - judged
     for step in Selection(plan, ()).ancestors(failed):
-        action = action_of(step)
-        prepares = step.effect == "fetches" or action.bundled or not action.cached
-        if not prepares and step.name not in shared:
+        if not only_prepares(step) and step.name not in shared:
             names.append(step.name)
     return tuple(names)
+
+
+def only_prepares(step: Step) -> bool:
+    """Return whether a step is a download, an image or an environment, and so tests nothing."""
+    action = action_of(step)
+    return step.effect == "fetches" or action.bundled or not action.cached
 
 
 def _not_run(there: RunRecord, here: RunRecord) -> list[str]:
