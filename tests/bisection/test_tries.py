@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.verdict import Case, Verdict, judge_junit
+from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
 from noxyard.tools.bisect.tries import Question, Try, faults
 
 
@@ -109,3 +111,16 @@ def test_an_inconclusive_comparison_is_not_taken_for_a_fast_one(tmp_path, case, 
 
     bad = compared("bad", {"verdict": "regressed", "interval": [1.8, 2.2]})
     assert side(bad, compared("try", case)) == expected
+
+
+def test_the_good_ends_outputs_never_take_the_place_of_the_users(tmp_path):
+    (model := tmp_path / "m.onnx").write_bytes(b"\x3a\x05\x62\x03\x0a\x01y")  # Its output is y.
+    np.savez(tmp_path / "inputs.npz", x=1)
+    np.savez(tmp_path / "both.npz", x=1, y=2)
+    assert lacks_expected_outputs(RunModel(file=model, dims={"n": 2}))
+    assert lacks_expected_outputs(RunModel(file=model, data=tmp_path / "inputs.npz"))
+    assert not lacks_expected_outputs(RunModel(file=model, data=tmp_path / "both.npz"))
+    assert not lacks_expected_outputs(RunModel(file=model, reference=model))
+    (tmp_path / "test_data_set_0").mkdir()
+    (tmp_path / "test_data_set_0/output_0.pb").touch()
+    assert not lacks_expected_outputs(RunModel(file=model))

@@ -39,6 +39,7 @@ from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
+from noxyard.ort.diagnose.folder import holds_tests
 from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName
@@ -226,7 +227,8 @@ class _Runner:
         defaults = catalog.load(self.request.session).forms.get(None)
         if not isinstance(defaults, RunModel):
             return
-        if not lacks_expected_outputs(self.call.config.apply(defaults)):
+        cfg = self.call.config.apply(defaults)
+        if (cfg.file and holds_tests(cfg.file)) or not lacks_expected_outputs(cfg):
             return
         name = between.describe(between.good)
         if not kept.exists():
