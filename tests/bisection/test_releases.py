@@ -16,6 +16,7 @@ def search(warm_yard, real):
 
     def search(session, model, good, bad):
         settings = (f"run_model.file={model}", f"bisect.good=pypi:{good}", f"bisect.bad=pypi:{bad}")
+        settings += ("compare.max_seconds=1",)  # No answer here depends on a time.
         words = [word for each in settings for word in ("--set", each)]
         yard.passes("bisect", session, "--runner", "host", *words)
         return json.loads((yard.artifact("bisect") / "bisect.json").read_bytes())
