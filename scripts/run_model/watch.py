@@ -11,10 +11,12 @@ import argparse
 import contextlib
 import faulthandler
 import json
+import os
 import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,6 +116,11 @@ def main() -> None:
         _note([args.script.name, ""])
         sys.argv, sys.path[0] = [str(args.script)], str(args.script.parent)
         sys.dont_write_bytecode = True
+        if not os.access(".", os.W_OK):  # As in a container. Many a script saves its model here.
+            scratch = Path(tempfile.mkdtemp())
+            for each in Path.cwd().iterdir():
+                (scratch / each.name).symlink_to(each)
+            os.chdir(scratch)
         runpy.run_path(str(args.script), run_name="__main__")
     elif not (result := args.out / "result.json").exists():
         result.write_text(json.dumps({"format": 1, "error": ""}), encoding="utf-8")

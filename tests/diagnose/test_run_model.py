@@ -98,3 +98,16 @@ def test_external_data_reaches_the_runtime_and_a_change_to_it_is_noticed(warm_ya
     weights = folder / "weights é.bin"
     weights.write_bytes(bytes(weights.stat().st_size))
     assert "3 of 3 outputs differed" in warm_yard.fails("run_model", *options).output
+
+
+@pytest.mark.slow
+@pytest.mark.needs("network", "docker")
+def test_a_script_in_a_container_reads_its_neighbours_and_saves_a_file(warm_yard):
+    (warm_yard.folder / "report").mkdir()
+    (warm_yard.folder / "report/status").write_text("7")
+    text = (
+        "import onnx, onnxruntime\nopen('new', 'w')\nraise SystemExit(int(open('status').read()))"
+    )
+    (warm_yard.folder / "report/r.py").write_text(text)
+    options = ("--runner", "docker", "--set", "run_model.script=report/r.py")
+    assert "r.py ended with exit status 7" in warm_yard.fails("run_model", *options).output
