@@ -65,6 +65,7 @@ def test_a_fault_costs_one_case_and_is_named(real, node_tests, tmp_path):
     verdict = run_folder(real, folder, tmp_path / "out", "--timeout-s=3", launcher=("-c", TROUBLE))
     assert (verdict.passed, verdict.summary) == (False, "5 of 8 tests failed.")
     said = {case.name: case.detail for case in verdict.cases if case.status == "failed"}
+    assert [case.symptom for case in verdict.cases[:5]] == ["", "crash", "", "hang", "wrong"]
     assert "crashed" in said["b_crash"]
     assert "hung while running" in said["d_hang"]
     assert "test_data_set_0: y: " in said["e_wrong"]

@@ -29,4 +29,6 @@ def _case(result: Path) -> Case:
     if verdict.passed:
         return Case(result.stem, "passed", seconds)
     rows = (": ".join(row) for row in (verdict.table.rows if verdict.table else ()))
-    return Case(result.stem, "failed", seconds, "\n".join((verdict.summary, *rows)))
+    return Case(
+        result.stem, "failed", seconds, "\n".join((verdict.summary, *rows)), verdict.symptom
+    )
