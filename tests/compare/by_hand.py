@@ -40,7 +40,7 @@ def main(same=50, slower=10, seconds=235):
         # A session's environment has its bytecode, so this one gets it too.
         os.environ["PYTHONPYCACHEPREFIX"] = str(real.bytecode)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        base = WithModel("base", real.wheel, (), real.models / "dense.onnx")
+        base = WithModel("base", real.wheel, model=real.models / "dense.onnx")
         sides = {"itself": base}
         sides["10% slower"] = dataclasses.replace(base, model=real.models / "dense-11.onnx")
         common = ("--provider", "CPUExecutionProvider")
