@@ -19,7 +19,7 @@ parts = ", ".join(f"part{number}" for number in range(24))
 save(
     "changed_and_unloadable.onnx",
     f"""g (float[1, 1, 5, 5] image, float[n, 72] rows)
-        => (float[1, 1, 6, 6] mean, float[n, 3] out) {{
+        => (float[1, 1, 6, 6] mean, float[n, 64] out) {{
         size = Abs(image)
         framed = Pad(size, frame)
         mean = AveragePool <kernel_shape = [2, 2]> (framed)
@@ -28,11 +28,12 @@ save(
         total = Sum({parts})
         weight = Neg(stored)
         product = MatMul(total, weight)
-        out = Add(product, bias)
+        shifted = Add(product, bias)
+        out = Relu(shifted)
     }}""",
     frame=np.array([0, 0, 1, 1] * 2),
-    stored=np.eye(3, dtype=np.float32),
-    bias=np.ones(3, np.float32),
+    stored=np.eye(3, 64, dtype=np.float32),
+    bias=np.ones(64, np.float32),
 )
 model = onnx.load(file := Path(sys.argv[1], "changed_and_unloadable.onnx"))
 (sizes,) = (node for node in model.graph.node if node.op_type == "Constant")
