@@ -64,6 +64,7 @@ def test_a_record_without_typed_fields_opens_whole_and_gains_them():
     for step in again["steps"]:
         assert step.pop("skip") == "unchanged"
         del step["verdict"]["subject"]
+        assert (step.pop("failure"), step["verdict"].pop("symptom")) == (None, "")
     written = json.loads(WHEEL_RUN.read_text())
     assert {name: again[name] for name in written} == written
 

@@ -44,7 +44,7 @@ from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName
 from noxyard.tools.bisect.search import CommitRange, Neighbours, Range, ReleaseRange, Search
-from noxyard.tools.bisect.tries import Fault, Question, Try, faults
+from noxyard.tools.bisect.tries import Breakage, Question, Try, faults
 from noxyard.tools.reproduce.replay import Reproduce
 from noxyard.tools.reproduce.session import from_reports, only_prepares, recorded_wheel
 
@@ -142,7 +142,7 @@ def _as_reported(cfg: Bisect, record: RunRecord, request: Request) -> tuple[Bise
     return dataclasses.replace(cfg, bad=cfg.bad or (revision if by_commit else release)), request
 
 
-def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Fault]) -> None:
+def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Breakage]) -> None:
     kind, good, bad = cfg.ends()
     if kind == "pypi" and replay.wheel:
         raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")

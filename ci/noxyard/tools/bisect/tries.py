@@ -21,7 +21,7 @@ _MEDIAN_STEP = "speed"
 _LOG_LINES = 200
 
 
-class Fault(msgspec.Struct, frozen=True):
+class Breakage(msgspec.Struct, frozen=True):
     """A step or a test case that failed, and how."""
 
     step: str
@@ -37,7 +37,7 @@ class Fault(msgspec.Struct, frozen=True):
     def name(self) -> str:
         return f"{self.step}: {self.case}" if self.case else self.step
 
-    def is_like(self, other: Fault) -> bool:
+    def is_like(self, other: Breakage) -> bool:
         return (self.step, self.case, self.kind) == (other.step, other.case, other.kind)
 
 
@@ -59,7 +59,7 @@ class Try(msgspec.Struct, frozen=True):
     """False if the run could not start, or got no wheel."""
     reason: str
     """Why the run failed; empty if it passed."""
-    failures: list[Fault]
+    failures: list[Breakage]
     passes: dict[str, list[str]]
     """Each step's cases that passed, and "" for the step itself."""
     timings: list[Timing]
@@ -77,19 +77,19 @@ class Try(msgspec.Struct, frozen=True):
         return cls(ref, record.id, tested, reason, failures, passes, timings)
 
 
-def faults(record: RunRecord, pattern: str = "") -> Iterator[Fault]:
+def faults(record: RunRecord, pattern: str = "") -> Iterator[Breakage]:
     """Yield what failed, in the plan's order: a step's failed cases, or else the step."""
     for step in (each for each in record.steps if each.status == "failed"):
         verdict = step.verdict
         cases = [each for each in (verdict.cases if verdict else ()) if each.status == "failed"]
         for case in cases:
             text = f"{step.name}: {case.name} failed. {case.detail}"
-            yield Fault(step.name, case.name, case.symptom, _line(text), _fits(pattern, text))
+            yield Breakage(step.name, case.name, case.symptom, _line(text), _fits(pattern, text))
         if not cases:
             kind = (verdict.symptom if verdict else "") or step.failure or ""
             reason = f"{step.name}: {step.problem}"
             fits = bool(pattern) and _fits(pattern, "\n".join([reason, *_details(step)]))
-            yield Fault(step.name, "", kind, _line(reason), fits)
+            yield Breakage(step.name, "", kind, _line(reason), fits)
 
 
 def _details(step: StepRecord) -> Iterator[str]:
@@ -121,15 +121,15 @@ class Question:
     """The failure that a search follows, and the side on which that puts each try."""
 
     def __init__(
-        self, pattern: str = "", reported: Sequence[Fault] = (), fetching: Collection[str] = ()
+        self, pattern: str = "", reported: Sequence[Breakage] = (), fetching: Collection[str] = ()
     ) -> None:
         self.pattern = pattern
         self.reported = reported
         """What failed in the red job whose reports were given."""
         self.fetching = fetching
         """The steps that download or install. Their failure is no result."""
-        self.followed: Fault | None = None
-        self.others: list[Fault] = []
+        self.followed: Breakage | None = None
+        self.others: list[Breakage] = []
         """What else failed at the bad end."""
         self._slower: dict[str, float] = {}
         """The cases that regressed at the bad end, with the lower ends of their intervals."""
@@ -154,7 +154,7 @@ class Question:
             return self._side(tried, self.followed)
         return "good" if tried.tested and not tried.failures else "skipped"
 
-    def _side(self, tried: Try, followed: Fault) -> Side:
+    def _side(self, tried: Try, followed: Breakage) -> Side:
         if not tried.tested:
             return "skipped"
         if self.pattern and any(each.fits for each in tried.failures):
