@@ -71,6 +71,12 @@ def project(desk, tmp_path):
     return Project(desk, tmp_path)
 
 
+def test_other_flags_start_a_make_tree_again(project):
+    project.run()
+    project.libraries = "-lno-such-library"
+    assert project.run() == "failed"
+
+
 def test_an_edit_and_a_checkout_compile_only_their_file(project):
     project.run()
     project.other(2)

@@ -15,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from noxyard.core.actions.base import action_of
 from noxyard.core.actions.found import Found, FoundInputs
 from noxyard.core.actions.paths import InputFiles, Results
 from noxyard.core.files import read_own_json, remove_tree, stat_all, walk, write_json
@@ -28,6 +29,8 @@ _RECORD = ".noxyard-inputs.json"
 _MACHINE_CODE = (b"\x7fELF", b"!<arch>", b"!<thin>", b"MZ\x90", b"\xcf\xfa\xed\xfe")
 _KNOWS_ITS_COMMANDS = ("CMakeCache.txt", "*/CMakeCache.txt", ".ninja_log", "*/.ninja_log")
 """CMake and Ninja link again when a program's list of objects has changed."""
+_COMMAND = ("its arguments", "its variables", "the variable ")
+"""The parts of a key that hold a command's flags. make builds nothing again for those."""
 _LIBRARY_INDEX = "file /etc/ld.so.cache"
 """Installing any library rewrites it. The libraries that a step loads count for themselves."""
 
@@ -66,7 +69,10 @@ class Guard:
             for known in self._record["declared"].values():
                 known[2] = known[2] or ended
         before = self._record["steps"].get(self._step.name, {}).get("tools", self._tools)
-        tools = (f"{name} changed" for name in before if before[name] != self._tools.get(name))
+        differing = [n for n in before | self._tools if before.get(n) != self._tools.get(n)]
+        if self._knows_its_commands:
+            differing = [name for name in differing if not name.startswith(_COMMAND)]
+        tools = (f"{n} changed" for n in differing if n in before or n.startswith(_COMMAND))
         return next(chain(tools, self._missed_declared(), self._missed(), self._deleted()), "")
 
     def empty(self) -> None:
@@ -153,7 +159,7 @@ class Guard:
 
     def _deleted(self) -> Iterator[str]:
         """Yield the inputs that are gone. make keeps a program that was linked from one."""
-        if any(any(self.folder.glob(each)) for each in _KNOWS_ITS_COMMANDS):
+        if self._knows_its_commands:
             return
         states = {name: known[0] for name, known in self._record["declared"].items()}
         for work in self._earlier_work():
@@ -163,6 +169,10 @@ class Guard:
             paths = [f"{top}{name.removeprefix(label)}" for label, top in tops]
             paths += [self._found.path_of(name)] if name.startswith("file ") else []
             yield from (f"{path} is gone" for path in paths if not os.path.lexists(path))
+
+    @property
+    def _knows_its_commands(self) -> bool:
+        return any(any(self.folder.glob(each)) for each in _KNOWS_ITS_COMMANDS)
 
     def _earlier_work(self) -> list[dict[str, Any]]:
         """The step's own, and that of other sessions' steps, which it may build on."""
@@ -179,7 +189,9 @@ class Guard:
 
     def _tools_of(self, key: Key) -> dict[str, str]:
         step, plan = self._step, self._results.plan
-        starts = ("its image", "the system", "the program ")
+        starts: tuple[str, ...] = ("its image", "the system", "the program ")
+        if step.declared and action_of(step).has_shell:
+            starts += _COMMAND
         tools = {name: part for name, part in key.parts.items() if name.startswith(starts)}
         for name in step.python[:1]:
             tools["its Python environment"] = self._results[name].identity
