@@ -198,6 +198,9 @@ def record_providers(file: Path) -> None:
             if method.__name__ == "__init__":
                 vars(session)["_noxyard_asked"] = asked
                 nodes = count_nodes(*args, **kwargs)
+                vars(session).pop(
+                    "_noxyard_counted", lambda: None
+                )()  # For a caller with a timeout.
             elif asked[:1] != [CPU]:
                 source = session._model_path or session._model_bytes
                 nodes = count_nodes(source, session.get_session_options(), *args, **kwargs)

@@ -78,9 +78,11 @@ class Trial:
                     refused.append(error)
                 else:
                     yield name, inputs, {}, outputs
-            if len(unfit) < len(sets):
-                self.result["notes"] += [f"It refuses the {each} inputs." for each in unfit]
+            if not unfit:
                 return
+            if len(unfit) < len(sets):  # The sizes suit it, so this may be a kernel's fault.
+                cause = f"That was on the {unfit[-1]} inputs; it ran on others of that size."
+                raise ModelError(f"{refused[-1]}\n{cause} {SEEDING}", "error")
             self.result["notes"].append(f"It refuses {sessions.described(inputs)}.")
         raise ModelError(f"{refused[0]}\n{SEEDING}", "error")
 
@@ -143,8 +145,10 @@ class Trial:
                 name = row["name"]
                 if row["problem"] and name in noises:
                     row.update(noise=kind, noise_largest=noises[name].largest)
-                    if tensors.within(noises[name], outputs[name], expected[name]):
-                        row["problem"] = ""
+                    judged = noises[name], outputs[name], expected[name]
+                    if tensors.within(*judged):
+                        row["drowned"] = kind == "rounding" and tensors.drowned(*judged)
+                        row["problem"] = row["problem"] if row["drowned"] else ""
         return rows
 
     def run_again(self, name: str, inputs: Arrays, first: Arrays, expected: Arrays) -> None:

@@ -38,7 +38,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         return parse
 
     parser.add_argument("--seed", type=int, default=0)
-    for name, kind in {"dim": int, "shape": int, "range": float, "value": float}.items():
+    kinds = {"dim": int, "shape": int, "range": float, "value": float, "table": int}
+    for name, kind in kinds.items():
         parser.add_argument(f"--{name}", type=by_name(kind), action="append", default=[])
 
 
@@ -157,6 +158,8 @@ def _drawn(
             if whole
             else random.uniform(low, high, shape)
         )
+    elif dtype.kind in "iu" and (rows := dict(args.table).get(name)):
+        drawn = random.integers(0, min(rows[0], np.iinfo(dtype).max + 1), shape)
     elif "mask" in name.lower() and not text:
         drawn = np.ones(shape)
     elif not whole:

@@ -77,7 +77,8 @@ def load(
     # TF32, CUDA's default, keeps too few bits for the comparison.
     providers = [(provider, {"use_tf32": 0} if provider == "CUDAExecutionProvider" else {})]
     version, disabled = onnxruntime.__version__, set(args.disable_optimizer)
-    with watch.stage(f"ONNX Runtime {version}", f"loading {title}"):
+    with watch.stage(f"ONNX Runtime {version}", f"loading {title}") as start_again:
+        session._noxyard_counted = start_again  # The launcher's load has a timeout of its own.
         try:
             construct(session, str(model), made, providers=providers, disabled_optimizers=disabled)
         except Exception as error:  # The runtime's errors have no other base class.

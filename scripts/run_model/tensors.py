@@ -9,6 +9,8 @@ import numpy as np
 TOP_K = 5
 NOISE_ALLOWED = 3
 """How many times its own noise an output may be off, both typically and at its worst."""
+ROUNDING_AT_MOST = 0.25
+"""The share of an output's root mean square that rounding may ever excuse."""
 
 
 class Noise(NamedTuple):
@@ -93,6 +95,13 @@ def within(noise: Noise, found: Any, expected: Any) -> bool:
         and gap.typical <= NOISE_ALLOWED * noise.typical
         and gap.largest <= NOISE_ALLOWED * noise.largest
     )
+
+
+def drowned(noise: Noise, found: Any, expected: Any) -> bool:
+    """Whether rounding noise is too large to tell a sound output from a wrong one."""
+    size = spread(expected, np.zeros_like(expected)).typical
+    zeros_would_pass = NOISE_ALLOWED * noise.typical >= size
+    return zeros_would_pass or spread(found, expected).typical > ROUNDING_AT_MOST * size
 
 
 def agreement(found: Any, expected: Any) -> dict[str, float]:

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -31,11 +31,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def stage(who: str, doing: str) -> Iterator[None]:
-    """Note that `who` is now `doing` something, which has the whole timeout to itself."""
+def stage(who: str, doing: str) -> Iterator[Callable[[], None]]:
+    """Note that `who` is now `doing` something, which has the whole timeout to itself.
+
+    This gives a call that starts the timeout again.
+    """
     _note([who, doing])
     try:
-        yield
+        yield lambda: _note([who, doing])
     finally:
         _note(None)
 

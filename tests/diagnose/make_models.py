@@ -84,6 +84,18 @@ small(
     "float[batch, time, 4] x, int32[batch] seq_lens",
     "int32[batch] y",
 )
+lookup = "i = Cast<to = 7>(x) y = Gather<axis = 0>(table, i)"
+small("lookup", lookup, "int32[32] x", table=np.arange(300, dtype=np.float32))
+small("columns", lookup.replace("0", "1"), "int32[32] x", table=np.ones((300, 2), np.float32))
+small("picky", "s = Floor(x) i = Cast<to = 7>(s) j = Add(i, i) y = Gather(t, j)", t=np.float32([1]))
+# Its input lies at the middle of two steps, so rounding decides the whole output.
+coin = "q = QuantizeLinear(x, one) y = DequantizeLinear(q, one)"
+small("coin", coin, one=one)
+# 1.20.1 crashes on a Split with unnamed outputs, which it runs while it folds constants.
+text = "g (float[3] x) => (float[3] y) { a, b, c = Split(w) y = Add(x, c) }"
+blank = model(text, w=np.ones(9, np.float32))
+blank.graph.node[0].output[:2] = ["", ""]
+save(blank, "blank.onnx")
 again = "b (int64 i, bool c, float[32] v) => (bool d, float[32] w) { d = Identity(c) w = Neg(v) }"
 small("forever", f"y = Loop<body = {again}>(n, go, x)", n=np.int64(2**62), go=np.array(True))
 

@@ -1,6 +1,7 @@
 """What `run_model` sees: seeded inputs, session options, noise, crashes and hangs."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -38,11 +39,20 @@ def data(tmp_path):
     return data
 
 
-def test_a_fusion_that_is_wrong_on_negative_numbers_is_found_and_can_be_turned_off(
-    run, real, tmp_path
-):
+@pytest.fixture
+def old(real, tmp_path):
     old = copy.copy(real)
     old.wheel = install(tmp_path / "old", "onnxruntime==1.20.1")
+    return old
+
+
+def test_a_crash_says_what_was_loading(run, old):
+    found = run("blank", "--timeout-s=60", on=old)
+    assert found.symptom == "crash"
+    assert "while loading blank.onnx" in found.summary
+
+
+def test_a_fusion_that_is_wrong_on_negative_numbers_is_found_and_can_be_turned_off(run, old):
     found = run("pool", on=old)
     assert (found.passed, found.symptom) == (False, "wrong")
     assert [row[0] for row in found.table.rows] == ["negative", "mixed"]
@@ -85,7 +95,9 @@ def test_session_options_reach_the_session_and_its_saved_graph(run, tmp_path):
     graph = tmp_path / "graph.onnx"
     for level, kept in (("basic", False), ("disable", True)):
         options = ("--session-option=enable_mem_pattern=false", f"--optimization={level}")
-        assert run("removable", f"--optimized={graph}", *options).passed
+        found = run("removable", f"--optimized={graph}", *options)
+        assert run.ran.passed
+        assert found.symptom == ("inconclusive" if level == "disable" else "")
         assert (b"Identity" in graph.read_bytes()) == kept
     assert run("removable", "--session-option=session.load_model_format=ORT").symptom == "load"
     assert "cannot set threads" in run("removable", "--session-option=threads=1").summary
@@ -109,6 +121,43 @@ def test_a_quantised_model_is_judged_against_its_own_rounding(run, data, real):
     assert not run(*QUANTISED, data(x0=x, y=y * 1.2)).passed  # Its cosine is 1.
     found = run(*QUANTISED, "--reference", real.models / "unquantised.onnx")
     assert "matched the values of unquantised.onnx" in found.summary
+
+
+def test_rounding_noise_that_would_hide_a_fault_is_no_pass(run, data):
+    found = run("coin", "--quantizer=QuantizeLinear", data(x=[0.5] * 32, y=[0.0, 1.0] * 16))
+    assert (found.passed, found.symptom) == (False, "inconclusive")
+    assert "run_model.data" in found.summary
+
+
+def test_an_index_is_seeded_over_its_table(run, real):
+    def seeding(name):
+        return gates.users_model(None, gates.RunModel(file=real.models / name)).arguments[1:]
+
+    assert run("lookup", *seeding("lookup.onnx")).passed
+    assert 200 < run.data["x"].max() < 300
+    assert run("columns", *seeding("columns.onnx")).passed
+
+
+def test_an_error_on_some_sets_fails_although_the_unoptimised_run_shares_it(run):
+    found = run("picky")
+    assert (found.passed, found.symptom) == (False, "error")
+    assert run("picky", "--range=x=0,0.9").passed
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no such pipes.")
+def test_a_hang_says_what_was_loading(run, real, tmp_path):
+    os.mkfifo(tmp_path / "pipe.onnx")
+    found = run(tmp_path / "pipe", "--timeout-s=0.5")
+    assert found.symptom == "hang"
+    assert "hung while loading pipe.onnx" in found.summary
+
+
+def test_the_load_that_counts_nodes_has_a_timeout_of_its_own(real, tmp_path):
+    launch = (SCRIPTS / "ort/launch.py", "--providers=providers.json", "--script")
+    options = ("--provider=CPUExecutionProvider", "--out=.", "--journal=journal")
+    model = real.models / "negated.onnx"
+    real.python(*launch, SCRIPTS / "run_model/run.py", model, *options, cwd=tmp_path)
+    assert (tmp_path / "journal").read_text().count('"loading negated.onnx"') == 2
 
 
 def test_a_second_model_gives_the_expected_outputs(run, real):

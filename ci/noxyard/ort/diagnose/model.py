@@ -133,6 +133,7 @@ def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
     else:
         arguments += [f"--seed={cfg.seed or 0}"]
         arguments += [f"--dim={name}={size}" for name, size in cfg.dims.items()]
+        arguments += [f"--table={name}={rows}" for name, rows in _tables(model).items()]
         lists = {"shape": cfg.shapes, "range": cfg.ranges, "value": cfg.values}
         for option, given in lists.items():
             arguments += [f"--{option}={n}={','.join(map(str, v))}" for n, v in given.items()]
@@ -237,6 +238,7 @@ _LEADS_TO = {
 }
 _FIXED_SIZES = {1: 8, 5: 4}
 _QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear")
+_KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def external_files(model: Path) -> list[str]:
@@ -257,6 +259,40 @@ def _contents(model: Path) -> tuple[list[str], list[str]]:
         return files, [each for each in _QUANTIZERS if ("op_type", each) in found]
     except (OSError, ValueError, LookupError, RecursionError):
         return [], []
+
+
+def _tables(model: Path) -> dict[str, int]:
+    """Return, for each input that indexes weights with `Gather`, the fewest rows that they have."""
+
+    def inside(span: tuple[int, int], wanted: int) -> list[tuple[int, int]]:
+        return [(first, last) for number, first, last in _fields(data, *span) if number == wanted]
+
+    def texts(span: tuple[int, int], wanted: int) -> list[str]:
+        return [data[first:last].decode() for first, last in inside(span, wanted)]
+
+    rows: dict[str, int] = {}
+    found: dict[str, int] = {}
+    try:
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            graph = inside((0, len(data)), 7)[0]
+            origins = {name: name for each in inside(graph, 11) for name in texts(each, 1)}
+            for tensor in inside(graph, 5):
+                if data[tensor[0]] == 8:  # It starts with its first dimension.
+                    rows[texts(tensor, 8)[0]] = _varint(data, tensor[0] + 1)[0]
+            for node in inside(graph, 1):
+                kind, takes = texts(node, 4)[0], texts(node, 1)
+                if kind in _KEEP_VALUES and takes[0] in origins:
+                    origins[texts(node, 2)[0]] = origins[takes[0]]
+                elif kind == "DequantizeLinear" and takes[0] in rows:
+                    rows[texts(node, 2)[0]] = rows[takes[0]]
+                elif kind == "Gather" and rows.get(takes[0]) and takes[1] in origins:
+                    name, count = origins[takes[1]], rows[takes[0]]
+                    # Its one attribute is the axis, whose value is field 3.
+                    if all(b"axis\x18\0" in data[first:last] for first, last in inside(node, 5)):
+                        found[name] = min(count, found.get(name, count))
+    except (OSError, ValueError, LookupError):
+        return {}  # The run says what is wrong with the file.
+    return found
 
 
 def _inside(name: str) -> bool:
@@ -332,7 +368,13 @@ def outputs_match(result: Path) -> Verdict:
     """Pass if every output agrees with its reference, and held a number to compare."""
     found = read_findings(result, "compared", "references", "never_finite")
     if not found["compared"] and not found["never_finite"]:
-        return Verdict(True, "With no optimizers and no expected outputs, values were not checked.")
+        return Verdict(
+            False,
+            "The model ran, but with no optimizers and no expected outputs its values could not be "
+            "checked. Give run_model.data, such as another release's data.npz, or "
+            "run_model.reference.",
+            symptom="inconclusive",
+        )
     references = " and ".join(found["references"])
     return compared_outputs(found["compared"], references, found["never_finite"])
 
@@ -370,6 +412,16 @@ def compared_outputs(
             summary += " The model is quantised, so it was judged against its own rounding noise."
         return Verdict.of(summary, *measures)
     rows = tuple((each["data"], each["name"], each["problem"]) for each in wrong[:_ROWS])
+    if all(each.get("drowned") for each in wrong):
+        return Verdict(
+            False,
+            f"Could not tell whether the outputs match {reference}: they differ, and the model's "
+            "rounding noise on these inputs is so large that it would hide a fault. Give real "
+            "inputs in run_model.data, or say what is close enough with run_model.atol.",
+            tuple(measures),
+            table=Table(("data", "output", "difference"), rows),
+            symptom="inconclusive",
+        )
     return Verdict(
         False,
         f"{len(wrong)} of {plural(len(compared), 'output')} differed from {reference}.",
