@@ -48,6 +48,8 @@ NO_WHEEL = run(build="exit status", wheel="blocked", run="blocked")
         (run(run="load"), run(run="load"), "bad"),
         (run(run="load"), run(run="skipped"), "good"),
         (run(run="load"), run(run="crash"), "skipped"),
+        (run(outputs="wrong"), run(outputs="inconclusive"), "skipped"),
+        (run(outputs="inconclusive"), run(outputs="inconclusive"), "skipped"),
         (run(run="signal"), run(run="timeout"), "skipped"),
         (run(run="ran", outputs="wrong"), run(run="load", outputs="blocked"), "skipped"),
         (run(run="load", outputs="blocked"), run(run="ran", outputs="wrong"), "good"),

@@ -236,7 +236,7 @@ class _Runner:
             if not (folder := record.artifacts.get("run_model")):
                 return  # It gave no outputs, and the check of the ends will say why.
             write_atomically(kept, Path(folder, "data.npz").read_bytes())
-            if fault := next(faults(record), None):
+            if fault := next((e for e in faults(record) if e.kind != "inconclusive"), None):
                 _say(f"warning: run_model alone fails at {name}. {fault.reason}")
         _say(f"The outputs of {name} are the expected ones.")
         self.request = self.request.replace(set=(*self.request.set, f"run_model.baseline={kept}"))

@@ -137,7 +137,8 @@ class Question:
     def choose(self, bad: Try, good: Try | None) -> None:
         """Follow the bad end's first failure that the good end does not have."""
         self._slower = {t.name: t.interval[0] for t in bad.timings if t.verdict == "regressed"}
-        found = bad.failures if bad.tested else []
+        # A gate that could not tell has seen no fault to follow.
+        found = [each for each in bad.failures if bad.tested and each.kind != "inconclusive"]
         if self.pattern:
             found = [each for each in found if each.fits]
         elif self.reported:
