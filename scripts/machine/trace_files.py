@@ -21,7 +21,7 @@ import sys
 END = b"/noxyard: the step has ended"
 
 # The filter gives each call one of these numbers, as noxyard/core/runners/watching.py has them.
-LOOK, OPEN, OPEN_HOW, EXECUTE, CREATE, REMOVE, RENAME, LIST, CONNECT, OBSTACLE = range(1, 11)
+LOOK, OPEN, OPEN_HOW, EXECUTE, CREATE, CHANGE, RENAME, LIST, CONNECT, OBSTACLE = range(1, 11)
 AT, AFTER_ONE = 16, 32
 
 _SEIZE, _CONTINUE, _LISTEN, _SYSCALL_INFO = 0x4206, 7, 0x4208, 0x420E
@@ -85,7 +85,7 @@ class Findings:
             self._write(path, replaced=True)
         else:
             self._look(path)
-        if kind in (REMOVE, RENAME):
+        if kind in (CHANGE, RENAME):
             self._write(path, replaced=False)
         if kind == RENAME:
             self._write(_path(thread, call, rest), replaced=True)

@@ -82,6 +82,16 @@ def test_what_a_step_read_looked_for_or_listed_reruns_it(desk, script, change, w
     assert reason(desk, job) == why
 
 
+@pytest.mark.parametrize(
+    "script", ['cat "$P/kernel"', 'chmod +x "$P/data"; cat "$P/data"', 'ln "$P/data" .; cat data']
+)
+def test_what_changes_by_itself_or_by_the_step_does_not_stop_a_skip(desk, script):
+    job = shell(desk, script)
+    desk.write("data", "")
+    (desk.folder / "kernel").symlink_to("/proc/self/stat")
+    assert [reason(desk, job) for _ in range(2)] == ["it has not run before", None]
+
+
 def test_a_steps_own_scratch_files_and_caches_are_no_input(desk):
     desk.write("test_it.py", "def test_it(tmp_path): (tmp_path / 'a').touch()")
     desk.write("pytest.ini", "")

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from noxyard import OUT, Unkeyed, call
+from noxyard.core.runners.watching import unsupported
 from tests.support import steps
 from tests.support.desk import PYTHON, Desk
 
@@ -86,7 +87,8 @@ def test_only_runs_one_step_and_names_the_stale_ones(desk, source):
 def test_only_can_hold_one_step_back_while_the_rest_go_as_usual(desk, source):
     source.write_text("four")
     again = desk.run(chain, "--only", "!length")
-    assert again.ran == ["copy"]
+    # Where nothing can be watched, any file of the project reruns the gate.
+    assert again.ran == (["copy", "short"] if unsupported() else ["copy"])
     assert "stale" in again["length"].reason
 
 
@@ -112,13 +114,14 @@ def test_only_needs_earlier_outputs_and_a_real_name(desk):
 
 
 def test_a_run_after_a_failure_starts_at_the_failed_step(desk):
+    flag = desk.write("../flag", "").resolve()
+
     def job(plan):
         first = plan.call("first", steps.write, "a")
-        flaky = plan.call("flaky", steps.fail_if, plan.folder(desk.folder / "flag"), after=[first])
+        flaky = plan.call("flaky", steps.fail_if, plan.folder(flag), after=[first])
         plan.call("later", steps.names, flaky.out)
         plan.call("other", steps.write, "b")
 
-    flag = desk.write("flag", "")
     failed = desk.run(job)
     assert failed.statuses == {
         "first": "ran",

@@ -57,7 +57,7 @@ def test_a_second_run_builds_nothing_and_a_changed_readme_reruns_no_model(tmp_pa
         done = act(tmp_path, yard.folder, "ci/github/check.yml", "push", tools=tools, number=number)
         assert done.results == {"build": "success", "model": "success"}, done.output
         assert list(done.artifacts.glob("wheel/*.whl"))
-        assert "::warning" not in done.output
+        assert [line for line in done.output.splitlines() if "::warning" in line] == []
         records = [json.loads(f.read_bytes()) for f in done.artifacts.glob("reports-*/*/run.json")]
         assert len(records) == 2
         steps = (step for record in records for step in record["steps"])

@@ -340,10 +340,11 @@ class _Relevance:
             return None
         folder, name = os.path.split(path)
         real = os.path.join(self._real(folder), name)
-        if not self._is_covered(path) and not self._is_covered(real):
-            return path
-        # A link may lead out of what is covered, as an environment's `python` does.
+        covered = self._is_covered(path) or self._is_covered(real)
         real = self._real(real) if os.path.islink(real) else real
+        if not covered:
+            return None if real.startswith(("/proc/", "/sys/")) else path  # Such as /etc/mtab.
+        # A link may lead out of what is covered, as an environment's `python` does.
         return None if self._is_covered(real) or _NO_INPUT.match(real) else real
 
     def _tidy(self, path: str) -> str:

@@ -25,7 +25,7 @@ from noxyard.core.files import shipped_folder
 T = TypeVar("T")
 
 # What a call does, as the tracer has them. A folder's descriptor, or a text, may precede the path.
-_LOOK, _OPEN, _OPEN_HOW, _EXECUTE, _CREATE, _REMOVE, _RENAME, _LIST, _CONNECT, _OBSTACLE = range(
+_LOOK, _OPEN, _OPEN_HOW, _EXECUTE, _CREATE, _CHANGE, _RENAME, _LIST, _CONNECT, _OBSTACLE = range(
     1, 11
 )
 _AT, _AFTER_ONE = 16, 32
@@ -45,17 +45,20 @@ _CALLS: dict[str, tuple[int, int | None, int | None]] = {
     "readlink": (_LOOK, 89, None),
     "readlinkat": (_LOOK + _AT, 267, 78),
     "chdir": (_LOOK, 80, 49),
-    "link": (_LOOK, 86, None),
-    "linkat": (_LOOK + _AT, 265, 37),
     "execve": (_EXECUTE, 59, 221),
     "execveat": (_EXECUTE + _AT, 322, 281),
     "mkdir": (_CREATE, 83, None),
     "mkdirat": (_CREATE + _AT, 258, 34),
     "symlink": (_CREATE + _AFTER_ONE, 88, None),
     "symlinkat": (_CREATE + _AT + _AFTER_ONE, 266, 36),
-    "unlink": (_REMOVE, 87, None),
-    "unlinkat": (_REMOVE + _AT, 263, 35),
-    "rmdir": (_REMOVE, 84, None),
+    "link": (_CHANGE, 86, None),
+    "linkat": (_CHANGE + _AT, 265, 37),
+    "chmod": (_CHANGE, 90, None),
+    "fchmodat": (_CHANGE + _AT, 268, 53),
+    "utimensat": (_CHANGE + _AT, 280, 88),
+    "unlink": (_CHANGE, 87, None),
+    "unlinkat": (_CHANGE + _AT, 263, 35),
+    "rmdir": (_CHANGE, 84, None),
     "rename": (_RENAME, 82, None),
     "renameat": (_RENAME + _AT, 264, 38),
     "renameat2": (_RENAME + _AT, 316, 276),
