@@ -7,7 +7,7 @@ from noxyard.core.run import CI_VARIABLES, ProfileNotNamed
 from tests.support.desk import PYTHON, call_in
 
 
-class Size(Settings, table="size"):
+class Size(Settings, table="model_size"):
     large: bool = False
 
 
@@ -27,7 +27,7 @@ def test_a_ci_job_has_to_name_lite(desk, monkeypatch, variable):
     assert (refused.status, refused.ran) == ("failed", [])
     assert all(each in refused.record.error for each in ("model is missing", "--profile lite"))
     assert desk.run(sized, "--profile", "lite").status == "passed"
-    assert desk.run(sized, "--set", "size.large=false").record.profile == "full"
+    assert desk.run(sized, "--set", "model_size.large=false").record.profile == "full"
 
 
 def test_a_tool_learns_of_the_unnamed_profile_before_its_first_run(desk, monkeypatch):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from noxyard import CheckoutKind, Image, Secret, Verdict, pipeline
+from noxyard.core.actions.found import FoundInputs
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import shipped_folder
 from noxyard.core.runners import watching
@@ -186,6 +187,21 @@ def test_a_file_that_changes_while_the_step_runs_is_not_remembered(desk):
     assert desk.run(job).ran == ["step"]
 
 
+def test_an_edit_just_before_the_states_are_taken_is_not_remembered(desk, monkeypatch):
+    job, states = shell(desk, 'cat "$P/data"'), FoundInputs.states
+    desk.write("data", "old")
+
+    def after_an_edit(self, names):
+        if "file <project>/data" in names:
+            desk.write("data", "new")
+        return states(self, names)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(FoundInputs, "states", after_an_edit)
+        desk.run(job)
+    assert desk.run(job).log("step") == "new"
+
+
 def test_signals_disturb_no_call_of_a_watched_step(desk):
     looks = 'for j in 1 2 3 4 5 6 7 8; do [ -f "$0" ] || exit 1; done'
     job = shell(desk, f"for i in $(seq 150); do /bin/true & {looks}; done; wait")
@@ -340,3 +356,17 @@ def test_files_of_one_name_each_have_their_part_of_the_key(desk):
     assert desk.run(job).status == "passed"
     desk.write("b/result", "fail")
     assert desk.run(job).status == "failed"
+
+
+def test_a_folder_that_somebody_else_makes_meanwhile_counts_as_missing(desk, monkeypatch):
+    job, states = shell(desk, 'test -d "$P/extra" && echo yes || echo no'), FoundInputs.states
+
+    def after_an_edit(self, names):
+        if "file <project>/extra" in names:
+            desk.write("extra/file", "")
+        return states(self, names)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(FoundInputs, "states", after_an_edit)
+        desk.run(job)
+    assert desk.run(job).log("step").strip() == "yes"

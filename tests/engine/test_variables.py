@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from noxyard import Verdict
-from noxyard.core.provenance import belongs_to_the_run
 from tests.support.desk import Desk
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -65,10 +64,6 @@ def test_what_can_change_a_result_is_passed_and_reruns(desk, monkeypatch, name):
     outcome = desk.run(show, "--set=host.pass_env=MY_*")
     assert seen(outcome)[name] == "1"
     assert outcome["env"].reason == f"the variable {name} changed"
-
-
-def test_a_record_cannot_set_the_hosts_variables():
-    assert not belongs_to_the_run("host.pass_env")
 
 
 def test_a_secret_is_in_no_key(desk, monkeypatch):

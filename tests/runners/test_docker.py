@@ -48,8 +48,9 @@ def name(engine):
     """A name of this test's own for Dockerfiles, and so for images."""
     name = f"t{uuid.uuid4().hex[:10]}"
     yield name
-    for image in engine.images.list():
-        for tag in (each for each in image.tags if name in each):
+    # Not images.list(), which fails on an image that another test removes meanwhile.
+    for image in engine.api.images():
+        for tag in (each for each in image["RepoTags"] or () if name in each):
             engine.images.remove(tag, force=True)
 
 

@@ -182,10 +182,11 @@ class FoundInputs:
             for name in self._inputs.in_checkout(tree)
         }
         others = set(map(os.path.normpath, paths)) - known
-        for path, found in stat_all(None, others).items():
-            if found[3] > since_ns and not stat.S_ISDIR(found[0]):
+        found = dict(self.states({name for path in others for name in self.names_of("file", path)}))
+        for path, now in stat_all(None, others).items():
+            if now[3] > since_ns and not stat.S_ISDIR(now[0]):
                 raise ChangedMeanwhile(path)
-        return dict(self.states({name for path in others for name in self.names_of("file", path)}))
+        return found
 
     def from_accesses(self, accesses: Accesses, since_ns: int) -> Found:
         """Return the inputs among a step's accesses, or raise `ChangedMeanwhile`."""
@@ -194,17 +195,18 @@ class FoundInputs:
         misses = Counter(os.path.dirname(path) for path, there in seen.items() if not there)
         crowded = {folder for folder, count in misses.items() if count > _MOST_MISSES}
         seen = {p: there for p, there in seen.items() if there or os.path.dirname(p) not in crowded}
-        if changed := relevant.changed_meanwhile(seen, listed, since_ns):
-            raise ChangedMeanwhile(changed)
         kinds = {"file": seen, "list": listed | crowded, "history": histories}
         named = {
             n: p for kind, paths in kinds.items() for p in paths for n in self.names_of(kind, p)
         }
         found = dict(self.states([*named, *relevant.programs()]))
+        # Only after the states were taken, or an edit in between would pass for what it read.
+        if changed := relevant.changed_meanwhile(seen, listed | crowded, since_ns):
+            raise ChangedMeanwhile(changed)
         for name, path in named.items():
-            # What it looked for and then made may be there or not: it does the same.
             if name.startswith("file ") and not seen[path] and found[name] != MISSING:
-                found[name] = f"{MISSING}|{found[name]}"
+                # What it looked for and then made may be there or not: it does the same.
+                found[name] = f"{MISSING}|{found[name]}" if relevant.made(path) else MISSING
         return found
 
     @functools.cached_property
@@ -325,8 +327,12 @@ class _Relevance:
         stats = stat_all(None, [*others, *listed])
         timed = (path for path in stats if path in listed or not stat.S_ISDIR(stats[path][0]))
         touched = (path for path in timed if stats[path][3] > since_ns)
-        gone = (p for p in others if seen[p] and p not in stats and not self._is_own_removal(p))
+        gone = (p for p in others if seen[p] and p not in stats and not self._wrote_above(p))
         return next(touched, "") or next(gone, "")
+
+    def made(self, path: str) -> bool:
+        """Whether the step itself may have put this path there."""
+        return path in self._written or path in self._wrote_in or self._wrote_above(path)
 
     def _input(self, spelt: str) -> str | None:
         """Return the path that stands for an access, or None if it is no input."""
@@ -369,7 +375,7 @@ class _Relevance:
     def _is_missing(self, folder: str) -> bool:
         return folder not in self._wrote_in and not os.path.lexists(folder)
 
-    def _is_own_removal(self, path: str) -> bool:
+    def _wrote_above(self, path: str) -> bool:
         return not self._written.isdisjoint(_parents(path))
 
 
