@@ -207,17 +207,18 @@ def runner(session: Any, arrays: Arrays) -> Callable[[], Any]:
 
 
 def fetch(session: Any, returned: Any) -> Arrays:
-    """The outputs in what a call of `runner` returned."""
+    """The outputs in what a call of `runner` returned. That call must still be alive."""
     found = {}
     for index, argument in enumerate(session.get_outputs()):
         value, narrow = returned[index], NARROW.get(element_of(argument))
         if not hasattr(value, "has_value"):
             found[argument.name] = value
         elif value.has_value():
-            found[argument.name] = _from_runtime(value, narrow) if narrow else value.numpy().copy()
+            found[argument.name] = _from_runtime(value, narrow) if narrow else value.numpy()
         else:
             found[argument.name] = None
-    return flatten(found)
+    # An output may point into the memory of an input, without keeping that input alive.
+    return {name: array.copy() for name, array in flatten(found).items()}
 
 
 def read_sets(path: Path, session: Any) -> dict[str, Arrays]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,13 @@ from tests.diagnose.real import SCRIPTS, install
 from tests.diagnose.test_run_model import planned
 
 DIRECT = Path(__file__).with_name("direct.py")
+NARROW = (
+    *("test_cast_FLOAT_to_BFLOAT16", "test_cast_FLOAT_to_FLOAT8E4M3FN"),
+    *("test_dequantizelinear_int4", "test_quantizelinear_uint4"),
+)
 PASS = (
-    *(
-        "test_cast_FLOAT_to_BFLOAT16",
-        "test_cast_FLOAT_to_FLOAT8E4M3FN",
-        "test_dequantizelinear_int4",
-    ),
-    *("test_quantizelinear_uint4", "test_identity_opt", "test_sequence_insert_at_back"),
+    *NARROW,
+    *("test_identity_opt", "test_sequence_insert_at_back"),
     *("test_optional_has_element_empty_optional_input", "test_string_concat"),
 )
 # The runtime draws other random numbers than ONNX did, which is no excuse here.
@@ -81,7 +82,9 @@ def test_it_agrees_with_a_direct_run(real, node_tests, tmp_path, capfd):
     direct = dict(line.split()[:2] for line in capfd.readouterr().out.splitlines()[:-1])
     verdict = run_folder(real, tmp_path / "tests", tmp_path / "out", "--timeout-s=60")
     assert {case.name: case.status for case in verdict.cases} == direct
-    assert direct == dict.fromkeys(PASS, "passed") | dict.fromkeys(FAIL, "failed")
+    # The last runtime for Python 3.10 cannot load those four, whose IR version is 12.
+    failing = (*FAIL, *NARROW) if sys.version_info < (3, 11) else FAIL
+    assert direct == dict.fromkeys(PASS, "passed") | dict.fromkeys(failing, "failed")
 
 
 def test_a_folder_of_tests_has_no_model_of_its_own_and_takes_no_other_inputs(tmp_path):
