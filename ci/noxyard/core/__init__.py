@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import sys
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-if sys.version_info >= (3, 11):
-    from typing import dataclass_transform
-else:
-    from typing_extensions import dataclass_transform
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform as dataclass_transform
+else:  # Only type checkers read it, and uv's installer runs before any package is there.
+
+    def dataclass_transform(**_):
+        return lambda marked: marked
+
 
 T = TypeVar("T")
 

@@ -13,12 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
-from noxyard.core import frozen
-
-if sys.version_info >= (3, 11):
-    from typing import dataclass_transform
-else:
-    from typing_extensions import dataclass_transform
+from noxyard.core import dataclass_transform, frozen
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""
