@@ -98,9 +98,13 @@ def test_common_audio_needs_no_ffmpeg(passed):
 
     result = passed.fails("whisper", *LITE, "--set", "whisper.audio=noxfile.py")
     assert "Cannot read noxfile.py as audio" in result.output
-    passed.passes("whisper", *LITE, "--set", "whisper.audio=Stereo clip.MP3", env={"PATH": ""})
+    mp3 = ("whisper", *LITE, "--set", "whisper.audio=Stereo clip.MP3")
+    passed.passes(*mp3)
     assert ran(passed).keys() >= {"audio", "transcribe"}
     assert "convert" not in ran(passed)
+    # On its own, since another PATH reruns the conversion too.
+    passed.passes(*mp3, "--only", "audio", env={"PATH": ""})
+    assert "audio" in ran(passed)
 
 
 @pytest.mark.needs("docker")
