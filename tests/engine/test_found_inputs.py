@@ -1,10 +1,12 @@
 """A step declares nothing beyond its arguments, and is still never skipped wrongly."""
 
+import concurrent.futures
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -268,6 +270,7 @@ def test_no_root_is_needed_and_a_program_that_changes_its_user_is_noticed():
         text = Path(watching.__file__).read_text()
         own = f"from pathlib import Path; shipped_folder = lambda _: Path({folder!r})"
         text = text.replace("from noxyard.core.files import shipped_folder", own)
+        text = text.replace("from noxyard.core.cancel import Task", "")  # Only for functions.
         (top / "watching.py").write_text(text)
         Path(shutil.copy("/usr/bin/id", top)).chmod(0o4755)
         program = """if True:
@@ -370,3 +373,31 @@ def test_a_folder_that_somebody_else_makes_meanwhile_counts_as_missing(desk, mon
         patched.setattr(FoundInputs, "states", after_an_edit)
         desk.run(job)
     assert desk.run(job).log("step").strip() == "yes"
+
+
+def pool():
+    """A library's pool, as dask and fsspec have. One among the team's globals is in the key."""
+    return vars(concurrent.futures).setdefault("shared_pool", ThreadPoolExecutor(1))
+
+
+def start_the_pool(ctx):
+    pool().submit(int).result()
+
+
+def read_in_the_pool(ctx, beside):
+    ctx.log(pool().submit(beside.with_name("data").read_text).result())
+
+
+def test_what_an_earlier_functions_thread_reads_counts(desk):
+    def job(plan):
+        first = plan.call("first", start_the_pool)
+        plan.call("step", read_in_the_pool, plan.inputs.root / "beside", after=[first])
+
+    desk.write("beside", "")
+    desk.write("data", "old")
+    try:
+        desk.run(job)
+        desk.write("data", "new")
+        assert desk.run(job).log("step").strip() == "new"
+    finally:
+        vars(concurrent.futures).pop("shared_pool").shutdown()

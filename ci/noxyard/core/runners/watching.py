@@ -8,6 +8,7 @@ and then `[ -f FILE ]` is false in dash.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
@@ -18,8 +19,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
+from noxyard.core.cancel import Task
 from noxyard.core.files import shipped_folder
 
 T = TypeVar("T")
@@ -103,6 +106,8 @@ class Accesses:
         if tracer is None:
             self.unwatched = self.unwatched or "the system does not allow ptrace"
             return work()
+        if not only_children and any(map(_was_left_behind, threading.enumerate())):
+            self.unwatched = "an earlier function has left a thread that may work for it"
         try:
             return work()
         finally:
@@ -129,6 +134,14 @@ def unsupported() -> str:
     known = platform.machine() in _PROCESSORS and sys.maxsize > 2**32
     works = platform.system() == "Linux" and kernel >= [5, 3] and known
     return "" if works else "the system is not Linux 5.3 or later on x86_64 or aarch64"
+
+
+def _was_left_behind(thread: threading.Thread) -> bool:
+    """Whether a watched function started the thread, whose tracer no longer reports."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/self/task/{thread.native_id}/status").read_bytes()
+        return not isinstance(thread, Task) and b"TracerPid:\t0\n" not in status
+    return False
 
 
 def _attach(only_children: bool) -> subprocess.Popen[bytes] | None:
