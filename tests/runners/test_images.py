@@ -159,3 +159,14 @@ def test_a_missing_program_is_found_in_preflight(desk, name, monkeypatch, progra
     assert (outcome.status, outcome.ran) == ("failed", [])
     assert said in outcome.record.error
     assert in_container(desk, "true").status == "passed", "an image that is there needs neither"
+
+
+@docker
+def test_an_image_follows_its_base(desk, name):
+    base = desk.write("base/Dockerfile", f"FROM {BASE}\nCOPY word /\n")
+    image = Image(dockerfile=desk.write(f"image/{name}.Dockerfile", f"FROM {name}-a\nCOPY . /c\n"))
+    for text in ("one", "two"):
+        desk.write("base/word", text)
+        subprocess.run(["docker", "build", "-t", f"{name}-a", base.parent], check=True)
+        assert in_container(desk, "cat", "/word", image=image).log("step") == text
+    assert in_container(desk, "cat", "/word", image=image).ran == []

@@ -214,6 +214,10 @@ class ImageAction(StepAction[MakeImage]):
             return None, f"the engine's {spec.tag} is for {found.machine}"
         if spec.content and found.content != spec.content:
             return None, f"{spec.tag} was built from something else"
+        # An image from the team's registry or a bundle is meant to be the same everywhere.
+        is_ours = spec.content and not (spec.shared_as or plan.inputs.offline)
+        if is_ours and (base := images.changed_base(plan.facts, found)):
+            return None, f"its base {base} changed"
         return found, ""
 
     def _pull(self, execution: Execution, name: str) -> None:
@@ -260,6 +264,9 @@ class ImageAction(StepAction[MakeImage]):
         shutil.copyfile(dockerfile, copy)
         Path(f"{copy}.dockerignore").write_text("# The rules have been applied.\n")
         labels = [f"--label={OWN_LABEL}={spec.content}", f"--label={images.TAG_LABEL}={spec.tag}"]
+        names = filter(None, images.base_names(dockerfile, self.wanted.build_args))
+        bases = filter(None, (images.find(plan.facts, name) for name in names))
+        labels += [f"--label={images.BASES_LABEL}={' '.join(f'{b.tag}={b.id}' for b in bases)}"]
         words = [*self._build_words(plan, spec.tag, copy, context), *labels]
         remedy = "The log has the build's output. If it has no network, set docker.network."
         _docker(execution, words, spec.tag, remedy, proxies)

@@ -24,6 +24,7 @@ from noxyard.core.verdict import Context
 from noxyard.errors import NoxyardError
 
 TAG_LABEL = "dev.noxyard.tag"
+BASES_LABEL = "dev.noxyard.bases"
 
 
 # The engine's images, through the SDK.
@@ -38,6 +39,8 @@ class LocalImage(msgspec.Struct, frozen=True):
     """The digest of what noxyard built it from; empty if noxyard did not build it."""
     has_triggers: bool = False
     """Whether it has ONBUILD instructions, which run in a build that starts from it."""
+    bases: tuple[str, ...] = ()
+    """The images that noxyard built it on, each as `NAME=ID`."""
 
     def describe(self, folder: Path) -> None:
         """Write an image step's output."""
@@ -54,14 +57,24 @@ def find(facts: Facts, tag: str) -> LocalImage | None:
             return None
     config = found.get("Config") or {}
     env = dict(each.partition("=")[::2] for each in config.get("Env") or ())
+    labels = config.get("Labels") or {}
     return LocalImage(
         found["Id"],
         tag,
         machine_name(found["Architecture"]),
         env.get("PATH", DEFAULT_PATH),
-        (config.get("Labels") or {}).get(OWN_LABEL, ""),
+        labels.get(OWN_LABEL, ""),
         bool(config.get("OnBuild")),
+        tuple(labels.get(BASES_LABEL, "").split()),
     )
+
+
+def changed_base(facts: Facts, image: LocalImage) -> str:
+    """Name a base of the image that the engine now has in another version, or return ""."""
+    for name, _, built_on in (each.partition("=") for each in image.bases):
+        if (now := find(facts, name)) and now.id != built_on:
+            return name
+    return ""
 
 
 def name_in_registry(tag: str, registry: str) -> str:
@@ -196,29 +209,34 @@ def read_usage(dockerfile: Path, build_args: Mapping[str, str]) -> Usage:
     """Return what a Dockerfile reads, or the whole context if any part of it leaves a doubt."""
     if _NOT_UNDERSTOOD.search(read_text(dockerfile)):
         return Usage()
-    sources: list[str] = []
+    bases, lines = base_names(dockerfile, build_args), instructions(dockerfile)
+    if "" in bases or any(flags for keyword, flags, _ in lines if keyword == "FROM"):
+        return Usage()
+    try:
+        sources = [each for line in lines for each in _sources(*line)]
+    except ValueError:
+        return Usage()
+    paths = sorted({posixpath.normpath(f"/{each.lstrip('/')}")[1:] or "." for each in sources})
+    return Usage() if "." in paths else Usage(tuple(paths), bases)
+
+
+def base_names(dockerfile: Path, build_args: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the images that a Dockerfile starts from. A name that is in doubt is empty."""
     bases: list[str] = []
     stages = {"scratch"}
     variables: dict[str, str] = {}
     started = False
-    try:
-        for keyword, flags, rest in instructions(dockerfile):
-            if keyword == "ARG" and not started:
-                for name, _, default in (each.partition("=") for each in rest.split()):
-                    variables[name] = build_args.get(name, default.strip('"'))
-            elif keyword == "FROM":
-                started = True
-                image, *alias = string.Template(rest).substitute(variables).split()
-                if flags or not re.fullmatch(r"[\w./:@-]+", image):
-                    return Usage()
-                bases += [] if image.lower() in stages else [image]
-                stages.update(each.lower() for each in alias[1:])
-            else:
-                sources += _sources(keyword, flags, rest)
-    except (KeyError, ValueError):
-        return Usage()
-    paths = sorted({posixpath.normpath(f"/{each.lstrip('/')}")[1:] or "." for each in sources})
-    return Usage() if "." in paths else Usage(tuple(paths), tuple(dict.fromkeys(bases)))
+    for keyword, _, rest in instructions(dockerfile):
+        if keyword == "ARG" and not started:
+            for name, _, default in (each.partition("=") for each in rest.split()):
+                variables[name] = build_args.get(name, default.strip('"'))
+        elif keyword == "FROM":
+            started = True
+            image, *alias = string.Template(rest).safe_substitute(variables).split() or [""]
+            if image.lower() not in stages:
+                bases.append(image if re.fullmatch(r"[\w./:@-]+", image) else "")
+            stages.update(each.lower() for each in alias[1:])
+    return tuple(dict.fromkeys(bases))
 
 
 def instructions(dockerfile: Path) -> list[tuple[str, list[str], str]]:
