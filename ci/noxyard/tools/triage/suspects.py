@@ -67,15 +67,7 @@ def find_suspects(
     for files in found or [source.of_kernel(name, provider) for name in dict.fromkeys(op_types)]:
         weights |= {path: max(weight, weights.get(path, 0)) for path, weight in files.items()}
 
-    differing = set(git("diff-tree", "-r", "-z", "--name-only", old, new).split("\0"))
-    paths = sorted(weights.keys() & differing)
-    # A release branch often takes several commits in one, so lines are compared and not commits.
-    picked = {line for lines in _changes(git, old, new, paths).values() for line in lines}
-    changes = {
-        suspect: lines - picked
-        for suspect, lines in _changes(git, new, old, paths).items()
-        if lines - picked
-    }
+    changes = _new_changes(git, old, new, sorted(weights))
     names = [*optimizers, *op_types]
     ranked = sorted(changes, key=lambda each: -_score(git, each, changes[each], weights, names))
     touched = dict.fromkeys(path for each in ranked for path, _ in sorted(changes[each]))
@@ -207,7 +199,7 @@ class _Source:
         try:
             said = self._git("grep", *plain, "-e", text, *self._ends, "--", *pathspecs)
         except GitError as error:
-            if str(error).startswith("git grep failed: . "):  # It found nothing.
+            if error.message.endswith(": ."):  # It found nothing, and had no complaint.
                 return []
             raise
         places = re.findall(r"^\w+:(.*)\0(.*)", said, re.M)
@@ -252,10 +244,25 @@ def _literally(paths: Iterable[str]) -> list[str]:
 # The commits.
 
 
-def _changes(git: Git, tip: str, other: str, paths: Sequence[str]) -> dict[Suspect, _Lines]:
-    """Return what each commit that `tip` has and `other` lacks does to the files."""
+def _new_changes(git: Git, old: str, new: str, paths: Sequence[str]) -> dict[Suspect, _Lines]:
+    """Return the newer end's commits that change the files, less those that both ends have.
+
+    A release branch often takes several commits in one, so lines are compared and not commits.
+    """
     if not paths:
         return {}
+    differing = _lines(git("diff-tree", "-p", "-U0", old, new, "--", *_literally(paths)))
+    picked = {line for lines in _changes(git, old, new, paths).values() for line in lines}
+    return {
+        suspect: rest
+        for suspect, lines in _changes(git, new, old, paths).items()
+        # A line that one picked commit adds and the next removes is in neither end.
+        if (rest := lines - picked) & differing or 2 * len(rest) > len(lines)
+    }
+
+
+def _changes(git: Git, tip: str, other: str, paths: Sequence[str]) -> dict[Suspect, _Lines]:
+    """Return what each commit that `tip` has and `other` lacks does to the files."""
     commits = git("rev-list", "--no-merges", tip, f"^{other}", "--", *_literally(paths))
     return _diffs(git, commits, paths)
 
@@ -265,13 +272,18 @@ def _diffs(git: Git, commits: str, paths: Sequence[str]) -> dict[Suspect, _Lines
     found: dict[Suspect, _Lines] = {}
     text = git("diff-tree", *flags, "--", *_literally(paths), stdin=f"{commits}\n")
     for entry in text.split("\0")[1:]:
-        heading, *files = entry.split("\ndiff --git a/")
-        commit, _, title = heading.partition(" ")
-        lines = found[Suspect(commit, title.strip())] = set()
-        for file in files:
-            path, hunks = file.partition(" b/")[0], file.partition("\n@@")[2].split("\n")
-            lines.update((path, each.rstrip()) for each in hunks if each.startswith(("+", "-")))
+        commit, _, title = entry.partition("\n")[0].partition(" ")
+        found[Suspect(commit, title)] = _lines(entry)
     return found
+
+
+def _lines(patch: str) -> _Lines:
+    return {
+        (file.partition(" b/")[0], line.rstrip())
+        for file in f"\n{patch}".split("\ndiff --git a/")[1:]
+        for line in file.partition("\n@@")[2].split("\n")
+        if line.startswith(("+", "-"))
+    }
 
 
 def _score(
