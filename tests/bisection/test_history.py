@@ -8,9 +8,9 @@ from noxyard.tools.bisect.search import Ancestry, CommitRange
 from tests.bisection.repositories import Repository
 
 
-def search(history, is_new, untestable=()):
+def search(history, is_new, untestable=(), first=()):
     tried = []
-    while name := history.next_try():
+    while name := history.next_try(first):
         tried.append(name)
         if name in untestable:
             history.skipped.add(name)
@@ -30,6 +30,24 @@ def test_a_line_of_64_takes_six_tries_wherever_the_change_is():
         history = line(64)
         assert len(search(history, change.__le__)) == 6
         assert (int(history.last_old()) + 1, history.suspects()) == (int(change), [change])
+
+
+def test_a_right_guess_is_proved_in_two_tries():
+    history = line(64)
+    assert search(history, "0011".__le__, first=["0011", "0040", "0005"]) == ["0011", "0010"]
+    assert history.suspects() == ["0011"]
+    assert search(line(64), "0064".__le__, first=["0064"]) == ["0063"]
+
+
+def test_guesses_that_are_wrong_or_untestable_never_change_the_answer():
+    draw, names = random.Random(0), [f"{n:04}" for n in range(1, 65)]
+    for change in names:
+        history, first = line(64), draw.sample(names, 3)
+        tried = search(history, change.__le__, first=first)
+        assert (history.suspects(), len(set(tried))) == ([change], len(tried))
+    history = line(64)
+    assert search(history, "0050".__le__, {"0020"}, ["0020"])[:2] == ["0020", "0019"]
+    assert history.suspects() == ["0050"]
 
 
 def test_a_long_untestable_stretch_is_not_walked_through():

@@ -106,6 +106,26 @@ def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
     assert snapshot(project.folder) == before
 
 
+def test_the_first_revisions_are_tried_before_halving(search, project):
+    innocent, _, parent = (project.commit({}) for _ in range(3))
+    culprit = project.commit({"bug": ""})
+    for _ in range(8):
+        project.commit({})
+    first = ("--set", f"bisect.first={innocent[:10]},git:{culprit}")
+    found = search("ours", "git:start", "git:HEAD", "--source", project.folder, *first)
+    tried = [each["ref"].removeprefix("git:") for each in found["tried"][2:]]
+    assert (tried, found["bad"]) == ([innocent, culprit, parent], f"git:{culprit}")
+
+
+def test_a_first_revision_must_lie_between_two_revisions(search, project):
+    project.commit({"bug": ""})
+    first = ("--set", "bisect.first=start")
+    with pytest.raises(NoxyardError, match="not between the two ends"):
+        search("ours", "git:start", "git:HEAD", "--source", project.folder, *first)
+    with pytest.raises(NoxyardError, match="the ends are releases"):
+        search("recent", "pypi:1.21.0", "pypi:1.22.1", *first)
+
+
 def test_a_fix_on_another_branch_is_found_from_where_the_branches_parted(search, project):
     project.commit({"bug": ""})
     project.git("checkout", "-q", "-b", "fixed")

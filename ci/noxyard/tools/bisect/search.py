@@ -61,11 +61,18 @@ class Ancestry:
     def untried(self) -> list[str]:
         return [name for name in self.suspects()[:-1] if name not in self.skipped]
 
-    def next_try(self) -> str | None:
+    def next_try(self, first: Sequence[str] = ()) -> str | None:
         """Return the entry that halves the suspects, or None when nothing is left to try.
 
         Untestable entries tend to be neighbours, so it also keeps away from the skipped ones.
+        Before any halving comes each of `first` that is still a suspect, and then its parents.
         """
+        untried = set(self.untried())
+        for name in first:
+            if self._bits.get(name, 0) & self._left:
+                for each in (name, *self.parents[name]):
+                    if each in untried:
+                        return each
         sizes = {name: (self._reach[name] & self._left).bit_count() for name in self.suspects()}
         known = sorted({0, len(sizes), *(sizes[name] for name in self.skipped & sizes.keys())})
 
@@ -263,6 +270,8 @@ class Search:
     progress: Path
     """The file that keeps the tries, so that an interrupted search goes on from there."""
     question: Question
+    first: Sequence[str] = ()
+    """The REFs that are most likely to have brought the change, the likeliest first."""
     tried: dict[str, Try] = field(default_factory=dict)
     repeated: list[Try] = field(default_factory=list)
     """The runs that were to confirm the two neighbours."""
@@ -276,7 +285,7 @@ class Search:
         self._check_ends()
         old, new = self._old_and_new()
         history = self.range.history(old, new)
-        while ref := history.next_try():
+        while ref := history.next_try(self.first):
             side = self._try(ref, f"{plural(len(history.untried()), self.range.noun)} left")
             if side == "skipped":
                 history.skipped.add(ref)

@@ -61,6 +61,8 @@ class Bisect(Settings, table="bisect", shorthand="session"):
     takes them; with `run_model.file`, `run_model`."""
     match: str = ""
     """A regular expression for the failure that counts. Any other result is then good."""
+    first: tuple[str, ...] = ()
+    """Revisions to try before halving, each with its parent, the likeliest first."""
 
     def __post_init__(self) -> None:
         try:
@@ -88,6 +90,11 @@ class Bisect(Settings, table="bisect", shorthand="session"):
             raise NoxyardError(
                 "One end is a release, and the other a revision.",
                 "Name two releases, or two revisions; a release's tag is one, as in git:v1.21.0.",
+            )
+        if self.first and kinds[0] == "pypi":
+            raise NoxyardError(
+                "bisect.first names revisions, but the ends are releases.",
+                "Leave it out, or name the releases' tags, as in git:v1.21.0.",
             )
         return kinds[0], names[0], names[1]
 
@@ -155,6 +162,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Brea
     between: Range = CommitRange(good, bad, checkout) if checkout else _releases(call, good, bad)
     if between.good == between.bad:
         raise NoxyardError(f"Both ends are {between.good}.", "Name two different ones.")
+    first = _first(cfg, between, checkout) if checkout and cfg.first else []
     if sample and sample.unpublished:
         _say(f"It never publishes, so each run leaves out {', '.join(sample.unpublished)}.")
     if call.request.dry_run:
@@ -170,7 +178,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Brea
     runner = _Runner(call, deciding, checkout, sample, cfg.match)
     steps = sample.steps.values() if sample else ()
     question = Question(cfg.match, reported, {s.name for s in steps if only_prepares(s)})
-    search = Search(between, runner.attempt, _say, folder / "progress.json", question)
+    search = Search(between, runner.attempt, _say, folder / "progress.json", question, first)
     # It is made first, so that its record has the time of the whole search.
     conclusion = Invocation(typed.request.replace(only=()), Shared(call.secrets))
     found: Neighbours | str
@@ -283,6 +291,22 @@ def _checkout(call: Invocation, title: str, sample: Plan | None) -> Path:
     if checkout := call.request.source or next(iter(read), None):
         return checkout
     raise NoxyardError(f"{title} has no checkout to take revisions from.", "Pass --source DIR.")
+
+
+def _first(cfg: Bisect, between: Range, checkout: Path) -> list[str]:
+    """Return the REFs of `bisect.first`. Raise unless exactly one end has each."""
+    ends = (between.good, between.bad)
+    inside = {*between.history(*ends).parents, *between.history(*reversed(ends)).parents}
+    refs = []
+    for name in cfg.first:
+        ref = f"git:{commit_of(checkout, re.sub('(?i)^git:', '', name.strip()))}"
+        if ref not in inside:
+            raise NoxyardError(
+                f"bisect.first has {between.describe(ref)}, which is not between the two ends.",
+                "Take it out, or choose ends of which only one has it.",
+            )
+        refs.append(ref)
+    return refs
 
 
 def _with_commits(call: Invocation, request: Request, checkout: Path) -> Request:
