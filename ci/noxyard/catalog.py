@@ -45,6 +45,7 @@ SESSIONS = {
     "run_model": Entry("pipelines.run_model", "Run an ONNX model on a wheel, and check it."),
     "compare": Entry("pipelines.compare", "Time a wheel against another, operator by operator."),
     "bisect": Entry("tools.bisect.session", "Find the release or commit where a session changes."),
+    "triage": Entry("tools.triage.session", "Find a model's faulty nodes, optimizer and release."),
     "whisper": Entry("pipelines.whisper", "Convert Whisper, transcribe speech, check the words."),
     "llama2": Entry(
         "pipelines.llama2", "Convert Llama and compare it with PyTorch.", ("fp16", "fp32", "int4")
@@ -93,6 +94,7 @@ TABLES = {
     "run_model": "ort.diagnose.model",
     "smoke": "pipelines.smoke",
     "stable_diffusion": "pipelines.stable_diffusion",
+    "triage": "tools.triage.session",
     "webgpu": "pipelines.webgpu_native",
     "whisper": "pipelines.whisper",
 }

@@ -31,7 +31,7 @@ class ModelError(Exception):
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that `RunModel.session_arguments` gives."""
     parser.add_argument("--optimization", choices=_LEVELS, default="all")
-    parser.add_argument("--disable-optimizer", action="append", default=[])
+    parser.add_argument("--disable-optimizer", nargs="+", action="extend", default=[])
     parser.add_argument("--session-option", action="append", default=[], metavar="KEY=VALUE")
 
 

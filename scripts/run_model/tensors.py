@@ -34,7 +34,7 @@ def spread(one: Any, other: Any) -> Noise:
         return Noise(largest * float(np.sqrt(np.mean((gaps / largest) ** 2))), largest)
 
 
-def _default_atol(expected: Any, half: bool) -> float:
+def default_atol(expected: Any, half: bool) -> float:
     """It follows the size of the values: zeros must not pass for an output that is small."""
     sizes = np.abs(expected[np.isfinite(expected)])
     if not sizes.size:
@@ -65,7 +65,7 @@ def difference(
     elif found.dtype.kind in "fc":
         ours, theirs, half = _wide(found), _wide(expected), half or found.dtype == np.float16
         relative = rtol if rtol is not None else 1e-2 if half else 1e-3
-        absolute = atol if atol is not None else _default_atol(theirs, half)
+        absolute = atol if atol is not None else default_atol(theirs, half)
         with np.errstate(all="ignore"):
             right = np.isclose(ours, theirs, relative, absolute, equal_nan=True)
         largest = spread(ours, theirs).largest

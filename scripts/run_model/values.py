@@ -224,13 +224,13 @@ def fetch(session: Any, returned: Any) -> Arrays:
 def read_sets(path: Path, session: Any) -> dict[str, Arrays]:
     """Every set of inputs and expected outputs in a file or a folder, by its name."""
     sets = {path.name: read(path, session)}
-    for name in {} if path.is_dir() else _by_set(load(path)):
+    for name in {} if path.is_dir() else by_set(load(path)):
         if name:
             sets[f"{path.name}, {name}"] = read(path, session, name)
     return sets
 
 
-def _by_set(arrays: Arrays) -> dict[str, Arrays]:
+def by_set(arrays: Arrays) -> dict[str, Arrays]:
     """The first set's arrays have their own names. Those of another are named `@SET/NAME`."""
     sets: dict[str, Arrays] = {"": {}}
     for key, array in arrays.items():
@@ -252,7 +252,7 @@ def read(path: Path, session: Any, which: str = "") -> Arrays:
         arrays = _read_protobufs(path, "input", inputs, session.get_overridable_initializers())
         arrays.update(_read_protobufs(path, "output", outputs))
     else:
-        arrays = _by_set(load(path))[which]
+        arrays = by_set(load(path))[which]
         if list(arrays) == [f"arr_{index}" for index in range(len(inputs))]:  # Saved unnamed.
             arrays = {each.name: arrays[f"arr_{index}"] for index, each in enumerate(inputs)}
     needed = [each.name for each in inputs if each.type.startswith("tensor")]

@@ -43,6 +43,13 @@ def stage(who: str, doing: str) -> Iterator[Callable[[], None]]:
         _note(None)
 
 
+def keep_journal(file: TextIO) -> None:
+    """From now on, write each stage to `file`, for the process that watches this one."""
+    global _journal
+    _journal = file
+    faulthandler.enable()
+
+
 def _note(entry: list[str] | None) -> None:
     if _journal:
         print(json.dumps(entry), file=_journal, flush=True)
@@ -53,10 +60,8 @@ def in_child(args: argparse.Namespace) -> bool:
 
     If the child ends badly, the parent writes result.json, with the error and its symptom.
     """
-    global _journal
     if args.journal:
-        _journal = args.journal.open("a", encoding="utf-8")
-        faulthandler.enable()
+        keep_journal(args.journal.open("a", encoding="utf-8"))
     if args.journal or args.timeout_s is None:
         return True
     journal = args.out / "journal"

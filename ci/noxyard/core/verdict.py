@@ -48,7 +48,7 @@ class Case:
 
 @frozen
 class Picture:
-    """A PNG or JPEG to show in the report. In a run record, `path` is relative to the run."""
+    """A PNG, JPEG or SVG for the report. In a run record, `path` is relative to the run."""
 
     label: str
     path: str

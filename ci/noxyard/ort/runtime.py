@@ -30,12 +30,13 @@ PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "dml": "DmlExecutionProvider",
     "migraphx": "MIGraphXExecutionProvider",
+    "openvino": "OpenVINOExecutionProvider",
     "rocm": "ROCMExecutionProvider",
 }
 """ONNX Runtime's name for each provider. The types below say which of them a setting takes."""
 CpuOrCuda = Literal["cpu", "cuda"]
 """The providers that noxyard can build a wheel for."""
-Provider = Literal[CpuOrCuda, "dml"]
+Provider = Literal[CpuOrCuda, "dml", "openvino"]
 """The names that a table's `provider` field takes, such as `cpu` and `cuda`."""
 BenchProvider = Literal["migraphx", "rocm", "cuda", "cpu"]
 """The providers that ONNX Runtime's benchmark can time."""
@@ -60,6 +61,11 @@ class Launcher:
     """The checkout's `transformers` folder. None when the tools come from the wheel."""
     preloads_cuda: bool = False
     """Whether CUDA comes from Python packages, which are loaded before the program starts."""
+
+    @property
+    def launch_options(self) -> list[str]:
+        """The launcher's options that make the provider ready."""
+        return ["--preload-cuda"] if self.preloads_cuda else []
 
     def run(
         self, name: str, program: Ref | Path, *args: Arg, **options: Unpack[StepOptions]
@@ -98,8 +104,7 @@ class Launcher:
         )
         options.setdefault("watch", True)
         if on_provider:
-            preload = ["--preload-cuda"] if self.preloads_cuda else []
-            argv = ["--providers", OUT / PROVIDERS_FILE, *preload, *argv]
+            argv = ["--providers", OUT / PROVIDERS_FILE, *self.launch_options, *argv]
             options.setdefault("recheck", call(fell_back, OUT / PROVIDERS_FILE, self.provider))
             if self.provider == PROVIDERS["cuda"]:
                 options["needs"] = dataclasses.replace(needs, gpu=True)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from noxyard import ort
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, script
@@ -19,6 +17,7 @@ from noxyard.ort.diagnose.compare import (
     RESULT_FILE,
     Compare,
     benchmark_cases,
+    install_both,
     judge_cost,
     judge_operators,
     judge_outputs,
@@ -27,8 +26,6 @@ from noxyard.ort.diagnose.compare import (
     write_result,
 )
 from noxyard.ort.diagnose.model import RunModel, reference_model, users_model
-from noxyard.ort.runtime import requirements_of
-from noxyard.ort.wheel.under_test import under_test
 
 
 @pipeline(Compare(), also_reads=(RunModel,))
@@ -47,23 +44,14 @@ def compare(plan: Plan, cfg: Compare) -> None:
     own = users_model(plan, model) if model.file else None
     second = reference_model(model.reference) if model.reference else None
 
-    tested = ort.wheel_under_test(plan, provider)
-    base = _base_wheel(plan, cfg, tested)
-    runtime = ort.install(
-        plan,
-        provider,
-        packages=(*requirements_of(base), *(own.packages if own else ())),
-        image=model.image,
-        wheel=dataclasses.replace(tested, image=tested.image or base.image),
-    )
-    installed_base = runtime.without_wheel.layer("base:install-wheel", base.file)
+    runtime, installed_base = install_both(plan, model, cfg.base, own.packages if own else ())
+    assert installed_base
     cases = [own] if own else benchmark_cases(plan, runtime)
-    option = model.session_options.get("intra_op_num_threads", "")
-    threads = int(option) if option.isdecimal() else cfg.threads
+    threads = cfg.threads_for(model)
     many = plural(threads, "thread") if threads else "a thread for each core"
     plan.note(f"Both wheels are timed on {runtime.provider}, with {many} (compare.threads).")
 
-    common: list[Arg] = ["--base", installed_base.steps[-1].out, "--out", OUT]
+    common: list[Arg] = ["--base", installed_base, "--out", OUT]
     common += ["--tested", runtime.environment.steps[-1].out, "--provider", runtime.provider]
     common += ["--timeout-s", model.timeout_s, *model.session_arguments()]
     common += ["--launcher", script("ort/launch.py")]
@@ -119,21 +107,3 @@ def compare(plan: Plan, cfg: Compare) -> None:
     must_hold = "costs" in cfg.fail_on
     for key, (name, _, _) in COSTS.items():
         plan.call(name, judge_cost, result, key, must_hold, after=[measured], remember=False)
-
-
-def _base_wheel(plan: Plan, cfg: Compare, tested: ort.Wheel) -> ort.Wheel:
-    """Get the base wheel. It must fit the tested wheel's environment, so nothing else differs."""
-    try:
-        with plan.group("base"):
-            base = under_test(
-                plan, bool(tested.cuda), lambda _: [tested.python], ref=cfg.base, role="The base"
-            )
-    except NoxyardError as error:
-        remedy = error.remedy.replace("--wheel", "compare.base")
-        raise NoxyardError(f"compare.base: {error.message}", remedy) from None
-    if base.cuda.partition(".")[0] != tested.cuda.partition(".")[0]:
-        raise NoxyardError(
-            f"The base needs CUDA {base.cuda}, and the wheel under test CUDA {tested.cuda}.",
-            "Compare two wheels of one major version of CUDA.",
-        )
-    return base

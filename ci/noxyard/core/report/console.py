@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
@@ -34,6 +35,31 @@ def show(lines: Iterable[Line]) -> None:
         print_lines(rich_console(terminal), lines)
     else:
         plain_output().say("\n".join(map(str, lines)))
+
+
+@contextlib.contextmanager
+def progress_line(title: str) -> Iterator[Callable[[str], None]]:
+    """Yield a call that says what a command is doing now, on one line that is redrawn.
+
+    Without a terminal, it prints a line now and then.
+    """
+    if terminal := _terminal():
+        from rich.text import Text
+
+        from noxyard.core.report.live import rich_console
+
+        with rich_console(terminal).status(Text(title), spinner="line") as status:
+            yield lambda text: status.update(Text(printable(f"{title}: {text}"), no_wrap=True))
+        return
+    due = 0.0
+
+    def now_and_then(text: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_SECONDS
+            plain_output().say(printable(f"{title}: {text}"))
+
+    yield now_and_then
 
 
 def plain_output() -> Dialect:

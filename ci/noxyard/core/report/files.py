@@ -105,20 +105,20 @@ def _summary_md(run: RunRecord, folder: Path) -> str:
 
 
 def _blocks(run: RunRecord, folder: Path) -> Iterator[str]:
-    yield f"## {_MARKS[run.status]} {_text(wording.outcome(run))}"
+    yield f"## {_MARKS[run.status]} {markdown_text(wording.outcome(run))}"
     commit = wording.commit(run)
-    yield _text(f"Run {run.id}: {wording.setup(run)}" + (commit and f", commit {commit}"))
-    yield _text(wording.cache_use(run))
-    yield _code(run.error)
-    remarks = [f"- {_text(note)}" for note in wording.notes(run)]
-    yield "\n".join(remarks + [f"- **Warning:** {_text(each)}" for each in run.warnings])
+    yield markdown_text(f"Run {run.id}: {wording.setup(run)}" + (commit and f", commit {commit}"))
+    yield markdown_text(wording.cache_use(run))
+    yield markdown_code(run.error)
+    remarks = [f"- {markdown_text(note)}" for note in wording.notes(run)]
+    yield "\n".join(remarks + [f"- **Warning:** {markdown_text(each)}" for each in run.warnings])
     for step in wording.failures(run):
         yield from _markdown_failure(step, folder)
     if run.status != "passed" and (instructions := reproduce_instructions(run)):
         yield "### To see it again"
         for label, text, is_command in instructions:
             yield f"{label.capitalize()}:" + (
-                f"\n\n{_code(text)}" if is_command else f" {_text(text)}"
+                f"\n\n{markdown_code(text)}" if is_command else f" {markdown_text(text)}"
             )
     if run.steps:
         yield "### Steps"
@@ -129,24 +129,25 @@ def _blocks(run: RunRecord, folder: Path) -> Iterator[str]:
         yield _markdown_table(("Step", "Status", "Time", "Why"), rows)
     for step in run.steps:
         if step.verdict and step.status != "failed":
-            yield f"**{_text(step.name)}:** {_text(wording.verdict_summary(step, step.verdict))}"
+            found = markdown_text(wording.verdict_summary(step, step.verdict))
+            yield f"**{markdown_text(step.name)}:** {found}"
             yield from _markdown_findings(step.verdict)
     if run.artifacts:
-        yield _text(f"Artifacts: {', '.join(run.artifacts)}")
+        yield markdown_text(f"Artifacts: {', '.join(run.artifacts)}")
 
 
 def _markdown_failure(step: StepRecord, folder: Path) -> Iterator[str]:
-    yield f"### {_text(step.name)} failed"
-    yield _text(step.problem)
-    yield _text(step.exit_status)
-    yield _text(step.declared and f"Declared at {step.declared}")
+    yield f"### {markdown_text(step.name)} failed"
+    yield markdown_text(step.problem)
+    yield markdown_text(step.exit_status)
+    yield markdown_text(step.declared and f"Declared at {step.declared}")
     if step.verdict:
         yield from _markdown_findings(step.verdict)
-    yield _code(step.first_error)
-    yield "\n".join(f"- **Hint:** {_text(hint)}" for hint in step.hints)
+    yield markdown_code(step.first_error)
+    yield "\n".join(f"- **Hint:** {markdown_text(hint)}" for hint in step.hints)
     if tail := wording.log_tail(step, folder):
         yield "The end of its log:"
-        yield _code(tail)
+        yield markdown_code(tail)
 
 
 def _markdown_findings(verdict: Verdict) -> Iterator[str]:
@@ -156,7 +157,7 @@ def _markdown_findings(verdict: Verdict) -> Iterator[str]:
         mark = limits and _MARKS["passed" if measure.holds else "failed"]
         rows.append((measure.name, value, f"{mark} {limits}"))
     yield _markdown_table(("Measure", "Value", "Limit"), rows)
-    yield _code(verdict.diff)
+    yield markdown_code(verdict.diff)
     if verdict.cases:
         yield f"Cases: {wording.tally(case.status for case in verdict.cases)}"
         failed = wording.failed_cases(verdict.cases)
@@ -165,9 +166,13 @@ def _markdown_findings(verdict: Verdict) -> Iterator[str]:
     if verdict.table:
         yield _markdown_table(verdict.table.columns, verdict.table.rows)
     if verdict.pictures:
-        yield _text(f"Pictures in report.html: {', '.join(p.label for p in verdict.pictures)}")
+        yield markdown_text(
+            f"Pictures in report.html: {', '.join(p.label for p in verdict.pictures)}"
+        )
     if verdict.charts:
-        yield _text(f"Charts in report.html: {'; '.join(each.title for each in verdict.charts)}")
+        yield markdown_text(
+            f"Charts in report.html: {'; '.join(each.title for each in verdict.charts)}"
+        )
 
 
 def _markdown_table(
@@ -175,19 +180,19 @@ def _markdown_table(
 ) -> str:
     if not rows:
         return ""
-    head, *body = (f"| {' | '.join(map(_text, row))} |" for row in (columns, *rows[:most]))
+    head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in (columns, *rows[:most]))
     more = ["", f"And {len(rows) - most:,} more, in report.html."] if len(rows) > most else []
     return "\n".join([head, "|---" * len(columns) + "|", *body, *more])
 
 
-def _text(text: str) -> str:
+def markdown_text(text: str) -> str:
     """Escape text for one line of Markdown, with entities: the CI systems differ on backslashes."""
     line = shorten(" ".join(printable(text).split()), _TEXT)
     special = r"[&<>\[\]\\`*~|$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+=]|^\d(?=\d*[.)](?: |$))"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", line)
 
 
-def _code(text: str) -> str:
+def markdown_code(text: str) -> str:
     if not (text := printable(text).strip("\n")):
         return ""
     text = shorten(text, TAIL_BYTES + 4)
@@ -199,7 +204,7 @@ def _code(text: str) -> str:
 
 _TONES = {"passed": "good", "ran": "good", "failed": "bad", "skipped": "muted"}
 _DIFF = {"same": "span", "removed": "del.bad", "added": "ins.good"}
-_IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg"}
+_IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg", b"<sv": "svg+xml"}
 _PICTURE_BYTES = 8 * MIB
 _CASES = 200
 
@@ -345,7 +350,7 @@ def _picture(picture: Picture, folder: Path) -> Markup:
         encoded = binascii.b2a_base64(data, newline=False).decode()
         shown = tag("img", src=f"data:image/{kind};base64,{encoded}", alt=picture.label)
     else:
-        shown = tag("p.warn", f"{picture.path} is missing, or is not a PNG or JPEG.")
+        shown = tag("p.warn", f"{picture.path} is missing, or is not a PNG, JPEG or SVG.")
     return tag("figure", shown, tag("figcaption", picture.label))
 
 

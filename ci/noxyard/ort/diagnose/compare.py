@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from noxyard.core.files import read_own_json, write_json
 from noxyard.core.plan import Plan
-from noxyard.core.references import OUT, script
+from noxyard.core.references import OUT, Ref, script
 from noxyard.core.settings import Location, Recorded, Settings
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
@@ -19,10 +19,19 @@ from noxyard.core.verdict import BarChart, Context, Table, Verdict, read_finding
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.settings import LITE, model_names
-from noxyard.ort.diagnose.model import ModelCase, compared_outputs
+from noxyard.ort.diagnose.model import ModelCase, RunModel, compared_outputs
 from noxyard.ort.models.python import lite_pins
 from noxyard.ort.releases import PUBLISHED
-from noxyard.ort.runtime import PROVIDERS_FILE, WHEEL_REQUIRES, Runtime, judge_provider
+from noxyard.ort.runtime import (
+    PROVIDERS_FILE,
+    WHEEL_REQUIRES,
+    Runtime,
+    install,
+    judge_provider,
+    requirements_of,
+    wheel_under_test,
+)
+from noxyard.ort.wheel.under_test import Wheel, under_test
 
 Finding = Literal["regressed", "inconclusive", "outputs", "costs"]
 
@@ -51,6 +60,49 @@ class Compare(Settings, table="compare", shorthand="base"):
         for name in ("threads", "max_seconds"):
             if getattr(self, name) < 0:
                 raise NoxyardError(f"compare.{name} is negative.", "Use 0 or more.")
+
+    def threads_for(self, model: RunModel) -> int:
+        """Return the threads to time a model with. Its own session option wins."""
+        option = model.session_options.get("intra_op_num_threads", "")
+        return int(option) if option.isdecimal() else self.threads
+
+
+def install_both(
+    plan: Plan, model: RunModel, base: str, packages: Sequence[str], setting: str = "compare.base"
+) -> tuple[Runtime, Ref | None]:
+    """Install the wheel under test, and over the same environment the REF `base`, if there is one.
+
+    Return the first, and the folder of the second. Nothing but the wheels then differs.
+    """
+    tested = wheel_under_test(plan, model.provider)
+    other = _base_wheel(plan, base, tested, setting) if base else tested
+    runtime = install(
+        plan,
+        model.provider,
+        packages=(*requirements_of(other), *packages),
+        image=model.image,
+        wheel=dataclasses.replace(tested, image=tested.image or other.image),
+    )
+    if not base:
+        return runtime, None
+    return runtime, runtime.without_wheel.layer("base:install-wheel", other.file).steps[-1].out
+
+
+def _base_wheel(plan: Plan, ref: str, tested: Wheel, setting: str) -> Wheel:
+    try:
+        with plan.group("base"):
+            base = under_test(
+                plan, bool(tested.cuda), lambda _: [tested.python], ref=ref, role="The base"
+            )
+    except NoxyardError as error:
+        remedy = error.remedy.replace("--wheel", setting)
+        raise NoxyardError(f"{setting}: {error.message}", remedy) from None
+    if base.cuda.partition(".")[0] != tested.cuda.partition(".")[0]:
+        raise NoxyardError(
+            f"The base needs CUDA {base.cuda}, and the wheel under test CUDA {tested.cuda}.",
+            "Compare two wheels of one major version of CUDA.",
+        )
+    return base
 
 
 def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:

@@ -126,9 +126,7 @@ class ReleaseRange:
         if len(names) > 1:
             raise NoxyardError("The two ends are of different projects.", "Name the same in both.")
         name = names.pop()
-        pages = [*(f"{each.rstrip('/')}/{name}/" for each in indexes), *find_links]
-        network = package_network(options.network())
-        listed = {each for page in pages for each in _versions(page, name, network)}
+        listed = listed_releases(name, indexes, find_links, options)
         ends = [_listed_as(each, listed) for each in requests]
         # A release candidate counts only for someone who has named one.
         previews = any(each.is_prerelease for each in ends)
@@ -147,6 +145,15 @@ class ReleaseRange:
 
     def describe(self, ref: str) -> str:
         return ref
+
+
+def listed_releases(
+    project: str, indexes: Sequence[str], find_links: Sequence[str], options: Downloads
+) -> set[Version]:
+    """Return every version of a project that the indexes or the links have."""
+    pages = [*(f"{each.rstrip('/')}/{project}/" for each in indexes), *find_links]
+    network = package_network(options.network())
+    return {each for page in pages for each in _versions(page, project, network)}
 
 
 def _listed_as(request: IndexRequest, listed: set[Version]) -> Version:

@@ -1,0 +1,156 @@
+"""The plan that studies a model on one wheel for `triage`, and the findings that it leaves."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from noxyard.core.plan import Plan
+from noxyard.core.references import OUT, Arg, script
+from noxyard.core.steps import Needs, call
+from noxyard.core.verdict import Context, Verdict, read_findings
+from noxyard.ort.diagnose.compare import Compare, install_both
+from noxyard.ort.diagnose.model import RunModel, reference_model, users_model
+from noxyard.ort.runtime import PROVIDERS_FILE, judge_provider
+
+# Each release of the evaluator has faults of its own. That of onnx 1.24 averages a window wrongly
+# with `ceil_mode`, just as the runtime did before 1.29, and this one does not.
+EVALUATOR = "onnx==1.19.1"
+FINDINGS_FILE = "findings.json"
+STAGES = ("symptom", "optimizer", "nodes")
+_DAY_S = 24 * 3600  # `triage.max_seconds` is the limit that counts.
+
+Symptom = Literal["none", "wrong", "load", "error", "crash", "hang", "slow", "memory"]
+
+
+class Node(msgspec.Struct, frozen=True):
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+
+    @property
+    def label(self) -> str:
+        return self.name or f"the maker of {next(filter(None, self.outputs), '')}"
+
+
+class Findings(msgspec.Struct):
+    """What the stages of scripts/triage/study.py have found so far."""
+
+    symptom: Symptom
+    headline: str
+    reference: Literal["", "expected", "unoptimised", "cpu", "base", "evaluator"]
+    """What the model was judged by. A failure needs none."""
+    error: str
+    """The runtime's message, or the first value that is wrong."""
+    pattern: str
+    """A regular expression that tells this error from others."""
+    doubt: str
+    """Why it cannot be called sound, although no fault was found."""
+    agreeing: list[str]
+    """The references that found nothing wrong."""
+    notes: list[str]
+    total_nodes: int
+    patience_s: float
+    """The seconds after which one more try counts as a hang."""
+    cost: str
+    """For a slowdown or more memory, its key in compare.json."""
+    optimised_only: bool
+    optimizers: list[str]
+    together: bool
+    """The optimizers cure it only when all of them are off. Otherwise each does alone."""
+    optimizers_known: bool = False
+    sound_level: str = ""
+    """The highest level of optimisation without the fault, when no name turns it off."""
+    unexpected: bool = False
+    """The outputs are not the expected ones that the user gave."""
+    confirmed: bool = False
+    """They are the expected ones."""
+    base_version: str = ""
+    nodes: list[Node] = []
+    reduced: bool = False
+    """Whether `nodes` are the fewest, and not merely the fewest so far."""
+    optimised: list[Node] | None = None
+    inputs: dict[str, list[int]] = {}
+    weights: int = 0
+    """How many of the user's weights the reduced model holds."""
+    atol: float = 0.0
+    """The default absolute tolerance for the reduced model's outputs."""
+    attributes: list[str] = []
+    """The user's attributes of `SessionOptions`, each as an assignment in Python."""
+    plain: bool = True
+    """Whether NumPy alone can feed the reduced model, and read its outputs."""
+    evaluator: Literal["", "agrees", "disputes"] = ""
+    """What ONNX's reference evaluator makes of the wheel's result on the reduced model."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Findings | None:
+        file = folder / FINDINGS_FILE
+        return msgspec.json.decode(file.read_bytes(), type=cls) if file.exists() else None
+
+
+def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only: bool) -> None:
+    """Add the stages. Each leaves its findings in `folder` too, so that a stopped run has them.
+
+    With `outputs_only`, nothing is timed, and the evaluator does not look for faults.
+    """
+    own = users_model(plan, model)
+    second = reference_model(model.reference) if model.reference else None
+    runtime, installed_base = install_both(
+        plan, model, base, (*own.packages, EVALUATOR), "triage.base"
+    )
+    common: list[Arg] = ["--tested", runtime.environment.steps[-1].out, "--out", OUT]
+    common += ["--provider", runtime.provider, "--timeout-s", model.timeout_s]
+    common += ["--launcher", script("ort/launch.py"), *model.session_arguments()]
+    common += [f"--launch={each}" for each in runtime.launch_options]
+    common += ["--outputs-only"] if outputs_only else []
+    if installed_base:
+        timing = plan.settings(Compare)
+        common += ["--base", installed_base, "--threads", timing.threads_for(model)]
+        common += ["--min-change", timing.min_change, "--max-seconds", timing.max_seconds]
+    case = [*own.arguments, *model.tolerances(), *(second.arguments if second else ())]
+    so_far = plan.folder(folder, writable=True)
+    earlier: list[Arg] = []
+    for stage in STAGES:
+        step = runtime.without_wheel.run(
+            stage,
+            *(script("triage/study.py"), stage, *common, *earlier, "--case", *case),
+            python_path=[script("run_model"), script("compare")],
+            mounts={**own.files, **(second.files if second else {})},
+            needs=Needs(gpu=model.provider == "cuda", processor=True),
+            check=call(_stage_ran, OUT, runtime.provider),
+            recheck=call(_doubt, OUT / FINDINGS_FILE),
+            share=False,
+            timeout_s=_DAY_S,
+            exclusive="benchmark" if base and not outputs_only else "",
+        )
+        plan.guard(plan.call(f"{stage}:keep", _keep, step.out, so_far, remember=False))
+        earlier = earlier[:4] or ["--earlier", step.out, "--so-far", so_far]
+        earlier += ["--findings", step.out / FINDINGS_FILE]
+
+
+def _stage_ran(out: Path, provider: str) -> Verdict:
+    """Fail on unusable input, and when the model ran on another provider than was asked for."""
+    found = read_findings(out / FINDINGS_FILE)
+    if refused := found.get("refused"):
+        return Verdict(False, refused)
+    has_run = found["symptom"] == "none" or found["reference"]
+    if has_run and (out / PROVIDERS_FILE).exists():
+        return judge_provider(out / PROVIDERS_FILE, provider)
+    return Verdict(True, found["headline"] or "There is no fault to study.")
+
+
+def _doubt(file: Path) -> str:
+    """Return why to run a stage again: what it could not tell, it may tell on a quieter machine."""
+    found = read_findings(file)
+    return "it could not tell last time" if found["symptom"] == "none" and found["doubt"] else ""
+
+
+def _keep(_ctx: Context, out: Path, folder: Path) -> None:
+    if (out / "reduced").is_dir():
+        shutil.rmtree(folder / "reduced", ignore_errors=True)
+        shutil.copytree(out / "reduced", folder / "reduced", copy_function=shutil.copyfile)
+    shutil.copyfile(out / FINDINGS_FILE, folder / FINDINGS_FILE)

@@ -1,0 +1,248 @@
+"""What `triage` has found, as lines for the console, triage.json, report.md and repro.py."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from noxyard.core.files import shipped_folder, write_json
+from noxyard.core.report.files import markdown_code, markdown_text
+from noxyard.core.text import plural, shorten
+from noxyard.core.verdict import Picture, Table, Verdict
+from noxyard.ort.diagnose.model import RunModel
+from noxyard.ort.diagnose.study import EVALUATOR, Findings
+from noxyard.ort.runtime import PROVIDERS
+from noxyard.tools.triage import drawing
+from noxyard.tools.triage.releases import Releases
+from noxyard.tools.triage.suspects import Suspects
+
+FORMAT = 1
+_NODES_NAMED, _SUSPECTS_NAMED = 8, 5
+_REFERENCES = {
+    "expected": "the expected outputs",
+    "unoptimised": "the same wheel with optimizers off",
+    "cpu": "the CPU provider with optimizers off",
+    "base": "ONNX Runtime {base}",
+    "evaluator": f"ONNX's reference evaluator ({EVALUATOR.replace('==', ' ')})",
+}
+
+
+@dataclass
+class Outcome:
+    """All that is known about one model on one wheel. Each stage adds to it."""
+
+    model: RunModel
+    wheel: str = ""
+    """The file name of the wheel under test."""
+    machine: str = ""
+    findings: Findings | None = None
+    folder: Path | None = None
+    """It holds `reduced`, once there is one."""
+    releases: Releases | None = None
+    suspects: Suspects | None = None
+    suspects_fixed_it: bool = False
+    proof: str = ""
+    """The `bisect` command that tries the suspects."""
+    disagreement: str = ""
+    """How the references contradict each other, if nothing settles which is right."""
+    stopped: str = ""
+    """Why it did not come to its end."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def symptom(self) -> str:
+        return self.findings.symptom if self.findings and not self.disagreement else "none"
+
+    @property
+    def sound(self) -> bool:
+        found = self.findings
+        return bool(found and found.symptom == "none" and not (found.doubt or self.stopped))
+
+    @property
+    def headline(self) -> str:
+        found = self.findings
+        if self.disagreement:
+            return f"Could not tell, since the references disagree. {self.disagreement}"
+        if not found or (found.symptom == "none" and not self.sound):
+            return f"Could not tell. {self.stopped or (found and found.doubt)}"
+        if found.symptom == "none":
+            return f"No fault: the model runs, and agrees with {_and(found.agreeing)}."
+        return found.headline
+
+    def facts(self) -> Iterator[tuple[str, str]]:
+        """Yield the summary's lines, each with its label."""
+        found = self.findings
+        if not found or found.symptom == "none":
+            return
+        if found.reference:
+            yield "judged by", _REFERENCES[found.reference].format(base=found.base_version)
+        if found.error:
+            yield "values" if found.reference else "error", shorten(found.error, 1000)
+        yield from _optimizer_facts(found)
+        if found.nodes:
+            named = [f"{each.label} ({each.op_type})" for each in found.nodes[:_NODES_NAMED]]
+            more = ", ..." if found.nodes[_NODES_NAMED:] else ""
+            count = f"{len(found.nodes)} of {found.total_nodes}{'' if found.reduced else ' so far'}"
+            yield "nodes", f"{', '.join(named)}{more}, {count}"
+        if self.releases:
+            yield "releases", self.releases.summary()
+        if suspects := self.suspects:
+            files = ", ".join(Path(each).name for each in suspects.files[:3]) or "its source"
+            where = ", where it was fixed" if self.suspects_fixed_it else ""
+            commits = f"{len(suspects.commits)} of {plural(suspects.total, 'commit')}"
+            yield "suspects", f"{commits} touch {files}{where}"
+            for each in suspects.commits[:_SUSPECTS_NAMED]:
+                yield "", f"{each.commit[:10]} {shorten(each.title, 100)}"
+
+    def remarks(self) -> Iterator[str]:
+        found = self.findings
+        if found and found.symptom != "none":
+            if self.stopped:
+                yield self.stopped
+            if found.evaluator == "agrees" and not self.disagreement:
+                yield (
+                    "References disagree: on the reduced model, ONNX's reference evaluator gives "
+                    "the result of the wheel under test."
+                )
+            if found.unexpected and found.reference != "expected":
+                yield "The model's outputs are not the expected ones either."
+            if found.reference == "expected":
+                yield (
+                    "References disagree: no other one finds a fault, so the expected outputs may "
+                    "be wrong. They say nothing about inner values, so all nodes before them stay."
+                )
+            if found.weights:
+                yield f"The reduced model still holds {found.weights:,} values of your weights."
+            if found.nodes and not found.plain:
+                yield "NumPy alone cannot feed or read the reduced model, so it has no repro.py."
+        yield from (*(found.notes if found else ()), *self.notes)
+
+    def to_json(self) -> dict[str, Any]:
+        found, releases = self.findings, self.releases
+        known = {
+            key: getattr(releases, key, None) for key in ("last_good", "first_bad", "first_fixed")
+        }
+        nodes, suspects = (
+            found.nodes if found else [],
+            self.suspects.commits if self.suspects else [],
+        )
+        return {
+            "format": FORMAT,
+            "symptom": self.symptom,
+            "optimizers": found.optimizers if found else [],
+            "nodes": [{"name": each.name, "op_type": each.op_type} for each in nodes],
+            "releases": {key: release and str(release) for key, release in known.items()},
+            "suspects": [{"commit": each.commit, "title": each.title} for each in suspects],
+            "sound": self.sound,
+            "finished": not self.stopped,
+            "summary": self.headline,
+            "reference": (found and found.reference) or None,
+            "together": bool(found and found.together),
+            "notes": list(self.remarks()),
+        }
+
+    def write(self, out: Path, mask: Callable[[Any], Any]) -> None:
+        """Write the artifact's files. `mask` hides secrets."""
+        write_json(out / "triage.json", mask(self.to_json()))
+        (out / "report.md").write_text(mask("\n\n".join(self._markdown())) + "\n", encoding="utf-8")
+        if self.findings and self.findings.nodes and self.folder:
+            shutil.copytree(self.folder / "reduced", out / "reduced")
+            if self.findings.plain:
+                (out / "reduced" / "repro.py").write_text(mask(self._repro()), encoding="utf-8")
+
+    def verdict(self, scratch: Path) -> Verdict:
+        """Return what the run's reports show. Its pictures are drawn in `scratch`."""
+        found, drawn = self.findings, {}
+        if found and found.nodes:
+            drawn["The reduced model"] = drawing.graph(found.nodes)
+        if found and found.optimised is not None:
+            drawn["After optimisation"] = drawing.graph(found.optimised)
+        if self.releases and self.releases.sides:
+            drawn["Releases"] = drawing.strip(self.releases)
+        pictures = []
+        for number, (label, svg) in enumerate(drawn.items()):
+            (file := scratch / f"{number}.svg").write_text(svg, encoding="utf-8")
+            pictures.append(Picture(label, str(file)))
+        rows = tuple(self.facts())
+        return Verdict(
+            self.sound,
+            self.headline,
+            pictures=tuple(pictures),
+            table=Table(("what", "found"), rows) if rows else None,
+            symptom="" if self.sound else self.symptom.replace("none", "inconclusive"),
+        )
+
+    def _markdown(self) -> Iterator[str]:
+        """Yield the paragraphs of a report, under the headings of ONNX Runtime's issue form."""
+        found = self.findings
+        yield "### Describe the issue"
+        yield markdown_text(self.headline)
+        if facts := [each for each in self.facts() if each[0] != "error"]:
+            yield markdown_code("\n".join(f"{label:<11}{text}".rstrip() for label, text in facts))
+        if found and found.error and not found.reference:
+            yield markdown_code(found.error)
+        yield from map(markdown_text, self.remarks())
+        if found and found.nodes:
+            yield "### To reproduce"
+            shapes = ", ".join(f"{name} {shape}" for name, shape in found.inputs.items())
+            yield markdown_text(
+                f"The attached folder has a model of {plural(len(found.nodes), 'node')}, and its "
+                f"inputs: {shapes or 'none'}."
+            )
+            if found.plain:
+                yield markdown_code(self._repro()).replace("text", "python", 1)
+        for heading, text in (
+            ("Platform", self.machine),
+            ("ONNX Runtime Version or Commit ID", self.wheel),
+            ("Execution Provider", PROVIDERS[self.model.provider]),
+        ):
+            yield f"### {heading}\n\n{markdown_text(text)}"
+
+    def _repro(self) -> str:
+        """Return a script that shows the fault, with the user's options written into it."""
+        assert self.findings
+        model = self.model
+        provider = PROVIDERS[model.provider]
+        values: dict[str, object] = {
+            "PROVIDER": (provider, {"use_tf32": 0}) if model.provider == "cuda" else provider,
+            "LEVEL": "ORT_DISABLE_ALL"
+            if model.optimization == "disable"
+            else f"ORT_ENABLE_{model.optimization.upper()}",
+            "DISABLED": list(model.disabled_optimizers),
+            "ENTRIES": {key: text for key, text in model.session_options.items() if "." in key},
+            "RTOL": 1e-3 if model.rtol is None else model.rtol,
+            "ATOL": self.findings.atol if model.atol is None else model.atol,
+        }
+        template = (shipped_folder("scripts") / "triage" / "repro.py").read_text(encoding="utf-8")
+        text = re.sub(
+            rf"(?m)^({'|'.join(values)})\b.*$", lambda m: f"{m[1]} = {values[m[1]]!a}", template
+        )
+        start = "options = ort.SessionOptions()\n"
+        own = "".join(f"options.{each}\n" for each in self.findings.attributes)
+        return text.replace(start, start + own)
+
+
+def _optimizer_facts(found: Findings) -> Iterator[tuple[str, str]]:
+    if not found.optimizers_known:
+        return
+    names = found.optimizers
+    if not found.optimised_only:
+        yield "optimizer", "none: it is there with optimizers off too"
+    elif not names:
+        level = "DISABLE_ALL" if found.sound_level == "disable" else f"ENABLE_{found.sound_level}"
+        yield "optimizer", "one that no name turns off"
+        yield "avoid it", f"graph_optimization_level = ORT_{level.upper()}"
+    else:
+        how = "; all of them must be off" if found.together else "; each alone cures it"
+        yield "optimizer", ", ".join(names) + (how if names[1:] else "")
+        if not found.cost:  # Both wheels were timed without it, so the two may be equally slow.
+            option = ", ".join(f'"{each}"' for each in (names if found.together else names[:1]))
+            yield "avoid it", f"InferenceSession(..., disabled_optimizers=[{option}])"
+
+
+def _and(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else "".join(names)
