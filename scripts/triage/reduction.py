@@ -73,9 +73,16 @@ class Reduction:
         # A cost shrinks with the inputs, and each try of a hang takes all of its time.
         if self.fault.found["cost"] or self.fault.symptom == "hang":
             return
-        # A reference has to accept the new sizes, or they could be the cause of an error.
-        while any(self.fault.expected(e) and self.keeps(e) for e in graphs.smaller(self.best)):
+        while any(self._is_valid(e) and self.keeps(e) for e in graphs.smaller(self.best)):
             pass
+
+    def _is_valid(self, piece: Piece) -> bool:
+        """A reference has to accept new sizes, or they could be the cause of an error.
+
+        The evaluator answers some sizes that are too small with an empty tensor.
+        """
+        outputs = self.fault.expected(piece)
+        return outputs is not None and bool(outputs) and all(e.size for e in outputs.values())
 
     def leave(self, out: Path, *, finished: bool) -> dict[str, Any]:
         """Write `reduced` and the findings so far into `out`, and return those."""

@@ -53,17 +53,21 @@ class Releases(msgspec.Struct):
         """Go out in growing strides, and then halve.
 
         A plain bisection could step over a fix and find another, older spell of the same fault.
+        If the farthest release cannot run the model either, it looks for where that begins.
         """
-        edge, left, stride = Edge(), list(outward), 1
+        edge, left, stride, out_of_reach = Edge(), list(outward), 1, False
         while left:
-            place = len(left) // 2 if edge.good else min(stride, len(left)) - 1
+            place = len(left) // 2 if edge.good or out_of_reach else min(stride, len(left)) - 1
             side = self.side(left[place], side_of)
             if side == "bad":
                 edge.bad, left, stride = left[place], left[place + 1 :], stride * 2
             elif side == "good":
                 edge.good, left = left[place], left[:place]
+            elif not edge.good and (out_of_reach or place == len(left) - 1):
+                left, out_of_reach = left[:place], True
             else:
                 del left[place]
+                stride *= 2
         first = outward.index(edge.bad) + 1 if edge.bad else 0
         edge.untested = list(outward[first : outward.index(edge.good) if edge.good else None])
         return edge
@@ -101,7 +105,7 @@ class Releases(msgspec.Struct):
         elif self.last_good:
             since = f"came after {self.last_good}, by {self.bad[0]}; those between cannot run it"
         else:
-            since = f"already in {self.bad[0]}, the oldest that could be tested"
+            since = f"already in {self.bad[0]}, the oldest that was tested"
         if not self.newer:
             return since
         if self.first_fixed:
@@ -110,7 +114,7 @@ class Releases(msgspec.Struct):
             return (
                 f"{since}; gone by {self.newer.good}, and those after {self.bad[-1]} cannot run it"
             )
-        newest = "the newest that could be tested" if self.newer.untested else "the newest"
+        newest = "the newest that was tested" if self.newer.untested else "the newest"
         return f"{since}; still in {self.bad[-1]}, {newest}"
 
 
