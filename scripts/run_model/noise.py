@@ -13,6 +13,7 @@ from values import Arrays
 
 # A few values say little about their spread, so they are drawn more often.
 _FEW_VALUES, _RUNS_FOR_FEW, _RUNS_FOR_MANY = 1000, 32, 4
+_RUNS_FOR_SHAPES = 8
 
 
 def measured(run: Callable[[], Arrays]) -> dict[str, tensors.Noise]:
@@ -26,6 +27,13 @@ def measured(run: Callable[[], Arrays]) -> dict[str, tensors.Noise]:
                 if new.largest:
                     found[name] = tensors.Noise(*np.maximum(new, old).tolist())
     return found
+
+
+def drawn_shapes(run: Callable[[], Arrays]) -> set[str]:
+    """The outputs whose shape changes from run to run, as the length of made speech does."""
+    first = run()
+    later = (pair for _ in range(_RUNS_FOR_SHAPES) for pair in run().items())
+    return {name for name, array in later if name in first and array.shape != first[name].shape}
 
 
 def save_dithered(model: Path, file: Path, quantizers: list[str], by: float) -> None:

@@ -6,6 +6,7 @@ It writes result.json, also when the model fails, and data.npz: all the inputs a
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 import sys
@@ -131,7 +132,7 @@ class Trial:
             if any(values.belongs_to(key, [each]) for key in expected)
         ]
         narrow = [each for each in given if values.element_of(each) in values.NARROW]
-        rows, unexplained = [], []
+        rows, unexplained, resized = [], [], []
         for name in {**expected, **outputs}:
             if values.belongs_to(name, given):
                 pair = outputs.get(name), expected.get(name)
@@ -140,6 +141,11 @@ class Trial:
                 row = {"name": name, "difference": largest, "problem": problem}
                 rows.append({**row, **tensors.agreement(*pair)})
                 unexplained += rows[-1:] if problem and tensors.comparable(*pair) else []
+                resized += rows[-1:] if tensors.resized(*pair) else []
+        with contextlib.suppress(ModelError):  # The difference then stands.
+            drawn = noise.drawn_shapes(lambda: sessions.run(self.plain, inputs)) if resized else ()
+            for row in (each for each in resized if each["name"] in drawn):
+                row.update(noise="shape", drowned=True)
         for kind, noises in self.noises(inputs) if unexplained else ():
             for row in unexplained:
                 name = row["name"]
@@ -152,11 +158,14 @@ class Trial:
         return rows
 
     def run_again(self, name: str, inputs: Arrays, first: Arrays, expected: Arrays) -> None:
-        """A second run that differs is judged too: the model draws noise, or the runtime errs."""
+        """A second run that differs is judged too: the model draws noise, or the runtime errs.
+
+        Without `expected` the reference runs again, and so goes on drawing the same numbers.
+        """
         again = sessions.run(self.session, inputs)
         if changed := [key for key in first if tensors.difference(again.get(key), first[key])[1]]:
             self.result["notes"].append(f"Two runs on the same inputs differ in {changed[0]}.")
-            rows = self.judge(inputs, again, expected)
+            rows = self.judge(inputs, again, expected or self.reference(inputs)[1])
             self.result["compared"] += [{"data": f"{name}, again", **row} for row in rows]
 
     def check(self) -> None:
@@ -172,10 +181,11 @@ class Trial:
                     floats.add(key)
                     excused.update([key] if finite.any() or key in expected else [])
                     not_finite.update([] if finite.all() else [key])
-            reference = "the expected values"
-            if args.reference or not expected:
-                reference, expected = self.reference(inputs)
-            rows = self.judge(inputs, outputs, expected)
+            expected = {} if args.reference else expected
+            reference, right = (
+                ("the expected values", expected) if expected else self.reference(inputs)
+            )
+            rows = self.judge(inputs, outputs, right)
             if args.reference and not rows:
                 raise values.InputError(
                     f"{args.reference.name} has no output of the same name as {args.model.name}. "
@@ -186,6 +196,13 @@ class Trial:
                 self.run_again(name, inputs, outputs, expected)
             if rows and reference not in result["references"]:
                 result["references"].append(reference)
+        # A drawn shape leaves no values to compare. That matters only if it always did.
+        judged = {row["name"] for row in result["compared"] if row.get("noise") != "shape"}
+        result["compared"] = [
+            row
+            for row in result["compared"]
+            if row.get("noise") != "shape" or row["name"] not in judged
+        ]
         result.update(sets=list(kept), not_finite=sorted(not_finite))
         result["never_finite"] = sorted(floats - excused)
         values.save_sets(args.out / "data.npz", kept)

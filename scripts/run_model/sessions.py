@@ -77,6 +77,7 @@ def load(
     # TF32, CUDA's default, keeps too few bits for the comparison.
     providers = [(provider, {"use_tf32": 0} if provider == "CUDAExecutionProvider" else {})]
     version, disabled = onnxruntime.__version__, set(args.disable_optimizer)
+    onnxruntime.set_seed(0)  # Two sessions of one model then draw the same random numbers.
     with watch.stage(f"ONNX Runtime {version}", f"loading {title}") as start_again:
         session._noxyard_counted = start_again  # The launcher's load has a timeout of its own.
         try:

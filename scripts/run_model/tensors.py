@@ -85,6 +85,10 @@ def comparable(found: Any, expected: Any) -> bool:
     return both and not {found.dtype.kind, expected.dtype.kind} & set("Uc")
 
 
+def resized(found: Any, expected: Any) -> bool:
+    return found is not None and expected is not None and found.shape != expected.shape
+
+
 def within(noise: Noise, found: Any, expected: Any) -> bool:
     """Whether `noise` explains how two comparable arrays differ. It explains no NaN or infinity."""
     ours, theirs = _wide(found), _wide(expected)

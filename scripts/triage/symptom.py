@@ -146,7 +146,7 @@ class Examination:
     def _note_drowned(self, answer: dict[str, Any], title: str) -> None:
         if any(row.get("drowned") for row in answer["compared"]):
             self.found["doubt"] = (
-                f"It differs from {title}, but its rounding noise on these inputs is so large that "
+                f"It differs from {title}, but its own noise on these inputs is so large that "
                 "it would hide a fault. Give real inputs in run_model.data, or set run_model.atol."
             )
 

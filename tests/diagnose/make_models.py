@@ -75,6 +75,13 @@ border = np.int64([0, 0, 1, 1, 0, 0, 1, 1])
 small("pool", "b = Pad(x, p) y = MaxPool<kernel_shape = [2, 2]>(b)", *grid, p=border)
 small("root", "d = Sub(x, one) y = Sqrt(d)", one=one)
 small("random", "r = RandomNormalLike(x) y = Add(x, r)")
+small(
+    "drawn_length",
+    "r = RandomUniform<shape = [4096]>() above = Greater(r, half) at = NonZero(above) "
+    "f = Cast<to = 1>(at) s = ReduceSum(x) y = Mul(f, s)",
+    outputs="float[1, n] y",
+    half=np.float32(0.5),
+)
 small("removable", "same = Identity(x) y = Relu(same)")
 small("negated", "y = Neg(x)")
 small("one_row", "y = Reshape(x, to)", "float[batch, 32] x", to=np.int64([32]))

@@ -104,11 +104,22 @@ def test_session_options_reach_the_session_and_its_saved_graph(run, tmp_path):
 
 
 def test_a_model_that_draws_noise_passes_only_within_that_noise(run, data):
-    found = run("random")
+    assert run("random").summary == "4 outputs matched the unoptimised run."
+    assert "Two runs on the same inputs differ in y" in run.ran.summary
+    x, y = run.data["x"], run.data["y"]
+    found = run("random", data(x=x, y=y[::-1]))
     assert found.passed
     assert "draws random numbers" in found.summary
-    assert "Two runs on the same inputs differ in y" in run.ran.summary
-    assert not run("random", data(x=run.data["x"], y=run.data["y"] + 20)).passed
+    assert not run("random", data(x=x, y=y + 20)).passed
+
+
+def test_a_model_that_draws_its_shape_is_judged_where_the_draws_are_the_same(run, data):
+    assert run("drawn_length").summary == "4 outputs matched the unoptimised run."
+    x, y = run.data["x"], run.data["y"]
+    assert run("drawn_length", data(x=x, y=y)).passed
+    assert run("drawn_length", data(x=x, y=y * 2)).symptom == "wrong"
+    assert run("drawn_length", data(x=x, y=y[:, :9])).symptom == "inconclusive"
+    assert run("negated", data(x=x, y=-x[:9])).symptom == "wrong"
 
 
 def test_a_quantised_model_is_judged_against_its_own_rounding(run, data, real):

@@ -55,10 +55,15 @@ def followed(tmp_path):
 @pytest.mark.needs("network", "posix")
 def test_a_red_job_is_taken_to_its_cause(followed):
     folder, said = followed("red-job.md")
-    assert "It failed here too, at run." in said
+    assert "It failed here too, at outputs." in said
     artifacts = folder / "red-job/.noxyard/artifacts"
     found = json.loads((artifacts / "bisect/bisect.json").read_bytes())
-    assert (found["bad"][:10], found["good"][:10]) == ("pypi:1.23.", "pypi:1.24.")
+    assert (found["bad"], found["good"]) == ("pypi:1.20.1", "pypi:1.21.0")
+    page = (ROOT / "docs/tutorials/red-job.md").read_text("utf-8")
+    for text in (page, (ROOT / "README.md").read_text("utf-8")):
+        shown = re.findall(r"(?m)^(?:Wrong result|  (?:optimizer|nodes|releases) ).*", text)
+        assert len(shown) == 4
+        assert set(shown) <= set(said.splitlines())
     total, last_try = (
         json.loads((artifacts.parent / f"latest/{name}.json").read_bytes())["seconds"]
         for name in ("bisect", "run_model")

@@ -416,7 +416,7 @@ def compared_outputs(
         return Verdict(
             False,
             f"Could not tell whether the outputs match {reference}: they differ, and the model's "
-            "rounding noise on these inputs is so large that it would hide a fault. Give real "
+            "own noise on these inputs is so large that it would hide a fault. Give real "
             "inputs in run_model.data, or say what is close enough with run_model.atol.",
             tuple(measures),
             table=Table(("data", "output", "difference"), rows),
