@@ -17,6 +17,8 @@ import watch
 from values import Arrays
 
 CPU = "CPUExecutionProvider"
+# Idle threads would take the cores from the next load. The user's options come later, and win.
+_NO_SPINNING = "--session-option=session.intra_op.allow_spinning=0"
 
 
 class Worker:
@@ -45,7 +47,7 @@ class Worker:
         process = self.start()
         assert process.stdin
         assert process.stdout
-        words = [request, *self.options, f"--out={self.folder}", *map(str, arguments)]
+        words = [request, _NO_SPINNING, *self.options, f"--out={self.folder}", *map(str, arguments)]
         with contextlib.suppress(OSError):  # It has died, which is reported below.
             line = json.dumps(words).encode() + b"\n"
             while line:
