@@ -7,14 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from perf import build, cache, workloads
+from perf import build, cache, triage, workloads
 
 ALL = {
     each.__name__: each
     for each in (
         *(workloads.listing, workloads.unchanged, build.unchanged_build, workloads.many_steps),
         *(workloads.watching, workloads.container, workloads.logs, workloads.download),
-        *(cache.restore, cache.fetch, workloads.model_set_up),
+        *(cache.restore, cache.fetch, workloads.model_set_up, triage.triage),
     )
 }
 TOOLS = {

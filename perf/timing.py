@@ -50,15 +50,15 @@ class Ratio:
         return f"| {' | '.join(cells)} |"
 
 
-def run(folder: Path, *argv: str | Path) -> Cost:
-    """Run in `folder`, with the output in its file `output`. A failure ends the benchmark."""
+def run(folder: Path, *argv: str | Path, expected: int = 0) -> Cost:
+    """Run in `folder`, with the output in its file `output`. Another status ends the benchmark."""
     with (folder / "output").open("wb") as output:
         began = time.perf_counter()
         process = subprocess.Popen(argv, cwd=folder, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode != expected:
         tail = (folder / "output").read_text(errors="replace")[-3000:]
         raise SystemExit(f"{' '.join(map(str, argv))} failed:\n{tail}")
     return Cost(seconds, usage.ru_maxrss / 1024)
