@@ -437,7 +437,7 @@ def _conclude(call: Invocation, outcome: Outcome, scratch: Path) -> bool:
     def triage(plan: Plan) -> None:
         for note in outcome.remarks():
             plan.note(note)
-        kept = plan.artifact("triage", plan.folder(files))
+        kept = plan.artifact("triage", plan.folder(files), remember=False)
         plan.gate("answer", _given, outcome.verdict(scratch), after=[kept], remember=False)
 
     record = call.run(triage, _Progress())
