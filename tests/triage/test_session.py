@@ -114,3 +114,4 @@ def test_at_its_time_limit_it_gives_what_it_has(yard_with_models):
 )
 def test_a_call_that_cannot_work_is_refused(yard, arguments, message):
     assert message in yard.fails("triage", *arguments).output
+    assert not (yard.workdir / "artifacts" / "triage").exists()

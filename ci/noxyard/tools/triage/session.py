@@ -143,6 +143,9 @@ class _Inquiry:
                 "triage needs one ONNX model, and has none here.",
                 "Name it: nox -s triage -- model.onnx. For any other test, use bisect.",
             )
+        # Refused here, a slip of the keyboard does not replace the last call's findings.
+        if not os.path.exists(model.file):  # noqa: PTH110
+            raise NoxyardError(f"There is no file {model.file}.", "Check the model's path.")
         self.outcome = Outcome(model, machine=f"{platform.system()} {platform.machine()}")
         self.folder = typed.inputs.workdir / "state" / f"triage-{digest_of(str(model.file))[:10]}"
         self.say: Callable[[str], None] = lambda _: None
