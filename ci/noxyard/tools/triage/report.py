@@ -81,7 +81,7 @@ class Outcome:
         if found.reference:
             yield "judged by", _REFERENCES[found.reference].format(base=found.base_version)
         if found.error:
-            yield "values" if found.reference else "error", shorten(found.error, 1000)
+            yield "values" if found.reference else "error", _both_ends(found.error)
         yield from _optimizer_facts(found)
         if found.nodes:
             named = [f"{each.label} ({each.op_type})" for each in found.nodes[:_NODES_NAMED]]
@@ -242,6 +242,11 @@ def _optimizer_facts(found: Findings) -> Iterator[tuple[str, str]]:
         if not found.cost:  # Both wheels were timed without it, so the two may be equally slow.
             option = ", ".join(f'"{each}"' for each in (names if found.together else names[:1]))
             yield "avoid it", f"InferenceSession(..., disabled_optimizers=[{option}])"
+
+
+def _both_ends(error: str) -> str:
+    """Shorten an error in its middle: the runtime gives the cause last, after paths and types."""
+    return error if len(error) <= 1000 else f"{error[:300]} ... {error[-695:]}"
 
 
 def _and(names: list[str]) -> str:
