@@ -15,6 +15,7 @@ from noxyard.tools.triage.releases import Releases
 MOST_NODES = 40
 _WIDTH, _HEIGHT, _GAP = 150, 40, 24
 _GOOD, _BAD, _UNKNOWN, _INK = "#2e7d32", "#c62828", "#9e9e9e", "#212121"
+_BETWEEN, _UNTRIED = "#ef9a9a", "#eeeeee"
 
 
 def graph(nodes: Sequence[Node]) -> str:
@@ -64,15 +65,16 @@ def strip(releases: Releases) -> str:
         label = _text(0, 0, f"{patches[0].major}.{patches[0].minor}", 11)
         shapes.append(tag("g", label, transform=f"translate({x + 12} 20) rotate(-90)"))
         for row, release in enumerate(patches):
-            inside = "#ef9a9a" if bad and bad[0] < release < bad[-1] else "#eeeeee"
+            inside = _BETWEEN if bad and bad[0] < release < bad[-1] else _UNTRIED
             colours = {"good": _GOOD, "bad": _BAD, "skipped": _UNKNOWN, None: inside}
             shapes.append(_box(x, 38 + row * 18, 16, 16, colours[releases.sides.get(release)]))
     bottom = 46 + 18 * max(map(len, minors), default=0)
-    key = ((_GOOD, "sound"), (_BAD, "faulty"), (_UNKNOWN, "cannot run"), ("#eeeeee", "not tried"))
+    key = [(_GOOD, "sound"), (_BAD, "faulty"), (_BETWEEN, "presumed")]
+    key += [(_UNKNOWN, "cannot run"), (_UNTRIED, "not tried")]
     for place, (colour, text) in enumerate(key):
         shapes += [_box(8 + place * 82, bottom, 10, 10, colour)]
         shapes += [_text(50 + place * 82, bottom + 9, text, 10)]
-    return _svg(max(340, 16 + 18 * len(minors)), bottom + 18, *shapes)
+    return _svg(max(420, 16 + 18 * len(minors)), bottom + 18, *shapes)
 
 
 def _svg(width: float, height: float, *shapes: Markup) -> str:
