@@ -121,6 +121,11 @@ class Examination:
         piece = next(showing, pieces[0])
         say("running the model without optimizers")
         found["optimised_only"] = fault.look(piece, UNOPTIMISED) == "sound"
+        doubtful = symptom == "error" and not given and not found["optimised_only"]
+        if doubtful and not self._is_run_elsewhere(piece):
+            doubt = f"No reference runs the model on its seeded inputs either. {error}"
+            found.update(symptom="none", error="", unfit_inputs=True, doubt=doubt)
+            return
         how = "only with optimizers on" if found["optimised_only"] else "with optimizers off too"
         if "--optimization=disable" in self.bench.session:
             how = "with optimizers off"
@@ -131,6 +136,15 @@ class Examination:
             "hang": "Hang: the runtime does not return",
         }
         self._conclude(symptom, f"{what[symptom]}, {how}.", piece.inputs)
+
+    def _is_run_elsewhere(self, piece: Piece) -> bool:
+        """Return whether any reference runs the model, which shows that its inputs are valid."""
+        bench, file = self.bench, self.bench.save(piece)
+        on_cpu = (UNOPTIMISED, f"--provider={CPU}")
+        workers = filter(None, (bench.tested, bench.base))
+        return any(each.outputs(file, piece.inputs, *on_cpu) for each in workers) or bool(
+            evaluator.outputs(file, piece.inputs)
+        )
 
     def _judge(self, data: Path, *options: str) -> dict[str, Any]:
         """Run the user's file on every set, and give the rows the names of `self.sets`."""

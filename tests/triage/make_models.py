@@ -63,6 +63,11 @@ onnx.save(
     folder / "nan.onnx",
 )
 
+onnx.save(
+    model("unfit (float[n] x) => (float[7] y) <int64[1] to = {7}> { y = Reshape(x, to) }"),
+    folder / "unfit.onnx",
+)
+
 endless = """endless (float[2] x) => (float[2] y) <bool yes = {1}> {
     y = Loop("", yes, x) <body = turn (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
         on = Identity(go)

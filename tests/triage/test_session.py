@@ -79,8 +79,9 @@ def test_a_kernels_fault_is_found_by_the_evaluator_and_a_sound_release_passes(ya
     assert (found(yard)["symptom"], found(yard)["sound"]) == ("none", True)
     assert not (yard.artifact("triage") / "reduced").exists()
 
-    assert "Could not tell" in yard.fails("triage", "nan.onnx", "--wheel", "pypi:1.32.0").output
-    assert (found(yard)["symptom"], found(yard)["sound"]) == ("none", False)
+    for model in ("nan.onnx", "unfit.onnx"):  # Their seeded inputs do not suit them.
+        assert "Could not tell" in yard.fails("triage", model, "--wheel", "pypi:1.32.0").output
+        assert (found(yard)["symptom"], found(yard)["sound"]) == ("none", False)
 
 
 @pytest.mark.slow
@@ -100,7 +101,7 @@ def test_at_its_time_limit_it_gives_what_it_has(yard_with_models):
     said = yard.fails(*call, "--set", "triage.max_seconds=0.01").output
     assert "Could not tell. It reached triage.max_seconds" in said
     assert not found(yard)["finished"]
-    yard.fails(*call, "--set", "triage.max_seconds=20")
+    yard.fails(*call, "--set", "triage.max_seconds=15")
     assert found(yard)["symptom"] == "hang"
 
 

@@ -69,6 +69,8 @@ class Findings(msgspec.Struct):
     """The outputs are not the expected ones that the user gave."""
     confirmed: bool = False
     """They are the expected ones."""
+    unfit_inputs: bool = False
+    """The model fails on its seeded inputs, and no reference has shown that they are valid."""
     base_version: str = ""
     nodes: list[Node] = []
     reduced: bool = False

@@ -230,7 +230,7 @@ class _Inquiry:
     def _ask_newest_release(self, found: Findings) -> None:
         """The evaluator has faults of its own, so neither its yes nor its no stands alone."""
         outcome = self.outcome
-        if found.symptom == "none" and (found.doubt or found.confirmed):
+        if found.symptom == "none" and (found.doubt or found.confirmed) and not found.unfit_inputs:
             return
         try:
             newest = self._listed()[-1]
@@ -264,7 +264,7 @@ class _Inquiry:
         elif other.evaluator == "disputes" or other.unexpected or found.symptom == "none":
             self._take(other, self.folder / "newest" / "found")
             outcome.disagreement = ""
-            if other.evaluator != "disputes" and not other.unexpected:
+            if other.symptom == "wrong" and other.evaluator != "disputes" and not other.unexpected:
                 stand = "sides with the wheel under test" if other.evaluator else "cannot say"
                 outcome.disagreement = (
                     f"{other.headline.partition(': ')[2]} ONNX's reference evaluator {stand}."
