@@ -4,7 +4,7 @@ import nox
 
 import noxyard
 
-noxyard.register("build_wheel_cuda", "build_wheel_cpu", "ort_tests", "smoke")
+noxyard.register("build_wheel_cuda", "build_wheel_cpu", "ort_build", "ort_tests", "smoke")
 noxyard.register("triage", "run_model", "compare", "bisect", "reproduce")
 noxyard.register("whisper", "llama2", "stable_diffusion")
 noxyard.register("webgpu_native", "directml_deps", "directml")

@@ -38,8 +38,9 @@ class Entry(NamedTuple):
 
 
 SESSIONS = {
-    "build_wheel_cuda": Entry("pipelines.build_wheel", "Build ONNX Runtime's CUDA wheel."),
-    "build_wheel_cpu": Entry("pipelines.build_wheel", "Build ONNX Runtime's CPU wheel."),
+    "build_wheel_cuda": Entry("pipelines.ort_build", "Build ONNX Runtime's CUDA wheel."),
+    "build_wheel_cpu": Entry("pipelines.ort_build", "Build ONNX Runtime's CPU wheel."),
+    "ort_build": Entry("pipelines.ort_build", "Build any configuration of ONNX Runtime."),
     "ort_tests": Entry("pipelines.ort_tests", "Run the checkout's own C++ and Python tests."),
     "smoke": Entry("pipelines.smoke", "Run a small model on a wheel, in a clean environment."),
     "run_model": Entry("pipelines.run_model", "Run an ONNX model on a wheel, and check it."),
@@ -71,7 +72,7 @@ SESSIONS = {
 }
 
 PARALLEL = {
-    *("build_wheel_cuda", "build_wheel_cpu", "ort_tests", "smoke", "run_model"),
+    *("build_wheel_cuda", "build_wheel_cpu", "ort_build", "ort_tests", "smoke", "run_model"),
     *("whisper", "llama2", "stable_diffusion", "webgpu_native"),
 }
 """What `nox -j` may run side by side. The others measure time, or read what an earlier one left."""
@@ -79,7 +80,8 @@ PARALLEL = {
 TABLES = {
     "bench": "pipelines.migraphx_bench",
     "bisect": "tools.bisect.session",
-    "build": "pipelines.build_wheel",
+    "build": "ort.builds.settings",
+    "builds": "ort.builds.settings",
     "ci": "tools.ci",
     "clean": "tools.clean",
     "compare": "ort.diagnose.compare",

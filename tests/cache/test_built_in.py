@@ -2,7 +2,7 @@
 
 import pytest
 
-from noxyard.pipelines.build_wheel import build_wheel_cpu
+from noxyard.pipelines.ort_build import build_wheel_cpu
 from noxyard.pipelines.ort_tests import ort_tests
 from noxyard.pipelines.smoke import smoke
 from tests.ort.build.support import CPU_ARTIFACT, standin

@@ -20,6 +20,7 @@ OPTIONS: dict[str, tuple[str, str]] = {
     "--profile": ("auto|full|lite", "full is the original pipeline, lite a small one on the CPU"),
     "--runner": ("auto|docker|host", "where the steps run"),
     "--wheel": ("REF", "a file, folder, zip or URL, pypi:latest, pypi:VERSION, git:REV or run:ID"),
+    "--build": ("NAME", "build the checkout as [builds.NAME] says"),
     "--provider": ("NAME", "the execution provider, such as cuda, of every session that has one"),
     "--python": ("PATH", "use that Python's packages in place of the pins; it is never changed"),
     "--workdir": ("DIR", "runs and artifacts; default: .noxyard beside the noxfile"),

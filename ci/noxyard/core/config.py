@@ -58,6 +58,8 @@ class Layer(NamedTuple):
     origin: ValueSource
     assignment: str = ""
     """For a variable, the argument of `--set` that would do the same."""
+    is_preset: bool = False
+    """Whether it is the chosen one of the named sets of values for its table."""
 
     def by_itself(self) -> Any:
         """Return the table with only this layer set, or the raw values if they are not valid."""
@@ -94,7 +96,9 @@ class Config:
             layers += chain(from_file, from_variables, (_set_layer(e, cwd) for e in assignments))
             config = cls(tuple(layers), secrets)
             for name in dict.fromkeys(layer.table for layer in layers):
-                config.apply(settings.TABLES[name]())
+                table = config.apply(settings.TABLES[name]())
+                if table._presets_of and (chosen := getattr(table, table._shorthand)):
+                    config = config.choosing(type(table), chosen)
         except NoxyardError:  # The message, and the command that repeats the call, quote them.
             secrets.add_assignments((*assignments, *map("=".join, variables.items())))
             raise
@@ -102,6 +106,26 @@ class Config:
             for layer in layers:  # A value that a stronger layer replaces is a secret still.
                 add_secrets(secrets, layer.table, layer.by_itself())
         return config
+
+    def choosing(self, presets: type[Settings], name: str) -> Config:
+        """Lay a named set of values over its table. A variable or `--set` outranks a file's set."""
+        known, table = getattr(self.apply(presets()), presets._rest), presets._presets_of
+        if name not in known:
+            listed = f"There are: {', '.join(known)}." if known else "Add it to noxyard.toml."
+            raise NoxyardError(
+                f"There is no [{presets._table}.{name}].", did_you_mean(name, known) or listed
+            )
+        layers = [each for each in self.layers if not (each.is_preset and each.table == table)]
+        for layer in (each for each in self.layers if each.table == presets._table):
+            given = _as_table(presets, layer.value, layer.origin, presets._table)
+            long_form = _as_table(presets, given.get(presets._rest, {}), layer.origin, table)
+            found = (each[name] for each in (given, long_form) if name in each)
+            layers += [Layer(table, each, layer.origin, is_preset=True) for each in found]
+        layers.sort(key=lambda each: (each.origin.is_text, each.origin.name == "--set"))
+        return dataclasses.replace(self, layers=tuple(layers))
+
+    def has_choice(self, table: str) -> bool:
+        return any(each.is_preset and each.table == table for each in self.layers)
 
     def apply(self, defaults: S) -> S:
         """Return a table's defaults, or a profile, with the user's settings on top."""

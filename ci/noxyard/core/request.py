@@ -15,6 +15,7 @@ FROM_VARIABLES = (
     "profile",
     "runner",
     "wheel",
+    "build",
     "provider",
     "python",
     "workdir",
@@ -48,6 +49,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None means auto, here and in `runner`."""
     runner: Literal["docker", "host"] | None = None
     wheel: str | None = None
+    build: str | None = None
     provider: str | None = None
     python: str | None = None
     workdir: Path | None = None

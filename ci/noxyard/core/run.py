@@ -115,7 +115,8 @@ class Invocation:
         default = request.root / "noxyard.toml"
         file = request.config or (default if default.exists() else None)
         variables = setting_variables(os.environ)
-        return Config.load(file, variables, request.set, request.invoked_from, self.secrets)
+        assignments = (*([f"builds.chosen={request.build}"] if request.build else []), *request.set)
+        return Config.load(file, variables, assignments, request.invoked_from, self.secrets)
 
     def settings(self, table: type[S]) -> S:
         return self.config.apply(table())
@@ -184,6 +185,7 @@ class Invocation:
         )
         runner = "host" if self.request.python else self.request.runner
         plan = pipeline.plan(profile, runner, variant, inputs)
+        read.update({"build"} & plan.tables.keys())
         self.state.add_secrets_of(plan)
         if not plan.steps and not plan.problems:
             raise NoxyardError(f"The plan of {pipeline.name} has no step.", "Check its settings.")
@@ -252,7 +254,7 @@ class Invocation:
             why = f"{request.session} does not read it"
         unread = [
             f"--{name} {value}"
-            for name in ("wheel", "source", "provider")
+            for name in ("wheel", "source", "build", "provider")
             if (value := getattr(request, name)) and name not in self.shared.read
         ]
         if request.argument and not _argument_has_taker(siblings):
@@ -516,7 +518,17 @@ def _leaves_gpu_idle(plan: Plan, pipeline: Pipeline) -> bool:
 
 # A bare `--shell`, which opens where the last run failed.
 
-_TAKEN_OVER = ("source", "profile", "runner", "wheel", "provider", "config", "python", "versions")
+_TAKEN_OVER = (
+    "source",
+    "profile",
+    "runner",
+    "wheel",
+    "build",
+    "provider",
+    "config",
+    "python",
+    "versions",
+)
 
 
 def as_it_failed(request: Request) -> Request:

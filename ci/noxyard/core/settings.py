@@ -54,6 +54,8 @@ class Settings:
     _shorthand: ClassVar[str] = ""
     _rest: ClassVar[str] = ""
     """The mapping field that takes the keys which name no other field."""
+    _presets_of: ClassVar[str] = ""
+    """The table whose settings each entry of `_rest` holds. The shorthand field chooses one."""
     _more_fields: ClassVar[Mapping[str, Settings]] = {}
     """Nested tables whose names the class itself does not know, with their defaults."""
     _recorded: ClassVar[Recorded | None] = None

@@ -6,18 +6,21 @@ imported when it is first used, so that `nox -l` stays quick.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from noxyard import catalog
 
 if TYPE_CHECKING:
+    from noxyard.ort.builds.configuration import Built as Built
+    from noxyard.ort.builds.configuration import build as build
     from noxyard.ort.runtime import Provider as Provider
     from noxyard.ort.runtime import Runtime as Runtime
     from noxyard.ort.runtime import install as install
     from noxyard.ort.runtime import wheel_under_test as wheel_under_test
     from noxyard.ort.wheel.under_test import Wheel as Wheel
 
-__all__ = ["Provider", "Runtime", "Wheel", "install", "wheel_under_test"]
+__all__ = ["Built", "Provider", "Runtime", "Wheel", "build", "install", "wheel_under_test"]
 
 _UPSTREAM = catalog.Upstream(
     source="onnxruntime",
@@ -31,9 +34,8 @@ _UPSTREAM = catalog.Upstream(
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'noxyard.ort' has no attribute {name!r}")
-    from noxyard.ort import runtime
-
-    return getattr(runtime, name)
+    module = "builds.configuration" if name in ("Built", "build") else "runtime"
+    return getattr(import_module(f"noxyard.ort.{module}"), name)
 
 
 def __dir__() -> list[str]:

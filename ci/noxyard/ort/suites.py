@@ -12,7 +12,7 @@ from noxyard.core.settings import TEST_FILTER, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ml import gtest
-from noxyard.ort.build.steps import BuildEnvironment, Built
+from noxyard.ort.builds.steps import BuildEnvironment, Built
 from noxyard.ort.runtime import WHEEL_REQUIRES, CpuOrCuda
 
 STEP = "tests"

@@ -14,8 +14,9 @@ from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.ml import gtest
 from noxyard.ort import suites
-from noxyard.ort.build.settings import Build
-from noxyard.ort.build.steps import CPU, CUDA, UNIT_TESTS, BuildEnvironment, build
+from noxyard.ort.builds.configuration import configured
+from noxyard.ort.builds.settings import Build
+from noxyard.ort.builds.steps import UNIT_TESTS, BuildEnvironment, build
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import runtime_image
 from noxyard.ort.suites import OrtTests, Suites
@@ -42,7 +43,7 @@ def ort_tests(plan: Plan, cfg: OrtTests) -> None:
 
 def _on_a_build(plan: Plan, chosen: Suites, cfg: OrtTests, needs: Needs) -> None:
     """Test a build of the checkout. It shares the build sessions' tree if that has the tests."""
-    settings, recipe = plan.settings(Build), CUDA if cfg.provider == "cuda" else CPU
+    recipe, settings = configured(plan, cuda=cfg.provider == "cuda")
     if chosen.programs and (settings.deps == "system" or UNIT_TESTS in settings.defines):
         settings = replace(settings, defines={**settings.defines, UNIT_TESTS: "ON"})
     if not chosen.python:

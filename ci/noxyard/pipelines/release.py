@@ -9,7 +9,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, Secret, script
 from noxyard.core.steps import StepOptions
 from noxyard.errors import NotReplayable
-from noxyard.ort.build.settings import Build
+from noxyard.ort.builds.settings import Build
 from noxyard.ort.release import matrix
 from noxyard.ort.release.check import SUMS_FILE, sums_text
 from noxyard.ort.release.leg import add_leg
@@ -55,7 +55,8 @@ def package(plan: Plan, cfg: Package) -> None:
 
 def _departures(cfg: Package, build: Build) -> list[str]:
     """Return the settings that change the build, so that none shapes a release unnoticed."""
-    names = [n for n in ("deps", "args", "defines") if getattr(build, n) != getattr(Build(), n)]
+    shaping = ("deps", "args", "without_flags", "defines", "env", "telemetry")
+    names = [n for n in shaping if getattr(build, n) != getattr(Build(), n)]
     own = [name for name in ("without_flags", "targets") if getattr(cfg, name)]
     return [*(f"build.{name}" for name in names), *(f"package.{name}" for name in own)]
 

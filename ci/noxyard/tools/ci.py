@@ -237,7 +237,8 @@ def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
 
 def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str]:
     assert call.shared.parse
-    asked = call.shared.parse([*(f"--set={each}" for each in given), *job.arguments])
+    build = ["--build", job.build] if job.build else []
+    asked = call.shared.parse([*(f"--set={each}" for each in given), *build, *job.arguments])
     request = asked.replace(dry_run=True, config=call.request.config or asked.config)
     dry_run = Invocation(request, Shared(call.secrets))
     plans = []

@@ -76,9 +76,9 @@ class Job:
     """One nox call on one machine. It waits for `needs`, and for the artifacts that it takes.
 
     In `settings`, `wheel` and artifact names, `{leg.KEY}` is a value of the job's leg. A job with a
-    `matrix` may also use that in `sessions`, `arguments`, `pool` and `python`. In `settings`,
-    `{incoming}` is the folder that has a subfolder for each artifact taken, and `{identity}` is
-    true where the job has an identity token and false elsewhere.
+    `matrix` may also use that in `sessions`, `build`, `arguments`, `pool` and `python`. In
+    `settings`, `{incoming}` is the folder that has a subfolder for each artifact taken, and
+    `{identity}` is true where the job has an identity token and false elsewhere.
     """
 
     name: str
@@ -90,6 +90,8 @@ class Job:
     """None only for a session that takes no `--profile`, such as `tests`."""
     wheel: str = ""
     """The wheel under test: another job's artifact, `pypi`, or a `pypi:` or `git:` reference."""
+    build: str = ""
+    """The NAME of `[builds]` that its sessions build."""
     arguments: Sequence[str] = ()
     settings: Mapping[str, bool | int | str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict)

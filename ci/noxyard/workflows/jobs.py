@@ -297,7 +297,9 @@ def _leg_faults(job: Job) -> Iterator[str]:
     used = set(LEG_PLACE.findall(repr(job)))
     if used and not has_legs(job):
         yield "uses {leg...}, but has no `legs` or `matrix`."
-    if job.legs and LEG_PLACE.search(f"{job.sessions}{job.arguments}{job.pool}{job.python}"):
+    if job.legs and LEG_PLACE.search(
+        f"{job.sessions}{job.build}{job.arguments}{job.pool}{job.python}"
+    ):
         yield "may use {leg...} in its call, pool or Python only with a `matrix`."
     ids = [leg["id"] for leg in fixed_legs(job)]
     for leg in fixed_legs(job):

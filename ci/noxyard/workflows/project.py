@@ -143,7 +143,7 @@ class Project:
         if job.wheel:
             published = job.wheel not in jobs.takes(job)
             options += ["--wheel", job.wheel if published else self.path("incoming", job.wheel)]
-        options += job.arguments
+        options += [*(["--build", job.build] if job.build else []), *job.arguments]
         words += ["-s", *jobs.job_sessions(job), *(["--", *options] if options else [])]
         return jobs.command(words)
 

@@ -15,10 +15,10 @@ from noxyard.core.pipelines import pipeline
 from noxyard.core.references import Secret
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.build import steps as build
-from noxyard.ort.build import toolchain
-from noxyard.ort.build.settings import Build
-from noxyard.pipelines.build_wheel import build_wheel_cpu, build_wheel_cuda
+from noxyard.ort.builds import steps as build
+from noxyard.ort.builds import toolchain
+from noxyard.ort.builds.settings import Build
+from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda
 from tests.ort.build.support import arguments_of, make_plan, standin
 
 
@@ -182,7 +182,6 @@ def test_what_cannot_be_built_fails_preflight(source, setting, expected):
         ("build.architectures=ampere", "75,86"),
         ("build.defines.-DX=1", "no -D"),
         ("build.args=--config=Debug", "build.config"),
-        ("build.args=--use_cuda --enable_lto", "as a list"),
         ("build.args=-DX=1", "build.defines"),
         ("build.ccache_remote=cache.example.com", "redis://"),
         ("build.ccache_remote=redis://me:hunter2@cache", "CCACHE_REMOTE_STORAGE"),
@@ -264,7 +263,7 @@ def test_gradle_gets_the_proxy_and_never_its_password(source, monkeypatch):
 @pytest.mark.needs("ort-source", "cmake")
 def test_the_real_checkout_takes_eigen_from_where_its_hash_still_fits(ort_source, tmp_path):
     plan = make_plan(build_wheel_cpu, ort_source, "build.deps=fetch")
-    assert any(each.endswith("/eigen_mirror.cmake") for each in arguments_of(plan))
+    assert any(each.endswith("/fetched_deps.cmake") for each in arguments_of(plan))
     # The checkout's own reader of deps.txt, up to where it would start to download.
     reader = (ort_source / "cmake/external/onnxruntime_external_deps.cmake").read_text()
     reader = reader[reader.index("file(STRINGS") : reader.index("endforeach()")]
@@ -272,7 +271,7 @@ def test_the_real_checkout_takes_eigen_from_where_its_hash_still_fits(ort_source
     (tmp_path / "read.cmake").write_text(
         "cmake_minimum_required(VERSION 3.20)\n"
         f'include("{files.shipped_folder("scripts").as_posix()}'
-        f'/build/eigen_mirror.cmake")\n{reader}endforeach()\n'
+        f'/build/fetched_deps.cmake")\n{reader}endforeach()\n'
         'message("${DEP_URL_eigen} ${DEP_SHA1_eigen}")'
     )
 

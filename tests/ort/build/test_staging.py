@@ -2,7 +2,7 @@
 
 import pytest
 
-from noxyard.ort.build import tree
+from noxyard.ort.builds import tree
 
 pytestmark = pytest.mark.needs("posix")
 

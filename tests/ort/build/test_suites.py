@@ -11,8 +11,8 @@ from noxyard.core.pipelines import pipeline
 from noxyard.errors import NoxyardError
 from noxyard.ml import gtest
 from noxyard.ort import suites
-from noxyard.ort.build import steps
-from noxyard.pipelines.build_wheel import build_wheel_cpu
+from noxyard.ort.builds import steps
+from noxyard.pipelines.ort_build import build_wheel_cpu
 from noxyard.pipelines.ort_tests import ort_tests
 from tests.ort.build.support import arguments_of, make_plan, set_answer, standin, text_of
 from tests.ort.planning import plan_of

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from noxyard.core.facts import Facts, identify
-from noxyard.pipelines.build_wheel import build_wheel_cpu
+from noxyard.pipelines.ort_build import build_wheel_cpu
 from tests.ort.build.support import answer_of, built_wheel, standin
 from tests.support.desk import Desk
 from tests.transfer.gitserver import git

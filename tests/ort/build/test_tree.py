@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from noxyard.ort.build import steps, toolchain
-from noxyard.ort.build import tree as build_tree
+from noxyard.ort.builds import steps, toolchain
+from noxyard.ort.builds import tree as build_tree
 
 
 @pytest.fixture

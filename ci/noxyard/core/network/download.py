@@ -79,7 +79,7 @@ def fetch(
     partial = ctx.out / f".{name}.partial"
     try:
         if remote:
-            found, with_login = _download(ctx, url, name, partial, network, expected)
+            found, with_login = receive(ctx, url, name, partial, network, expected)
         else:
             with partial.open("wb") as file:
                 found, with_login = _copy(ctx, _local_path(url), file), False
@@ -102,7 +102,7 @@ def fetch(
     return with_login
 
 
-def _download(
+def receive(
     ctx: Context, url: str, name: str, partial: Path, network: Network, expected: str | None
 ) -> tuple[str, bool]:
     """Download the file. Return its SHA-256, and whether a login was used.

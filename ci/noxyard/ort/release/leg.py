@@ -16,9 +16,9 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Hint, Needs, Step, StepOptions
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ort import releases
-from noxyard.ort.build import steps as ort
-from noxyard.ort.build.settings import Build
-from noxyard.ort.build.steps import SYSTEM_IMAGE_PYTHON
+from noxyard.ort.builds import steps as ort
+from noxyard.ort.builds.settings import Build
+from noxyard.ort.builds.steps import SYSTEM_IMAGE_PYTHON
 from noxyard.ort.release import findings, matrix
 from noxyard.ort.release.binaries import CUDA_SONAMES
 from noxyard.ort.release.check import SMOKE_TEST
@@ -107,8 +107,11 @@ def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: st
         python=python,
         image=image,
         checkout_dockerfile=False,
-        deps="fetch" if user.deps == "vcpkg" and not target.vcpkg else user.deps,
-        args=(*user.args, *cfg.build_py_words()),
+        deps="fetch"
+        if user.deps == "vcpkg" and (user.deps_mirror or not target.vcpkg)
+        else user.deps,
+        outputs=(),
+        args=(*user.arguments, *cfg.build_py_words()),
         java=False,
         cuda=cuda,
         cuda_home=sdks.get("cuda_home", ""),

@@ -73,7 +73,9 @@ def under_test(
     reference = plan.inputs.wheel if ref is None else ref
     has_checkout = plan.has_checkout(ONNXRUNTIME)
     if reference is None:
-        wheel = finder.built() if has_checkout else finder.from_index("")
+        # A named build with no checkout fails, so that no published wheel is taken for it.
+        builds = has_checkout or plan.inputs.config.has_choice("build")
+        wheel = finder.built() if builds else finder.from_index("")
     else:
         wheel = _named_by(reference, finder)
     if has_checkout and reference is not None and ref is None:
@@ -136,14 +138,14 @@ class _Finder:
     role: str
 
     def built(self, origin: str = "built from the checkout") -> Wheel:
-        from noxyard.ort.build import steps as build
+        from noxyard.ort.builds import configuration, steps
 
         version = checkout_version(self.plan)
         fitting = self._target(version).pythons
         # The build sessions' own Python where it will do, so that their tree is used again.
-        usual = build.usual_python(self.plan, releases.minor_of(version))
+        usual = steps.usual_python(self.plan, releases.minor_of(version))
         python = usual if usual in fitting else self._known_python(version)
-        built = build.wheel(self.plan, cuda=self.cuda, python=python)
+        built = configuration.wheel(self.plan, cuda=self.cuda, python=python)
         if built.python not in fitting:
             raise NoxyardError(
                 f"The wheel would be built for Python {built.python}, but this session's packages "

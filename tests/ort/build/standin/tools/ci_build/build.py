@@ -30,6 +30,8 @@ parser.add_argument(
     "--enable_pybind",
     "--enable_cuda_profiling",
     "--use_cuda",
+    "--minimal_build",
+    "--disable_exceptions",
     "--use_vcpkg",
     "--use_full_protobuf",
     "--compile_no_warning_as_error",

@@ -21,10 +21,10 @@ from noxyard.core.settings import Docker
 from noxyard.core.verdict import Context, Measure, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.build.settings import Build
+from noxyard.ort.builds.settings import Build
 
 if TYPE_CHECKING:
-    from noxyard.ort.build.steps import BuildJob
+    from noxyard.ort.builds.steps import BuildJob
 
 
 # What the user's variables, defines and arguments make a build use: compilers and files.
@@ -58,7 +58,7 @@ def host_compilers(job: BuildJob) -> list[list[str]]:
     for define, variable, default in languages:
         if defines.get(define):
             commands.append(defines[define].split(";"))
-        elif text := job.plan.facts.variable(variable).strip() or default:
+        elif text := job.variable(variable).strip() or default:
             commands.append(_words(text))
     return commands
 
@@ -67,7 +67,7 @@ def host_identity(job: BuildJob) -> str:
     """A digest of the host's compilers, and of which headers the user's search paths offer."""
     facts = job.plan.facts
     compilers = [facts.compiler(*command) for command in host_compilers(job)]
-    folders = [each for name in _HEADER_PATHS for each in facts.variable(name).split(os.pathsep)]
+    folders = [each for name in _HEADER_PATHS for each in job.variable(name).split(os.pathsep)]
     headers = [sorted(walk(Path(each))) for each in folders if Path(each).is_absolute()]
     return hashlib.sha256(repr((compilers, headers)).encode()).hexdigest()
 
@@ -75,7 +75,7 @@ def host_identity(job: BuildJob) -> str:
 def toolchain_files(job: BuildJob) -> list[Path]:
     """CMake reads a toolchain file's compilers and flags only in an empty tree."""
     name = "CMAKE_TOOLCHAIN_FILE"
-    text = _defines(job).get(name) or ("" if job.in_docker else job.plan.facts.variable(name))
+    text = _defines(job).get(name) or job.variable(name)
     # CMake looks for a relative one beside the top CMakeLists.txt.
     source = SOURCE_MOUNT if job.in_docker else job.source.path
     return _files(job, [text, f"{source}/cmake/{text}"])
@@ -83,12 +83,12 @@ def toolchain_files(job: BuildJob) -> list[Path]:
 
 def named_files(job: BuildJob) -> list[Path]:
     """The files that the settings name by a full path, such as a list of operators."""
-    arguments = [each.removeprefix("@").rpartition("=")[2] for each in job.cfg.args]
-    return _files(job, [*arguments, *job.cfg.defines.values()])
+    arguments = [each.removeprefix("@").rpartition("=")[2] for each in job.cfg.arguments]
+    return _files(job, [*arguments, *job.cfg.defines.values(), *job.cfg.env.values()])
 
 
 def _defines(job: BuildJob) -> dict[str, str]:
-    pairs = (re.fullmatch(r"(?:--[\w-]+=)?(\w[\w:]*)=(.*)", each) for each in job.cfg.args)
+    pairs = (re.fullmatch(r"(?:--[\w-]+=)?(\w[\w:]*)=(.*)", each) for each in job.cfg.arguments)
     defines = {**job.cfg.defines, **{pair[1]: pair[2] for pair in pairs if pair}}
     return {name.partition(":")[0]: value for name, value in defines.items()}
 

@@ -20,10 +20,12 @@ from noxyard.core.files import (
     size_text,
     write_json,
 )
+from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Subject, Verdict
 
 FORMAT = 1
 SOURCE_LINK = "source"
+OUTPUTS = "outputs"
 _RECORD = "noxyard-sources.json"
 _WHOLE = "noxyard-package-is-whole"
 """There from the end of a build that made a wheel, until the next one starts."""
@@ -85,12 +87,29 @@ def needs_preparing(tree: Path, config: str) -> str:
     return ""
 
 
-def finish(tree: Path, staged: Path | None, out: Path) -> Verdict:
-    """Take the build's wheel from `staged`, if it was to make one."""
-    if staged is None:
-        return Verdict(True, "built")
+def finish(tree: Path, folder: Path, wheel: bool, outputs: Sequence[str], out: Path) -> Verdict:
+    """Take the build's wheel, if it was to make one, and the files that `outputs` match."""
+    taken = 0
+    for pattern in outputs:
+        if not (matches := sorted(folder.glob(pattern))):
+            return Verdict(
+                False, f"The build made nothing that fits {pattern}. Correct build.outputs."
+            )
+        for match in matches:
+            (copy := out / OUTPUTS / match.relative_to(folder)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            _remove(copy)
+            # A library's shorter names stay links. Any other link could lead nowhere elsewhere.
+            if match.is_symlink() and match.parent / match.readlink().name in matches:
+                copy.symlink_to(match.readlink().name)
+            else:
+                (shutil.copytree if match.is_dir() else shutil.copy)(match, copy)
+        taken += len(matches)
+    if not wheel:
+        return Verdict(True, f"built, with {plural(taken, 'output')}" if taken else "built")
     (tree / _WHOLE).touch()
-    return take_wheel(staged, out)
+    return take_wheel(folder, out)
 
 
 def take_wheel(folder: Path, out: Path) -> Verdict:

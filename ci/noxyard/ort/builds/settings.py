@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,14 @@ _OWN_FLAGS = {
     "--config": "Set build.config.",
     "--build_dir": "The tree is kept in the work folder: move that with --workdir.",
 }
+_NEEDED_FLAGS = {
+    **dict.fromkeys(("--update", "--build"), "Without it, nothing would be built."),
+    "--build_wheel": "Set build.wheel=false.",
+    "--build_java": "Set build.java=false.",
+    "--use_cache": "Set build.ccache=false.",
+    "--use_vcpkg": "Set build.deps=fetch.",
+    "--use_cuda": "Use ort_build, which adds CUDA only if build.args asks for it.",
+}
 
 
 class Build(Settings, table="build"):
@@ -27,10 +36,22 @@ class Build(Settings, table="build"):
     """The wheel's Python, as a version or a path; by default the release's, or nox's own."""
     deps: Literal["vcpkg", "fetch", "system"] = "vcpkg"
     """Who supplies the libraries: vcpkg, CMake's downloads, or the distribution (no network)."""
-    args: tuple[str, ...] = ()
-    """More arguments for build.py."""
+    deps_mirror: Path | None = None
+    """A folder with the archives of `cmake/deps.txt`, for CMake. vcpkg is then not used."""
+    args: tuple[str, ...] | str = ()
+    """More arguments for build.py: a list, or one text as it stands in a workflow."""
+    without_flags: tuple[str, ...] = ()
+    """Flags that noxyard would give build.py, to leave out, such as `--build_shared_lib`."""
     defines: Mapping[str, str] = field(default_factory=dict)
     """More CMake variables."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """More variables for build.py, such as `CC`."""
+    wheel: bool = True
+    """Make Python bindings and a wheel."""
+    outputs: tuple[str, ...] = ()
+    """More files for the artifact, as patterns in the tree, such as `libonnxruntime.so*`."""
+    telemetry: bool = False
+    """Build Microsoft's telemetry in."""
     java: bool | None = None
     """Build the Java bindings too; by default, only where the pipeline does."""
     tools: tuple[str, ...] = (
@@ -83,7 +104,7 @@ class Build(Settings, table="build"):
     """Also leave the pruned build tree, with perms.txt, as an artifact."""
 
     _recorded = Recorded(
-        without=("jobs", "nvcc_threads", "ccache*", "*_home", "mounts"),
+        without=("jobs", "nvcc_threads", "ccache*", "*_home", "mounts", "deps_mirror"),
         texts={"architectures": r"[\w.;-]+", "cuda": VERSION, "gcc": VERSION, "python": VERSION},
     )
 
@@ -98,6 +119,15 @@ class Build(Settings, table="build"):
             _expect("defines", name or "=", r"[^-=\s][^=\s]*", "CMAKE_CXX_FLAGS, with no -D")
         for target in self.mounts:
             _expect("mounts", target or ".", r"/[^/].*", "/data/onnx")
+        for name in self.env:
+            _expect("env", name or "=", r"[A-Za-z_]\w*", "CXXFLAGS")
+        for pattern in self.outputs:
+            inside = r"(?!(.*[/\\])?\.\.([/\\]|$))(?!\.?$)[^/\\:][^:]*"
+            _expect("outputs", pattern or "/", inside, "libonnxruntime.so*, inside the tree")
+        for flag in self.without_flags:
+            _expect("without_flags", flag or "-", r"--\w+", "--build_shared_lib")
+            if remedy := {**_OWN_FLAGS, **_NEEDED_FLAGS}.get(flag):
+                raise NoxyardError(f"build.without_flags cannot hold {flag}.", remedy)
         if not self.architecture_list:
             raise NoxyardError("build.architectures is empty.", "Write it as 75,86 or native.")
         for each in self.architecture_list:
@@ -112,20 +142,24 @@ class Build(Settings, table="build"):
         words = re.findall(r"[^;,\s]+", " ".join(self.architectures).lower())
         return [word.removeprefix("sm_").replace(".", "") for word in words]
 
+    @property
+    def arguments(self) -> list[str]:
+        """The words of `args`. An item such as `--one --two` is split too."""
+        if isinstance(self.args, str):
+            return _words(self.args)
+        items = (_words(e) if re.match(r"\s*--[\w-]+(\s|=\S*\s+--)", e) else [e] for e in self.args)
+        return [word for words in items for word in words]
+
     def _check_args(self) -> None:
-        for argument in self.args:
-            if re.match(r"--[\w-]+\s", argument):
-                raise NoxyardError(
-                    f"build.args has several arguments in one item: {argument[:80]!r}.",
-                    'Write them as a list: ["--one", "--two", "value"].',
-                )
-            if (flag := argument.partition("=")[0]) in _OWN_FLAGS:
-                raise NoxyardError(f"build.args cannot hold {flag}.", _OWN_FLAGS[flag])
-        if self.args and not self.args[0].startswith(("--", "@")):
+        words = self.arguments
+        if words and not words[0].startswith(("--", "@")):
             raise NoxyardError(
-                f"build.args starts with {self.args[0][:80]!r}, which is no flag of build.py.",
-                "CMake variables go in build.defines.",
+                f"build.args starts with {words[0][:80]!r}, which is no flag of build.py.",
+                "Give only the flags. CMake variables go in build.defines.",
             )
+        for flag, _ in by_flag(words):
+            if flag in _OWN_FLAGS:
+                raise NoxyardError(f"build.args cannot hold {flag}.", _OWN_FLAGS[flag])
 
     def _check_remote(self) -> None:
         if re.search(r"://[^/\s]*@|bearer-token", self.ccache_remote):
@@ -135,6 +169,51 @@ class Build(Settings, table="build"):
             )
         form = r"(redis|redis\+unix|http|file):.+"
         _expect("ccache_remote", self.ccache_remote, form, "redis://HOST or http://HOST/PATH")
+
+
+class Builds(Settings, table="builds", shorthand="chosen"):
+    """Named sets of `[build]` settings. Each is laid over `[build]`."""
+
+    chosen: str = ""
+    """The NAME of the one to build. `--build` sets this."""
+    by_name: Mapping[str, Build] = field(default_factory=dict)
+    """The sets. `[builds.NAME]` is short for `[builds.by_name.NAME]`."""
+
+    _rest = "by_name"
+    _presets_of = "build"
+    _recorded = Recorded(without=("by_name",), texts={"chosen": r"[\w.-]*"})
+
+    def __post_init__(self) -> None:
+        for name in self.by_name:
+            if not re.fullmatch(r"\w[\w.-]{0,59}", name, re.ASCII):
+                raise NoxyardError(
+                    f"{name[:80]!r} cannot name a build.", "Use letters, digits and . _ -"
+                )
+
+
+def by_flag(words: Sequence[str], *, whole: bool = False) -> list[tuple[str, list[str]]]:
+    """Return each flag with its values, or with `whole` with all of its words as they were."""
+    found: list[tuple[str, list[str]]] = []
+    for word in words:
+        if found and not word.startswith(("--", "@")):
+            found[-1][1].append(word)
+        else:
+            flag, equals, value = word.partition("=")
+            found.append((flag, [word] if whole else [value] if equals else []))
+    return found
+
+
+def _words(text: str) -> list[str]:
+    """Split as a shell does, but keep the backslashes of a Windows path."""
+    lexer = shlex.shlex(re.sub(r"\\\r?\n", " ", text), posix=True)
+    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+    try:
+        words = list(lexer)
+    except ValueError:
+        raise NoxyardError("build.args has a quote that is not closed.", "Close it.") from None
+    if unfilled := re.search(r"\$\{\{.{0,60}?}}|\$\(\w[\w.]*\)", text):
+        raise NoxyardError(f"build.args holds {unfilled[0]}.", "Write its value in its place.")
+    return words
 
 
 def _expect(name: str, value: str, form: str, example: str) -> None:

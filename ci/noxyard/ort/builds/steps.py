@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -16,14 +16,14 @@ from noxyard.core.facts import System
 from noxyard.core.files import shipped_dockerfile, shipped_folder
 from noxyard.core.plan import Environment, Plan
 from noxyard.core.references import OUT, Arg, Checkout, Ref, Secret, Unkeyed, join, script
-from noxyard.core.settings import Image
 from noxyard.core.steps import Hint, Needs, Step, StepOptions, call
 from noxyard.errors import NoxyardError
 from noxyard.ml import gpu_code
 from noxyard.ort import releases
-from noxyard.ort.build import tree as build_tree
-from noxyard.ort.build.settings import Build
-from noxyard.ort.build.toolchain import (
+from noxyard.ort.builds import tree as build_tree
+from noxyard.ort.builds.mirror import mirror_for
+from noxyard.ort.builds.settings import Build
+from noxyard.ort.builds.toolchain import (
     HOST_VARIABLES,
     SOURCE_MOUNT,
     available_resources,
@@ -51,6 +51,7 @@ SYSTEM_IMAGE_PYTHON = "3.13"
 UNIT_TESTS = "onnxruntime_BUILD_UNIT_TESTS"
 _CMAKE_FALSE = ("", "0", "OFF", "NO", "FALSE", "N")
 _BUILD_ARGS = "tools/ci_build/build_args.py"
+_MIRROR_FLAG = "--cmake_deps_mirror_dir"
 _DEPS_FLAGS = {
     "vcpkg": ["--use_vcpkg"],
     "fetch": [],
@@ -109,6 +110,8 @@ class BuildJob:
         if recipe.cuda and not self.in_docker and self.system == plan.facts.system:
             self.host_cuda = host_cuda_toolkit(plan, cfg, releases.release(self.version))
         self.system_deps = cfg.deps == "system"
+        fetches = cfg.deps == "fetch" and cfg.deps_mirror
+        self.mirror = mirror_for(plan, source, fetches) if fetches else None
         self.java = (recipe.java and not self.system_deps) if cfg.java is None else cfg.java
         self.compiler_variables = () if self.in_docker else HOST_VARIABLES
         self.cached = self._has_ccache()
@@ -127,9 +130,12 @@ class BuildJob:
             python = cfg.python or (SYSTEM_IMAGE_PYTHON if self.in_docker else on_host)
         elif not self.in_docker:  # The build's environment is made of `--python`, as all are.
             python = self.plan.fixed_python or python
+        cuda = self.host_cuda.version if self.host_cuda else default.cuda
+        if self.in_docker and cfg.checkout_dockerfile and not cfg.image.base:
+            cuda = _checkout_cuda(self.source, cfg.cuda or cuda).version or cuda
         return replace(
             default,
-            cuda=cfg.cuda or (self.host_cuda.version if self.host_cuda else default.cuda),
+            cuda=cfg.cuda or cuda,
             gcc=cfg.gcc or default.gcc,
             python=python,
         )
@@ -164,7 +170,8 @@ class BuildJob:
         cfg = self.cfg
         flags = [each for each in self._flags() if not isinstance(each, Unkeyed)]
         variables = [self.plan.facts.variable(name) for name in self.compiler_variables]
-        what = (self.toolchain, flags, self._defines(), cfg.args, variables)
+        variables += sorted(f"{name}={value}" for name, value in cfg.env.items())
+        what = (self.toolchain, flags, self._defines(), tuple(cfg.arguments), variables)
         image = (cfg.image, cfg.checkout_dockerfile) if self.in_docker else None
         whose = Unkeyed(self._without_our_folders(image))
         return self.plan.state("build", self._without_our_folders(what), whose)
@@ -181,12 +188,22 @@ class BuildJob:
             launcher = join("sh;", script("build/ccache_launcher.sh"))
             languages = ("C", "CXX", "CUDA") if self.recipe.cuda else ("C", "CXX")
             defines = {f"CMAKE_{each}_COMPILER_LAUNCHER": launcher for each in languages} | defines
+        mirror: list[Arg] = []
+        if self.mirror and _MIRROR_FLAG in releases.known_flags(self.source):
+            mirror = [_MIRROR_FLAG, self.mirror]
+        elif self.mirror:
+            defines["onnxruntime_CMAKE_DEPS_MIRROR_DIR"] = self.mirror
         pairs = [
             f"{name}={value}" if isinstance(value, str) else join(f"{name}=", value)
             for name, value in defines.items()
         ]
         defined = ["--cmake_extra_defines", *pairs] if pairs else []
-        return ["--build_dir", self.tree, *self._flags(), *self._goals(), *defined, *self.cfg.args]
+        ours = ["--build_dir", self.tree, *self._flags(), *self._goals(), *mirror, *defined]
+        return [*ours, *self.cfg.arguments]
+
+    def variable(self, name: str) -> str:
+        """Return a variable as the build sees it."""
+        return self.cfg.env.get(name, "" if self.in_docker else self.plan.facts.variable(name))
 
     def variables(self) -> dict[str, Arg | Secret]:
         # Otherwise build.py leaves __pycache__ in the checkout, and its lines come out of order.
@@ -206,7 +223,7 @@ class BuildJob:
         if self.links_source:
             env["CCACHE_BASEDIR"] = self.tree
             env["BUILD_SOURCE_LINK"] = self.tree / build_tree.SOURCE_LINK
-        return {**env, **shortcut_variables(self), **self.recipe.env}
+        return {**env, **shortcut_variables(self), **self.recipe.env, **self.cfg.env}
 
     def tool_variables(self) -> list[str]:
         """The user's variables for Gradle and vcpkg, when they run on the host."""
@@ -215,7 +232,8 @@ class BuildJob:
         return [] if self.in_docker else names
 
     def needs(self) -> Needs:
-        downloads = self.java or not self.system_deps
+        mirrored = self.mirror and self.plan.inputs.bundle
+        downloads = self.java or not (self.system_deps or mirrored)
         if self.in_docker:
             return Needs(network=None if downloads or self.remote else "none", online=downloads)
         tools = ["java"] if self.java else []
@@ -244,7 +262,15 @@ class BuildJob:
             "--use_cache": self.cached,
             "--allow_running_as_root": self._may_be_root(),
         }
-        return flags + [flag for flag, on in switches.items() if on]
+        # Upstream's default has changed, and with it the flag that its build.py has.
+        telemetry = "--use_telemetry" if cfg.telemetry else "--no_telemetry"
+        switches[telemetry] = telemetry in releases.known_flags(self.source)
+        kept, is_wanted = [], True
+        for each in (*flags, *(flag for flag, on in switches.items() if on)):
+            if isinstance(each, str) and each.startswith("--"):
+                is_wanted = each.partition("=")[0] not in cfg.without_flags
+            kept += [each] if is_wanted else []
+        return kept
 
     def _goals(self) -> list[str]:
         """Return the flags that name the targets. An older build.py takes one, or builds all."""
@@ -267,7 +293,7 @@ class BuildJob:
     def _defines(self) -> dict[str, Arg]:
         defines = _system_defines(self.plan.cache("empty")) if self.system_deps else {}
         if self.cfg.deps == "fetch":
-            defines["CMAKE_PROJECT_onnxruntime_INCLUDE"] = script("build/eigen_mirror.cmake")
+            defines["CMAKE_PROJECT_onnxruntime_INCLUDE"] = script("build/fetched_deps.cmake")
         if self.recipe.cuda:
             defines["CMAKE_CUDA_ARCHITECTURES"] = ";".join(self._architectures())
         if self.recipe.generator == "Ninja" and not (self.in_docker or self.system_deps):
@@ -321,14 +347,8 @@ def _system_defines(empty: Ref) -> dict[str, Arg]:
 
 # The steps of a build.
 
-CPU = Recipe(
-    flags=("--build_shared_lib", "--enable_onnx_tests", "--enable_pybind"),
-    env={"ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"},
-    pass_env=("NIGHTLY_BUILD", "BUILD_BUILDNUMBER"),
-)
-CUDA = replace(CPU, cuda=True, java=True, flags=(*CPU.flags, "--enable_cuda_profiling"))
-
 _DATA_MOUNTS = {"/data/onnx": Path("/data/onnx"), "/build/models": Path("/data/models")}
+_EMSDK = "cmake/external/emsdk"
 _WINDOWS_REQUIREMENTS = "tools/ci_build/requirements/pybind/requirements.txt"
 
 
@@ -359,7 +379,7 @@ class BuildEnvironment:
 
 class Built(msgspec.Struct, frozen=True):
     step: Step
-    """The call of build.py. Its output folder holds the one fresh wheel."""
+    """The call of build.py. Its output folder holds the one fresh wheel, and `outputs`."""
     source: Checkout
     folder: Ref
     """The build type's folder in the tree. A step that uses it must come `after` the build."""
@@ -379,26 +399,17 @@ class Built(msgspec.Struct, frozen=True):
     def wheel(self) -> Ref:
         return self.step.out.one("*.whl")
 
-
-def wheel(plan: Plan, *, cuda: bool, python: str = "") -> Built:
-    """The build of `build_wheel_cuda` or `build_wheel_cpu`, for a session that tests the wheel.
-
-    `python` replaces the release's default, but not the user's setting or the system's Python.
-    """
-    cfg = plan.settings(Build)
-    if cfg.deps != "system":
-        cfg = replace(cfg, python=cfg.python or python)
-    way_around = " To test a ready wheel instead, pass --wheel."
-    if plan.runner == "host":  # The build sessions prefer a container, which has another tree.
-        way_around += " To use what was built in a container, pass --runner docker."
-    return build(plan, CUDA if cuda else CPU, cfg, way_around=way_around)
+    @property
+    def outputs(self) -> Ref:
+        """A folder with the files that `build.outputs` names."""
+        return self.step.out / build_tree.OUTPUTS
 
 
 def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Built:
     """Add the steps `build:*`. For several builds in one plan, call it inside `plan.group`."""
     job = BuildJob(plan, recipe, cfg, plan.checkout(ONNXRUNTIME))
     tree, folder, arguments = job.tree, job.tree / cfg.config, job.arguments()
-    check_flags(plan, job.source, arguments)
+    check_flags(plan, job.source, [*arguments, *cfg.without_flags])
     job.compare_with_gpu()
     multi_config = job.system == "windows" and recipe.generator != "Ninja"
     binaries = folder / cfg.config if multi_config else folder
@@ -407,6 +418,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
         environment = _environment_of(job)
         chosen = (job.compilers, *host_linkers(job), *toolchain_files(job))
         kept = (tree, cfg.config)
+        outputs = () if recipe.targets else cfg.outputs  # A part of the build may not make them.
         prepare = plan.call(
             "prepare",
             build_tree.prepare,
@@ -419,7 +431,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
         options = StepOptions(
             after=[prepare],
             reads=[*chosen, *named_files(job)],
-            check=call(build_tree.finish, tree, binaries if recipe.wheel else None, OUT),
+            check=call(build_tree.finish, tree, binaries, recipe.wheel, outputs, OUT),
             watch=job.system == "linux" and not job.in_docker,
             finds=call(build_tree.files_read, folder, Unkeyed(job.mounted)),
             share=True,  # Those cover the user's mounts, and Gradle's files are no input.
@@ -472,6 +484,10 @@ def _mounts(job: BuildJob) -> dict[str, Ref | Path]:
     mounts: dict[str, Ref | Path] = {SOURCE_MOUNT: job.source, "/build": job.tree}
     if job.java:  # Gradle builds in its source folder.
         mounts[f"{SOURCE_MOUNT}/java"] = job.source.writable() / "java"
+    if any(each.startswith("--build_wasm") for each in job.cfg.arguments):  # emsdk installs there.
+        mounts[f"{SOURCE_MOUNT}/{_EMSDK}"] = job.source.writable() / _EMSDK
+    if job.mirror:
+        mounts["/mirror"] = job.mirror
     if job.cached:
         mounts["/ccache"] = plan.cache("ccache")
     if job.system_deps:
@@ -498,12 +514,37 @@ def _version_of(python: str) -> str:
 # The image that ONNX Runtime is built in.
 
 _CHECKOUT_CONTEXT = "tools/ci_build/github/linux/docker"
-# The build arguments of ONNX Runtime's CI. Outsiders cannot pull this base.
-_CHECKOUT_CUDA_ARGS = {
-    "BASEIMAGE": "onnxruntimebuildcache.azurecr.io/internal/azureml/onnxruntime/build/"
+_CUDA_WORKFLOWS = tuple(f".github/workflows/linux_{name}_ci.yml" for name in ("cuda", "tensorrt"))
+
+
+class _UpstreamCuda(NamedTuple):
+    """The base image of ONNX Runtime's CI for one major version of CUDA, and what goes with it."""
+
+    base: str = ""
+    version: str = ""
+    tensorrt: str = ""
+
+
+# That of the big-models pipeline. No workflow of a later checkout has CUDA 11.
+_CUDA_11 = _UpstreamCuda(
+    "onnxruntimebuildcache.azurecr.io/internal/azureml/onnxruntime/build/"
     "cuda11_x64_almalinux8_gcc11:20250124.1",
-    "TRT_VERSION": "10.3.0.26-1.cuda11.8",
-}
+    "11.8",
+    "10.3.0.26-1.cuda11.8",
+)
+
+
+def _checkout_cuda(source: Checkout, cuda: str) -> _UpstreamCuda:
+    """Read from the checkout's own workflows how they build with this major version of CUDA."""
+    if (major := cuda.partition(".")[0]) == "11":
+        return _CUDA_11
+    text = "\n".join(source.read_text(name) or "" for name in _CUDA_WORKFLOWS)
+    patterns = (
+        rf"BASEIMAGE=([\w./-]+/cuda{major}_[\w.:-]+)",
+        rf"--cuda_version[= ]({major}\.\d+)",
+        rf"TRT_VERSION=([\w.-]+cuda{major}[\d.]*)",
+    )
+    return _UpstreamCuda(*(next(iter(re.findall(each, text)), "") for each in patterns))
 
 
 def _add_image(job: BuildJob) -> Step | None:
@@ -512,7 +553,7 @@ def _add_image(job: BuildJob) -> Step | None:
     if image.name or image.dockerfile:
         return plan.image("image", image)
     if job.cfg.checkout_dockerfile:
-        return _checkout_image(plan, image, job.source, job.recipe.cuda)
+        return _checkout_image(job)
     if job.system_deps:
         return plan.image("image", replace(image, dockerfile=shipped_dockerfile("build-system")))
 
@@ -530,12 +571,23 @@ def _add_image(job: BuildJob) -> Step | None:
     )
 
 
-def _checkout_image(plan: Plan, image: Image, source: Checkout, cuda: bool) -> Step | None:
+def _checkout_image(job: BuildJob) -> Step | None:
+    plan, image, source, cuda = job.plan, job.cfg.image, job.source, job.recipe.cuda
     dockerfile = f"{_CHECKOUT_CONTEXT}/Dockerfile.manylinux2_28_{'cuda' if cuda else 'cpu'}"
     if source.path and not source.exists(dockerfile):
         plan.lack(f"This checkout has no {dockerfile}.", "Name one in build.image.dockerfile.")
+    version = job.toolchain.cuda
+    theirs = _checkout_cuda(source, version)
+    if cuda and source.path and not image.base and not (theirs.base and theirs.version == version):
+        plan.lack(
+            f"This checkout's workflows name no base image with CUDA {version}.",
+            f"Set build.image.base{theirs.version and f', or build.cuda={theirs.version}'}.",
+        )
+    # Left unset, the Dockerfile installs a TensorRT that may be for another CUDA.
+    has_tensorrt = theirs == _CUDA_11 or "--use_tensorrt" in job.cfg.arguments
+    tensorrt = theirs.tensorrt if has_tensorrt else ""
     arguments = {
-        **(_CHECKOUT_CUDA_ARGS if cuda else {}),
+        **({"BASEIMAGE": theirs.base, "TRT_VERSION": tensorrt} if cuda else {}),
         **({"BASEIMAGE": image.base} if image.base else {}),
         # adduser refuses a uid that exists, and root's always does.
         **({"BUILD_UID": str(plan.facts.uid)} if plan.facts.uid else {}),
