@@ -1,19 +1,25 @@
 """`[builds.NAME]`, pasted flags, outputs and the mirror of dependencies."""
 
+import hashlib
 import re
+import shutil
+import ssl
 import subprocess
 from pathlib import Path
 
 import pytest
+import trustme
 
 from noxyard.core import files
 from noxyard.core.config import Config
+from noxyard.core.provenance import assignment
 from noxyard.errors import NoxyardError
 from noxyard.ort.builds import mirror
 from noxyard.ort.builds.settings import Build
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda, ort_build
 from noxyard.pipelines.smoke import smoke
 from tests.ort.build.support import arguments_of, make_plan, standin
+from tests.transfer.servers import serving
 
 PAGE = (Path(__file__).parents[3] / "docs/configurations.md").read_text("utf-8")
 builds_for_real = pytest.mark.needs("posix", "cc", "cmake", "ninja", "ccache")
@@ -216,3 +222,51 @@ def test_a_release_with_no_flag_for_a_mirror_takes_its_archives_too(ort_source, 
         ["cmake", "-P", "read.cmake"], cwd=tmp_path, capture_output=True, text=True
     )
     assert said.stderr.splitlines() == [f"{tmp_path / each} {sha1}" for each, sha1 in wanted]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("network", "posix")
+def test_a_prefetch_fills_the_mirror_and_an_offline_build_takes_it_from_the_bundle(
+    yard, source, tmp_path
+):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    yard.write(
+        "noxfile.py",
+        """
+        import noxyard
+        from noxyard.ort.builds import mirror, settings
+        from noxyard.ort.releases import ONNXRUNTIME
+
+        @noxyard.pipeline()
+        def take(plan):
+            folder = plan.settings(settings.Build).deps_mirror
+            plan.artifact("archives", mirror.mirror_for(plan, plan.checkout(ONNXRUNTIME), folder))
+
+        noxyard.register(take)
+        """,
+    )
+    call = ("take", "--source", source, "--set", "build.deps_mirror=mirror")
+    online = (*call, "--set", f"downloads.ca_bundle={tmp_path / 'ca.pem'}", "--prefetch", "bundle")
+    with serving(b"archive", tls) as server:
+        (source / "cmake/deps.txt").write_text(f"#a;https://b;c\nonnx;{server.url};{'0' * 40}\n")
+        assert "but cmake/deps.txt expects 0000" in yard.fails(*online).output
+        assert not (yard.folder / "mirror").exists()
+        sha1 = hashlib.sha1(b"archive").hexdigest()
+        (source / "cmake/deps.txt").write_text(f"onnx;{server.url};{sha1}\r\n")
+        yard.passes(*online)
+    address = server.url.removeprefix("https://")
+    assert (yard.folder / "mirror" / address).read_bytes() == b"archive"
+    shutil.rmtree(yard.folder / "mirror")
+    yard.passes(*call, "--offline", "bundle", "--cache-dir", tmp_path / "other cache")
+    assert (yard.artifact("archives") / address).read_bytes() == b"archive"
+
+
+def test_upstreams_workflows_on_the_page_have_no_conflict(tmp_path):
+    [text] = re.findall(r"```toml\n(.*?)```", PAGE, re.S)
+    tables = files.parse_toml(text.replace("/opt/intel/openvino", tmp_path.as_posix()))["builds"]
+    assert len(tables) == 8
+    for name, table in tables.items():
+        plan = make_plan(ort_build, None, assignment(f"builds.{name}", table), f"builds={name}")
+        assert [each.message for each in plan.problems] == []
