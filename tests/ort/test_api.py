@@ -16,9 +16,10 @@ PAGE = (Path(__file__).parents[2] / "docs/diagnosing.md").read_text("utf-8")
 
 
 def test_every_name_is_documented_and_none_is_imported_before_it_is_used():
+    pages = PAGE + (Path(__file__).parents[2] / "docs/configurations.md").read_text("utf-8")
     for name in dir(ort):
         assert getattr(ort, name)
-        assert re.search(rf"`(ort\.)?{name}\b", PAGE)
+        assert re.search(rf"`(noxyard\.)?(ort\.)?{name}\b", pages)
     lazy = "import sys, noxyard; noxyard.ort; sys.exit('noxyard.plan' in sys.modules)"
     subprocess.run([sys.executable, "-c", lazy], check=True)
 

@@ -23,7 +23,8 @@ def test_the_real_source_is_configured_and_compiles_with_no_network(yard, ort_so
 
         import noxyard
         from noxyard.ort.builds.settings import Build
-        from noxyard.ort.builds.steps import CPU, build
+        from noxyard.ort.builds.configuration import CPU
+        from noxyard.ort.builds.steps import build
         from noxyard import pipeline
 
         @pipeline(Build(args=("--target", "/onnxruntime_src/onnxruntime/core/common/status.cc^")))

@@ -15,8 +15,8 @@ from noxyard.core.pipelines import pipeline
 from noxyard.core.references import Secret
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
+from noxyard.ort.builds import configuration, toolchain
 from noxyard.ort.builds import steps as build
-from noxyard.ort.builds import toolchain
 from noxyard.ort.builds.settings import Build
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda
 from tests.ort.build.support import arguments_of, make_plan, standin
@@ -236,7 +236,7 @@ def test_each_configuration_has_a_tree_of_its_own(source, tmp_path):
         tree(runner="host"),
         tree(source=standin(tmp_path / "worktree")),
         *map(tree, ["build.config=Debug", "build.cuda=12.8", "build.python=3.12"]),
-        *map(tree, ["build.architectures=90", "build.defines.X=1", "build.args=--use_cache"]),
+        *map(tree, ["build.architectures=90", "build.defines.X=1", "build.args=--enable_lto"]),
         *map(tree, ["build.deps=fetch", "build.image=mine", "build.gcc=10"]),
     ]
     assert len(set(different)) == len(different)
@@ -330,7 +330,7 @@ def test_a_release_build_is_clean_and_takes_nothing_from_a_remote_cache(source):
 def test_a_session_that_tests_the_wheel_shares_the_build_sessions_step(source):
     @pipeline(runner="docker")
     def tester(plan):
-        build.wheel(plan, cuda=True)
+        configuration.wheel(plan, cuda=True)
 
     ours, theirs = make_plan(build_wheel_cuda, source), make_plan(tester, source)
     assert arguments_of(ours) == arguments_of(theirs)
