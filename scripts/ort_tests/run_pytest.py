@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import gtest_style
 import pytest
 
 TRACEBACK_LINES = 25
@@ -22,15 +22,6 @@ def name_of(node_id: str) -> str:
     return ".".join(inside if len(inside) > 1 else [Path(file).stem, *inside])
 
 
-def selects(cases: str, *names: str) -> bool:
-    def fits(patterns: str) -> bool:
-        plain = patterns.replace("[", "[[]").split(":")  # Only * and ? are special.
-        return any(fnmatchcase(name, pattern) for name in names for pattern in plain)
-
-    wanted, _, unwanted = cases.partition("-")
-    return fits(wanted or "*") and not fits(unwanted)
-
-
 class GoogleTestStyle:
     def __init__(self, cases: str) -> None:
         self.cases = cases
@@ -39,7 +30,9 @@ class GoogleTestStyle:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [
-            item for item in items if selects(self.cases, name_of(item.nodeid), item.path.stem)
+            item
+            for item in items
+            if gtest_style.selects(self.cases, name_of(item.nodeid), item.path.stem)
         ]
 
     def pytest_collectreport(self, report: Any) -> None:
@@ -50,7 +43,7 @@ class GoogleTestStyle:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.reports = []
-        print(f"[ RUN      ] {name_of(nodeid)}", flush=True)
+        gtest_style.started(name_of(nodeid))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.reports.append(report)
@@ -68,9 +61,9 @@ class GoogleTestStyle:
             print(*report.longreprtext.splitlines()[-TRACEBACK_LINES:], sep="\n")
         for report in skipped[:1]:
             print(report.longrepr[2] if isinstance(report.longrepr, tuple) else "Expected to fail.")
-        mark = "  FAILED  " if failed else "  SKIPPED " if skipped else "       OK "
-        took = round(1000 * sum(getattr(each, "duration", 0) for each in self.reports))
-        print(f"[{mark}] {name_of(nodeid)} ({took} ms)", flush=True)
+        status = "failed" if failed else "skipped" if skipped else "passed"
+        took = sum(getattr(each, "duration", 0) for each in self.reports)
+        gtest_style.ended(name_of(nodeid), status, took)
         self.count += 1
 
 
@@ -89,7 +82,7 @@ def main() -> int:
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         status = pytest.ExitCode.OK  # The gate counts the cases of all suites together.
     if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        print(f"[==========] {style.count} tests from 1 test suite ran.")
+        gtest_style.total(style.count)
     return int(status)
 
 

@@ -21,6 +21,12 @@ _START = re.compile(r"\[ RUN      \] (\S.*)")
 # A case may leave its last line unfinished, so the mark can stand anywhere in a line.
 _END = re.compile(r"\[ +(OK|FAILED|SKIPPED) +\] (.*)")
 _SUITE = re.compile(r"\[ SUITE    \] (.+)")
+_FIRST_LINE = "[ SUITES   ]"
+_REPORT = re.compile(
+    r"(?:ERROR|WARNING|FATAL): (\w+Sanitizer: .*)|==(LeakSanitizer has encountered a fatal error)"
+    r"|(?:^|[ /\\])((?:[^ /\\]+:\d+|<unknown>): runtime error: .*)"
+)
+_REPORT_SUMMARY = re.compile(r"SUMMARY: (\w+Sanitizer: .*)")
 _EXIT = re.compile(r"\[ EXIT     \] (-?\d{1,12})")
 _MILLISECONDS = re.compile(r"\((\d{1,12}) ms\)$")
 _TOTAL = re.compile(r"\[=+\] \d+ tests? from \d+ test (suite|case)s? ran\.")
@@ -87,10 +93,17 @@ def judge(log: Path, status: int = 0) -> Verdict:
 
 def judge_suites(log: Path) -> Verdict:
     """Judge the programs that scripts/ort_tests ran. Their cases are named `SUITE::CASE`."""
-    lines, cases = lines_of(log), list[Case]()
+    lines, cases, headlines = lines_of(log), list[Case](), list[str]()
     for line in lines:
-        if suite := _SUITE.fullmatch(line):
-            cases += _cases_of_suite(suite[1], lines)
+        if line == _FIRST_LINE:  # A leak checker fails while watched, and the step starts again.
+            cases, headlines = [], []
+        elif suite := _SUITE.fullmatch(line):
+            reports = _Reports(suite[1])
+            cases += reports.fail(_cases_of_suite(suite[1], reports.among(lines)))
+            headlines += [f"{said[0]} (in {name})" for name, said in reports.by_case.items()]
+    if headlines:
+        more = f", and {plural(len(headlines) - 1, 'more report')}" if headlines[1:] else ""
+        return Verdict(False, f"{headlines[0]}{more}.", cases=tuple(cases))
     if not cases:
         return Verdict(False, "No case ran. Check ort_tests.filter and ort_tests.suites.")
     if failed := sum(case.status == "failed" for case in cases):
@@ -100,6 +113,49 @@ def judge_suites(log: Path) -> Verdict:
     if all(case.status == "skipped" for case in cases):
         return Verdict(False, "Nothing was tested: every case was skipped.", cases=tuple(cases))
     return Verdict(True, "No case failed.", cases=tuple(cases))
+
+
+class _Reports:
+    """The first report of a sanitizer in each case of a suite, and the first outside its cases."""
+
+    def __init__(self, suite: str) -> None:
+        self.suite = suite
+        self.by_case: dict[str, list[str]] = {}
+        """Each report's headline, and then its first lines."""
+
+    def among(self, lines: Iterator[str]) -> Iterator[str]:
+        """Pass the lines on, and note the reports in them."""
+        name, said = self.suite, list[str]()
+        for line in lines:
+            if start := _START.search(line):
+                name, said = f"{self.suite}{IN_SUITE}{start[1]}", []
+            elif _END.search(line) or _EXIT.fullmatch(line):
+                name, said = self.suite, []
+            elif name not in self.by_case and (found := _report_in(line)):
+                said = self.by_case[name] = [found, line]
+            elif said and (summary := _REPORT_SUMMARY.search(line)):
+                said[0] = said[0] if "runtime error" in said[0] else summary[1].rstrip(".")
+                said = []
+            elif 0 < len(said) < DETAIL_LINES:
+                said.append(line)
+            yield line
+
+    def fail(self, cases: list[Case]) -> list[Case]:
+        """Fail the cases that have a report, whatever their program made of them."""
+        details = {name: "\n".join(said) for name, said in self.by_case.items()}
+        unknown = details.keys() - {each.name for each in cases}
+        return [
+            replace(each, status="failed", detail=details[each.name])
+            if each.name in details
+            else each
+            for each in (*cases, *(Case(name, "failed") for name in sorted(unknown)))
+        ]
+
+
+def _report_in(line: str) -> str:
+    """Return the headline of the sanitizer's report that starts in this line, or ""."""
+    found = ("Sanitizer" in line or "runtime error" in line) and _REPORT.search(line)
+    return (found[1] or found[2] or f"UndefinedBehaviorSanitizer: {found[3]}") if found else ""
 
 
 def _cases_of_suite(suite: str, lines: Iterator[str]) -> list[Case]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from noxyard.core.plan import Plan
-from noxyard.core.references import LOG, TMP, Checkout, Ref, script
+from noxyard.core.references import LOG, TMP, Arg, Checkout, Ref, script
 from noxyard.core.settings import TEST_FILTER, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError, did_you_mean
@@ -16,9 +17,11 @@ from noxyard.ort.builds.steps import BuildEnvironment, Built
 from noxyard.ort.runtime import WHEEL_REQUIRES, CpuOrCuda
 
 STEP = "tests"
+ALL = "all"
+BUILD_PY_OPTION = "--build-py"
 PYTHON_TESTS = "onnxruntime/test/python"
 _PROGRAMS_FILE = "cmake/onnxruntime_unittests.cmake"
-# Those that build.py runs for every shared-library build, as far as the checkout has them.
+# The usual ones. The build tree says which of them a configuration has.
 _PROGRAMS = tuple(
     f"onnxruntime_{name}"
     for name in (
@@ -33,6 +36,13 @@ _CUDA_PYTHON_FILES = (
     "onnxruntime_test_python_iobinding.py",
     "onnxruntime_test_python_cudagraph.py",
 )
+# The flags with which build.py leaves out one of those files, or all.
+_LEFT_OUT_BY = {
+    "--disable_contrib_ops": "_sparse_matmul.py",
+    "--disable_ml_ops": "_mlops.py",
+    "--use_tensorrt": "_mlops.py",
+    "--include_ops_by_config": ".py",
+}
 _NEED_TEST_LIBRARIES = "*.test_register_custom_ops_library:*.test_register_custom_e_ps_library"
 
 
@@ -42,7 +52,9 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
     filter: str = ""
     """The cases, as for `--gtest_filter`: `A.*:B.*-*Slow*`. A bare word finds the names with it."""
     suites: tuple[str, ...] = ()
-    """GoogleTest programs, and files or folders in `onnxruntime/test/python`; else the usual."""
+    """GoogleTest programs, files or folders in `onnxruntime/test/python`, or `all`."""
+    tree: Path | None = None
+    """A tree of `build.pack_tree` to test, in place of a build: its folder, zip or tar.gz."""
     failed: bool = False
     """Run only the cases that failed last time."""
     provider: CpuOrCuda = "cpu"
@@ -61,6 +73,8 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
             raise NoxyardError(
                 f"ort_tests.timeout_minutes is {self.timeout_minutes}.", "It must be more than 0."
             )
+        if ALL in self.suites and len(self.suites) > 1:
+            raise NoxyardError("ort_tests.suites has other names beside all.", "Leave them out.")
         for argument in self.args:
             if argument.startswith(("--gtest_filter", "--gtest_brief", "--gtest_list_tests")):
                 raise NoxyardError(
@@ -75,21 +89,55 @@ class Suites:
 
     programs: Mapping[str, str]
     python: Mapping[str, str]
+    named: bool = True
+    """Whether the user named them. Otherwise those that the build does not have are left out."""
+    everything: str = ""
+    """The filter for all that `build.py --test` runs, if that is wanted too."""
+    only: Mapping[str, str] = field(default_factory=dict)
+    """Narrows `everything` to some suites, each with its own filter."""
 
 
-def choose(plan: Plan, source: Checkout, cfg: OrtTests) -> Suites:
-    """The suites that the settings name, or else the usual ones."""
+@dataclass(frozen=True)
+class Tree:
+    """A build tree in which tests run: one that the plan builds, or one that it unpacks."""
+
+    step: Step
+    folder: Ref
+    binaries: Ref
+    arguments: Sequence[Arg]
+    """What build.py was given."""
+    has_tests: bool = True
+    moved: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, built: Built) -> Tree:
+        return cls(built.step, built.folder, built.binaries, built.arguments, built.has_tests)
+
+
+def choose(
+    plan: Plan, source: Checkout, cfg: OrtTests, *, cuda: bool, flags: Sequence[str]
+) -> Suites:
+    """The suites that the settings name, or else the usual ones for a build with these flags."""
     cases = _filter(cfg.filter or plan.facts.variable("GTEST_FILTER"))
     if cases != "*":
         plan.note(f"Only the cases that fit {cases} are run.")
+    if ALL in cfg.suites:
+        return everything(source, cases)
     if cfg.suites:
         plan.note(f"Only these suites are run: {', '.join(cfg.suites)}.")
         return by_kind(plan, source, dict.fromkeys(cfg.suites, cases))
-    declared = _declared_programs(source)
-    return Suites(
-        {name: cases for name in _PROGRAMS if name in declared or not source.path},
-        dict.fromkeys(_usual_python(source, cfg), cases),
-    )
+    python = _usual_python(source, cuda=cuda)
+    for flag in dict.fromkeys(each.partition("=")[0] for each in flags):
+        if gone := [name for name in python if name.endswith(_LEFT_OUT_BY.get(flag, ()))]:
+            plan.note(f"As in build.py, {flag} leaves out {', '.join(gone)}.")
+            python = [name for name in python if name not in gone]
+    return Suites(_usual_programs(source, cases), dict.fromkeys(python, cases), named=False)
+
+
+def everything(source: Checkout, cases: str) -> Suites:
+    """All that `build.py --test` runs, and the usual programs, of which ctest lacks one."""
+    return Suites(_usual_programs(source, cases), {}, named=False, everything=cases)
 
 
 def by_kind(plan: Plan, source: Checkout, filters: Mapping[str, str]) -> Suites:
@@ -116,10 +164,10 @@ def python_tests(built: Built, wheel: Ref, python: str, *, needs: Needs | None =
     """Add the step `tests`: the checkout's Python tests, on `wheel` as installed in `python`."""
     plan, cfg = built.environment.plan, built.environment.plan.settings(OrtTests)
     # A filter or a choice of programs is for a desk, and must not narrow a release's tests.
-    named = by_kind(plan, built.source, dict.fromkeys(cfg.suites, "*")).python
-    files = named or dict.fromkeys(_usual_python(built.source, OrtTests()), "*")
+    named = by_kind(plan, built.source, {each: "*" for each in cfg.suites if each != ALL}).python
+    files = named or dict.fromkeys(_usual_python(built.source, cuda=False), "*")
     place = with_wheel(built.environment, built.source, wheel, python, cfg, needs)
-    return run(place, built.source, Suites({}, files), cfg, built, needs)
+    return run(place, built.source, Suites({}, files), cfg, Tree.of(built), needs)
 
 
 def with_wheel(
@@ -156,29 +204,43 @@ def run(
     source: Checkout,
     suites: Suites,
     cfg: OrtTests,
-    built: Built | None,
+    tree: Tree | None,
     needs: Needs | None = None,
 ) -> Step:
     """Add the step `tests`. It runs in the build's tree, if there is one, as build.py would."""
     python = suites.python
-    if python and not (built and built.has_tests):
+    if python and not (tree and tree.has_tests):
         python = {
             name: f"{cases}{':' if '-' in cases else '-'}{_NEED_TEST_LIBRARIES}"
             for name, cases in python.items()
         }
         place.plan.note("The Python cases that load a library of the C++ tests are left out.")
+    options: list[Arg] = ["--tree", tree.folder] if tree else []
+    options += ["--moved"] if tree and tree.moved else []
+    options += [] if suites.named else ["--if-configured"]
+    if tree and suites.everything:
+        options += [f"--only={name}={cases}" for name, cases in suites.only.items()]
+        flags = [each for each in tree.arguments[2:] if each not in ("--update", "--build")]
+        options += [f"--all={suites.everything}", BUILD_PY_OPTION, *flags]
+    env = tree.env if tree else {}
+    texts = [
+        each for each in (*(tree.arguments if tree else ()), *env.values()) if isinstance(each, str)
+    ]
     return place.run(
         STEP,
         *(script("ort_tests/run_suites.py"), "--source", source),
         *(f"--program={name}={cases}" for name, cases in suites.programs.items()),
         *(f"--program-argument={each}" for each in cfg.args),
         *(f"--python={name}={cases}" for name, cases in python.items()),
-        cwd=built.binaries if built else TMP,
-        env={"PYTHONDONTWRITEBYTECODE": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"},
-        after=[built.step] if built else [],
+        *options,
+        cwd=tree.binaries if tree else TMP,
+        env={"PYTHONDONTWRITEBYTECODE": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0", **env},
+        reads=[script("ort_tests")],
+        after=[tree.step] if tree else [],
         check=call(gtest.judge_suites, LOG),
         needs=replace(needs or Needs(), processor=True),
-        watch=True,
+        # LeakSanitizer does not work while it is watched, so everything would run twice.
+        watch=not any("sanitize" in each.lower() for each in texts),
         timeout_s=cfg.timeout_minutes * 60,
     )
 
@@ -188,8 +250,13 @@ def _declared_programs(source: Checkout) -> list[str]:
     return re.findall(r"(?:AddTest\((?:\s*DYN)?\s*TARGET|add_executable\()\s*(\w+)", text)
 
 
-def _usual_python(source: Checkout, cfg: OrtTests) -> Sequence[str]:
-    files = (*_PYTHON_FILES, *(_CUDA_PYTHON_FILES if cfg.provider == "cuda" else ()))
+def _usual_programs(source: Checkout, cases: str) -> dict[str, str]:
+    declared = _declared_programs(source)
+    return {name: cases for name in _PROGRAMS if name in declared or not source.path}
+
+
+def _usual_python(source: Checkout, *, cuda: bool) -> Sequence[str]:
+    files = (*_PYTHON_FILES, *(_CUDA_PYTHON_FILES if cuda else ()))
     return [name for name in files if source.exists(f"{PYTHON_TESTS}/{name}") or not source.path]
 
 

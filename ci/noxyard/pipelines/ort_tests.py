@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
@@ -13,13 +14,20 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.ml import gtest
-from noxyard.ort import suites
+from noxyard.ort import packed_tree, suites
 from noxyard.ort.builds.configuration import configured
 from noxyard.ort.builds.settings import Build
-from noxyard.ort.builds.steps import UNIT_TESTS, BuildEnvironment, build
+from noxyard.ort.builds.steps import (
+    UNIT_TESTS,
+    BuildEnvironment,
+    BuildJob,
+    Recipe,
+    _environment_of,
+    build,
+)
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import runtime_image
-from noxyard.ort.suites import OrtTests, Suites
+from noxyard.ort.suites import OrtTests, Suites, Tree
 from noxyard.ort.wheel.under_test import under_test
 
 # Windows allows a command line 32,767 characters.
@@ -30,29 +38,91 @@ _LONGEST_FILTERS = 20_000
 def ort_tests(plan: Plan, cfg: OrtTests) -> None:
     """Build the checkout, and run its own C++ and Python tests."""
     source = plan.checkout(ONNXRUNTIME)
+    cuda, on_the_wheel = cfg.provider == "cuda", plan.inputs.wheel is not None and not cfg.tree
+    recipe, settings = (Recipe(cuda=cuda), Build()) if on_the_wheel else configured(plan, cuda=cuda)
     again = _failed_last_time(plan, source) if cfg.failed else None
-    chosen = again or suites.choose(plan, source, cfg)
-    needs = Needs(gpu=cfg.provider == "cuda")
-    if plan.inputs.wheel is None:
-        _on_a_build(plan, chosen, cfg, needs)
-    else:
+    chosen = again or suites.choose(plan, source, cfg, cuda=recipe.cuda, flags=settings.arguments)
+    needs = Needs(gpu=recipe.cuda)
+    if mobile := {"--android", "--ios"}.intersection(settings.arguments):
+        plan.lack(f"ort_tests cannot run a build with {min(mobile)}.", "Test it with build.py.")
+    if on_the_wheel:
         _on_the_wheel(plan, source, chosen, cfg, needs)
-    if cfg.provider == "cpu":
+    elif cfg.tree:
+        _on_a_packed_tree(plan, cfg.tree, recipe, settings, chosen, needs)
+    else:
+        _on_a_build(plan, recipe, settings, chosen, needs)
+    if not recipe.cuda:
         plan.note("This is the CPU build, so it tests no CUDA code.")
 
 
-def _on_a_build(plan: Plan, chosen: Suites, cfg: OrtTests, needs: Needs) -> None:
+def _on_a_build(plan: Plan, recipe: Recipe, settings: Build, chosen: Suites, needs: Needs) -> None:
     """Test a build of the checkout. It shares the build sessions' tree if that has the tests."""
-    recipe, settings = configured(plan, cuda=cfg.provider == "cuda")
-    if chosen.programs and (settings.deps == "system" or UNIT_TESTS in settings.defines):
+    cfg, source = plan.settings(OrtTests), plan.checkout(ONNXRUNTIME)
+    is_on = str(settings.defines.get(UNIT_TESTS, settings.deps != "system")).upper()
+    if chosen.programs and is_on not in ("ON", "TRUE", "YES", "Y", "1"):
         settings = replace(settings, defines={**settings.defines, UNIT_TESTS: "ON"})
-    if not chosen.python:
+    if not settings.wheel:
+        chosen = _without_python(
+            plan, chosen, "the build has wheel = false", "Choose another --build."
+        )
+    if chosen.named and not chosen.python:
         recipe = replace(recipe, wheel=False, targets=tuple(chosen.programs))
     built = build(plan, recipe, settings)
     place = built.environment
-    if chosen.python:
-        place = suites.with_wheel(place, built.source, built.wheel, built.python, cfg)
-    suites.run(place, built.source, chosen, cfg, built, needs)
+    if chosen.python or (chosen.everything and settings.wheel):
+        place = suites.with_wheel(place, source, built.wheel, built.python, cfg)
+    suites.run(place, source, chosen, cfg, replace(Tree.of(built), env=settings.env), needs)
+
+
+def _on_a_packed_tree(
+    plan: Plan, path: Path, recipe: Recipe, settings: Build, chosen: Suites, needs: Needs
+) -> None:
+    """Test a tree from elsewhere, in the image and with the flags of the build that made it."""
+    cfg, source = plan.settings(OrtTests), plan.checkout(ONNXRUNTIME)
+    file, wheels = packed_tree.find(path)
+    plan.note(f"Nothing is built. The tree is {file}, and its test data is the checkout's.")
+    kept = plan.state("packed-tree")
+    step = plan.call("unpack", packed_tree.unpack, file, kept, settings.config, recipe.cuda)
+
+    # On the host, only build.py asks for the CUDA toolkit.
+    toolkit = recipe.cuda and (plan.runner == "docker" or bool(chosen.everything))
+    job = BuildJob(
+        plan,
+        replace(recipe, cuda=toolkit),
+        replace(settings, ccache=False, deps_mirror=None),
+        source,
+    )
+    with plan.group("build"):
+        place = _environment_of(job)
+    place = replace(place, mounts={**place.mounts, "/build": kept})
+    wants_wheel = bool(chosen.python or (chosen.everything and settings.wheel))
+    if wants_wheel and (wheels or plan.inputs.wheel is not None):
+        ref = str(wheels) if plan.inputs.wheel is None else None
+        tested = under_test(plan, cuda=recipe.cuda, ref=ref)
+        place = suites.with_wheel(place, source, tested.file, tested.python, cfg)
+    elif wants_wheel:
+        remedy = "Pass the build's wheel with --wheel."
+        if chosen.everything:
+            plan.lack("All the suites of this build need its wheel, and the tree has none.", remedy)
+        chosen = _without_python(plan, chosen, "the tree came with no wheel", remedy)
+    folder = kept / settings.config
+    binaries = (
+        folder / settings.config
+        if job.system == "windows" and recipe.generator != "Ninja"
+        else folder
+    )
+    tree = Tree(
+        step, folder, binaries, job.arguments(), job.builds_tests, moved=True, env=settings.env
+    )
+    suites.run(place, source, chosen, cfg, tree, needs)
+
+
+def _without_python(plan: Plan, chosen: Suites, reason: str, remedy: str) -> Suites:
+    if chosen.python and chosen.named:
+        plan.lack(f"{', '.join(chosen.python)} cannot run, since {reason}.", remedy)
+    elif chosen.python:
+        plan.note(f"The Python tests are left out, since {reason}.")
+    return replace(chosen, python={})
 
 
 def _on_the_wheel(
@@ -71,7 +141,7 @@ def _on_the_wheel(
 
 
 def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
-    run, names = _last_failures(plan)
+    run, names, ran_all = _last_failures(plan)
     if not names:
         plan.note("No case failed last time, so ort_tests.failed narrows nothing.")
         return None
@@ -83,15 +153,21 @@ def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
     if sum(map(len, filters.values())) > _LONGEST_FILTERS:
         filters = dict.fromkeys(filters, "*")
     plan.note(f"Only what failed in run {run} is run again: {plural(len(names), 'case')}.")
+    if ran_all:
+        return replace(suites.everything(source, "*"), only=filters)
     return suites.by_kind(plan, source, filters)
 
 
-def _last_failures(plan: Plan) -> tuple[str, list[str]]:
-    """Return the id of the newest run that reached its cases, and the cases that failed in it."""
+def _last_failures(plan: Plan) -> tuple[str, list[str], bool]:
+    """Find the newest run that reached its cases: its id, its failures, and whether it ran all."""
     files = sorted(plan.inputs.workdir.glob("runs/*/run.json"), reverse=True)
     for record in readable_runs(files, plan.note):
         for step in record.steps if record.session == plan.session else ():
             if step.name == suites.STEP and step.verdict and step.verdict.cases:
                 failed = [each.name for each in step.verdict.cases if each.status == "failed"]
-                return record.id, list(dict.fromkeys(failed))
-    return "", []
+                return (
+                    record.id,
+                    list(dict.fromkeys(failed)),
+                    suites.BUILD_PY_OPTION in step.command,
+                )
+    return "", [], False

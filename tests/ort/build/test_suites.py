@@ -1,7 +1,11 @@
 """The `ort_tests` session: its plans, its two scripts, and runs with the real GoogleTest."""
 
+import io
+import os
+import shutil
 import subprocess
 import sys
+import tarfile
 from xml.etree import ElementTree
 
 import pytest
@@ -11,8 +15,8 @@ from noxyard.core.pipelines import pipeline
 from noxyard.errors import NoxyardError
 from noxyard.ml import gtest
 from noxyard.ort import suites
-from noxyard.ort.builds import steps
-from noxyard.pipelines.ort_build import build_wheel_cpu
+from noxyard.ort.builds import configuration
+from noxyard.pipelines.ort_build import build_wheel_cpu, ort_build
 from noxyard.pipelines.ort_tests import ort_tests
 from tests.ort.build.support import arguments_of, make_plan, set_answer, standin, text_of
 from tests.ort.planning import plan_of
@@ -92,7 +96,7 @@ def test_a_given_wheel_gets_the_python_tests_and_no_build(source, tmp_path):
 def test_a_desks_filter_does_not_narrow_a_releases_tests(source):
     @pipeline(runner="docker")
     def leg(plan):
-        built = steps.wheel(plan, cuda=False)
+        built = configuration.wheel(plan, cuda=False)
         suites.python_tests(built, built.wheel, built.python)
 
     plan = make_plan(leg, source, "ort_tests.filter=A", "ort_tests.suites=onnxruntime_test_all")
@@ -207,3 +211,125 @@ def test_an_edit_turns_a_case_red_and_only_that_case_runs_again(desk, source):
     assert (
         len(run("ort_tests.failed=true").cases) == 3
     )  # Also those that the crash kept from running.
+
+
+def test_a_build_with_no_wheel_is_tested_in_the_tree_of_ort_build(source):
+    minimal = ("build.wheel=false", "build.args=--minimal_build")
+    plan = make_plan(ort_tests, source, *minimal)
+
+    assert plan["build:compile"] == make_plan(ort_build, source, *minimal)["build:compile"]
+    assert list(suites_of(plan)) == ["onnxruntime_test_all"]
+    named = make_plan(ort_tests, source, *minimal, "ort_tests.suites=onnxruntime_test_python.py")
+    assert "wheel = false" in str(named.problems[0])
+
+
+def test_a_build_with_cuda_flags_needs_a_gpu(source):
+    assert make_plan(ort_tests, source, "build.args=--use_cuda")["tests"].needs.gpu
+
+
+def judged(folder, *arguments, env=None):
+    script = files.shipped_folder("scripts") / "ort_tests/run_suites.py"
+    with (folder / "log").open("wb") as log:
+        argv = [sys.executable, script, "--source", folder, *arguments]
+        subprocess.run(argv, cwd=folder, stdout=log, stderr=log, check=True, env=env)
+    return gtest.judge_suites(folder / "log")
+
+
+def test_only_a_program_that_the_configuration_lacks_may_be_missing(tmp_path):
+    write_files(tmp_path, {"CMakeFiles/TargetDirectories.txt": "/b/CMakeFiles/lost.dir"})
+    verdict = judged(tmp_path, "--if-configured", "--program=lost=A", "--program=other=A")
+    assert [(case.name, case.status) for case in verdict.cases] == [
+        ("lost", "failed"),
+        ("other::other", "skipped"),
+    ]
+
+
+def test_cases_that_a_script_makes_when_it_starts(tmp_path):
+    script = """
+        import unittest
+        if __name__ == "__main__":
+            A = type("A", (unittest.TestCase,), {"test_bad": lambda _: 1 / 0})
+            A.test_ok = A.test_slow = lambda _: None
+            B = type("B", (A,), {"setUpClass": lambda: 1 / 0})
+            unittest.main()
+    """
+    write_files(tmp_path, {"onnxruntime/test/python/s.py": script})
+    verdict = judged(tmp_path, "--python=s.py=*-*slow")
+    assert {case.name: case.status for case in verdict.cases} == {
+        "s.py::A.test_bad": "failed",
+        "s.py::A.test_ok": "passed",
+        "s.py::setUpOrTearDown": "failed",
+    }
+    assert verdict.cases[0].detail.startswith("ZeroDivisionError")
+
+
+RACE = "pthread_t t; pthread_create(&t, 0, add, 0); add(0); pthread_join(t, 0);"
+
+
+@pytest.mark.needs("posix", "c++")
+@pytest.mark.parametrize(
+    ("sanitizer", "fault", "headline"),
+    [
+        ("address", "p = malloc(1); free(p); n = *p;", "AddressSanitizer: heap-use-after-free"),
+        ("leak", "for (n = 0; n < 9; n++) p = malloc(8);", "LeakSanitizer: "),
+        ("undefined", "n = 2147483647; n++;", "UndefinedBehaviorSanitizer: p.c:"),
+        ("thread", RACE, "ThreadSanitizer: data race"),
+    ],
+)
+def test_a_sanitizers_report_fails_a_program_that_exits_0(tmp_path, sanitizer, fault, headline):
+    (tmp_path / "p.c").write_text(
+        "#include <pthread.h>\n#include <stdlib.h>\nint n; char *p;\n"
+        f"void *add(void *x) {{ n++; return x; }}\nint main() {{ {fault} }}"
+    )
+    subprocess.run(["gcc", f"-fsanitize={sanitizer}", "p.c", "-o", "p"], cwd=tmp_path, check=True)
+    quiet = {f"{each}SAN_OPTIONS": "exitcode=0:log_path=hidden" for each in ("A", "L", "UB", "T")}
+
+    verdict = judged(tmp_path, "--program=p=*", env=os.environ | quiet)
+
+    log = (tmp_path / "log").read_text()
+    if "unexpected memory mapping" in log:
+        pytest.skip("This kernel's address randomisation is too wide for ThreadSanitizer.")
+    assert "[ EXIT     ] 0" in log
+    assert verdict.summary.startswith(headline)
+    assert (verdict.passed, [case.status for case in verdict.cases]) == (False, ["failed"])
+
+
+@pytest.mark.parametrize(
+    ("member", "problem"),
+    [("Release/../../out", "Cannot unpack"), ("Debug/a", "--build"), ("Release/a", "no build")],
+)
+def test_a_wrong_packed_tree_is_refused(desk, source, tmp_path, member, problem):
+    with tarfile.open(tmp_path / "t.tgz", "w:gz") as archive:
+        archive.addfile(tarfile.TarInfo(member), io.BytesIO())
+    outcome = runner_for(desk, source)(f"ort_tests.tree={tmp_path / 't.tgz'}")
+    assert problem in outcome["unpack"].error + "".join(outcome["unpack"].hints)
+    assert not list(desk.workdir.rglob("out"))
+
+
+@pytest.mark.slow
+@pytest.mark.needs("posix", "c++", "cmake", "ninja", "network")
+def test_all_suites_of_a_packed_tree_run_where_its_build_is_gone(desk, source, tmp_path):
+    (source / "onnxruntime/__init__.py").touch()
+    build = ("build.deps=system", "build.defines.onnxruntime_BUILD_UNIT_TESTS=ON")
+    packs = (
+        *build,
+        "build.pack_tree=true",
+        "build.defines.CMAKE_EXE_LINKER_FLAGS=-fsanitize=address",
+    )
+    chosen = [word for each in packs for word in ("--set", each)]
+    assert desk.run(ort_build, "--source", source, "--runner", "host", *chosen).status == "passed"
+    copy = shutil.copytree(desk.workdir / "artifacts", tmp_path / "copy")
+    shutil.rmtree(desk.workdir / "state")
+    run, everything = runner_for(desk, source), "ort_tests.suites=all"
+
+    # These settings do not name the sanitizer, so LeakSanitizer first meets the file watcher.
+    whole = run(f"ort_tests.tree={copy / 'build-tree'}", everything)
+    assert whole.status == "passed", whole["tests"].problem
+    assert len(whole["tests"].verdict.cases) == 6
+    assert {"has_data::has_data", "IsPositive", "test_is_text"} <= whole.cases.keys()
+    assert "build:compile" not in whole.statuses
+
+    zipped = f"ort_tests.tree={shutil.make_archive(str(copy), 'zip', copy)}"
+    (source / "onnxruntime/test/testdata/answer.txt").write_text("1")
+    assert run(zipped, everything).status == "failed"
+    assert run(zipped, "ort_tests.failed=true").cases == {"FitsTheData": "failed"}

@@ -394,6 +394,8 @@ class Built(msgspec.Struct, frozen=True):
     """Where the programs and libraries are: `folder`, or with Visual Studio one further down."""
     has_tests: bool
     """Whether the tree is configured with the checkout's C++ tests."""
+    arguments: tuple[Arg, ...] = ()
+    """What build.py was given."""
 
     @property
     def wheel(self) -> Ref:
@@ -459,7 +461,9 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
     runs_in = environment.image if job.system_deps else None
     python = _version_of(job.toolchain.python)
     return Built(
-        step, job.source, folder, environment, python, cuda, runs_in, binaries, job.builds_tests
+        *(step, job.source, folder, environment, python, cuda, runs_in, binaries),
+        has_tests=job.builds_tests,
+        arguments=tuple(arguments),
     )
 
 

@@ -1,6 +1,7 @@
 # Like ONNX Runtime, it copies the Python sources into the package after linking the extension.
 cmake_minimum_required(VERSION 3.20)
 project(standin C)
+enable_testing()
 
 get_filename_component(sources ../onnxruntime ABSOLUTE)
 file(GLOB python_sources CONFIGURE_DEPENDS ${sources}/*.py)

@@ -8,3 +8,6 @@ add_custom_command(
   TARGET onnxruntime_test_all PRE_BUILD
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${sources}/test/testdata testdata
   VERBATIM)
+add_test(NAME onnxruntime_test_all COMMAND onnxruntime_test_all)
+# Like onnx_test_runner, it is no GoogleTest program.
+add_test(NAME has_data COMMAND cat ${CMAKE_BINARY_DIR}/testdata/answer.txt)

@@ -9,3 +9,7 @@ class TestGreeting(unittest.TestCase):
 
     def test_register_custom_ops_library(self):
         """The real one loads a library that is built with the C++ tests."""
+
+
+if __name__ == "__main__":
+    unittest.main()
