@@ -22,8 +22,8 @@ from noxyard.ort.builds.steps import (
     BuildEnvironment,
     BuildJob,
     Recipe,
-    _environment_of,
     build,
+    environment_of,
 )
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import runtime_image
@@ -93,7 +93,7 @@ def _on_a_packed_tree(
         source,
     )
     with plan.group("build"):
-        place = _environment_of(job)
+        place = environment_of(job)
     place = replace(place, mounts={**place.mounts, "/build": kept})
     wants_wheel = bool(chosen.python or (chosen.everything and settings.wheel))
     if wants_wheel and (wheels or plan.inputs.wheel is not None):

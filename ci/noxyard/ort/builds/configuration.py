@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 
 from noxyard.core.config import ValueSource, merge
 from noxyard.core.plan import Plan
-from noxyard.core.provenance import plain
 from noxyard.errors import NoxyardError
 from noxyard.ort.builds import steps
 from noxyard.ort.builds.settings import Build, Builds, by_flag
@@ -70,7 +70,8 @@ def build(plan: Plan, name: str = "", **settings: Any) -> Built:
     if name:
         cfg = plan.inputs.config.choosing(Builds, name).apply(Build())
     origin = ValueSource("ort.build", plan.inputs.root, is_text=False)
-    cfg = merge(Build, cfg, [(plain(settings, str), origin)], "build")
+    as_in_a_file = json.loads(json.dumps(settings, default=str))
+    cfg = merge(Build, cfg, [(as_in_a_file, origin)], "build")
     return steps.build(plan, *configured(plan, cfg=cfg))
 
 

@@ -417,7 +417,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
     binaries = folder / cfg.config if multi_config else folder
 
     with plan.group("build"):
-        environment = _environment_of(job)
+        environment = environment_of(job)
         chosen = (job.compilers, *host_linkers(job), *toolchain_files(job))
         kept = (tree, cfg.config)
         outputs = () if recipe.targets else cfg.outputs  # A part of the build may not make them.
@@ -467,7 +467,7 @@ def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Bu
     )
 
 
-def _environment_of(job: BuildJob) -> BuildEnvironment:
+def environment_of(job: BuildJob) -> BuildEnvironment:
     plan, python = job.plan, job.toolchain.python
     image = _add_image(job) if job.in_docker else None
     mounts = _mounts(job) if image else {}
