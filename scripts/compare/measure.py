@@ -29,7 +29,7 @@ class Comparison:
     def __init__(self, args: argparse.Namespace, session_options: list[str]) -> None:
         self.args = args
         self.common = ["--provider", args.provider, *session_options]
-        self.launcher = [args.launcher, *(["--preload-cuda"] if args.preload_cuda else [])]
+        self.launcher = [args.launcher, *args.launch]
 
     def sides(self, launcher: list[str]) -> tuple[pairs.Side, pairs.Side]:
         return (
@@ -80,7 +80,7 @@ class Comparison:
 
     def times(self, _number: int, model_and_data: list[str]) -> dict[str, Any]:
         args = self.args
-        base, tested = self.sides([*self.launcher, "--script"] if args.preload_cuda else [])
+        base, tested = self.sides([*self.launcher, "--script"] if args.launch else [])
         arguments = [*model_and_data, *self.common, "--threads", args.threads]
         limits = args.min_change, args.max_seconds
         case: dict[str, Any] = pairs.time_case(base, tested, arguments, *limits)
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--provider", required=True)
     parser.add_argument("--timeout-s", type=float, required=True)
     parser.add_argument("--launcher", required=True, help="scripts/ort/launch.py")
-    parser.add_argument("--preload-cuda", action="store_true")
+    parser.add_argument("--launch", action="append", default=[], help="an option for the launcher")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--reference", help="for outputs, a model that gives the expected ones")
     parser.add_argument("--threads", type=int, help="for times")

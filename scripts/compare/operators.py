@@ -14,7 +14,7 @@ import pairs
 WARM_UP_RUNS = 2
 FEWEST_RUNS, MOST_RUNS, ENOUGH_S = 3, 50, 2.0
 # Their time is that of the nodes inside them, which the profiler lists too.
-CONTROL_FLOW = {"If", "Loop", "Scan"}
+CONTROL_FLOW = {"If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"}
 
 
 def by_operator(events: Sequence[dict[str, Any]]) -> dict[str, tuple[int, float]]:
@@ -28,7 +28,9 @@ def by_operator(events: Sequence[dict[str, Any]]) -> dict[str, tuple[int, float]
             runs.append(Counter())
         elif event["name"].endswith("_kernel_time"):
             runs[-1][event["args"]["op_name"], event["name"]] += event["dur"]
-    runs = runs[WARM_UP_RUNS:-1]
+    # The profiler stops at a million events, so the last run may be cut short.
+    if not (runs := runs[WARM_UP_RUNS:-1]):
+        raise ValueError("it reached its limit on events before a run after the warm-up ended")
     times = defaultdict(list)
     for node in {node for run in runs for node in run if node[0] not in CONTROL_FLOW}:
         times[node[0]].append(min(run[node] for run in runs) / 1000)

@@ -94,19 +94,20 @@ def main() -> None:
     def answer(value: object) -> None:
         print(json.dumps(value), file=answers)
 
+    providers = [(args.provider, sessions.provider_options(args.provider, args))]
     answer({})
     sys.stdin.readline()
     try:
         before, start = waited(), time.perf_counter_ns()
         # Not `sessions.load`: that turns TF32 off, and the time to measure is the users'.
         session = onnxruntime.InferenceSession(
-            args.model, options, [args.provider], disabled_optimizers=set(args.disable_optimizer)
+            args.model, options, providers, disabled_optimizers=set(args.disable_optimizer)
         )
         answer({"load_ms": max(time.perf_counter_ns() - start - (waited() - before), 1) / 1e6})
         once = values.runner(session, values.read(args.data, session))
         for line in sys.stdin:
             times = turn(once, float(line), waited)
-            if (used := session.get_providers()[0]) != args.provider:
+            if (used := session.get_providers()[0]) == sessions.CPU != args.provider:
                 raise RuntimeError(f"{args.provider} was asked for, but {used} ran.")
             answer({"turn": times, "peak_mib": peak_mib()})
     except Exception as error:  # The runtime's errors have no other base class.

@@ -3,6 +3,7 @@
     launch.py [OPTIONS] models.whisper.convert_to_onnx ARGUMENTS...
     launch.py [OPTIONS] models/stable_diffusion/demo_txt2img.py ARGUMENTS...
     launch.py [OPTIONS] --script /path/to/ours.py ARGUMENTS...
+    launch.py --find PROVIDER --plugin-package NAME      (only checks the plugin)
 
 The tools' folder comes first on `sys.path`, as if it were the current folder. This file also runs
 in benchmark images that have only Python 3.7.
@@ -179,21 +180,96 @@ def count_nodes(
     return {provider: int(count) for provider, count in counts} if found else None
 
 
-def record_providers(file: Path) -> None:
-    """Keep in `file` what each inference session asked for, what it had, and who took its nodes."""
+def stem(provider: str) -> str:
+    return re.sub("executionprovider$", "", provider.lower())
+
+
+def available_providers() -> list[str]:
+    """Return the wheel's own providers, and those of the plugins that have been registered."""
+    import onnxruntime
+
+    devices = getattr(onnxruntime, "get_ep_devices", list)()
+    return [*dict.fromkeys([*onnxruntime.get_available_providers(), *(e.ep_name for e in devices)])]
+
+
+def library_in(package: str) -> str:
+    """Return a plugin package's library. By convention, its module has `get_library_path`."""
+    from importlib import metadata
+
+    for file in metadata.files(package) or ():
+        if file.parts[1:] == ("__init__.py",):
+            module = importlib.import_module(file.parts[0])
+            if hasattr(module, "get_library_path"):
+                return str(module.get_library_path())
+    sys.exit(f"Error: {package} has no get_library_path(). Name the plugin's library file instead.")
+
+
+def register_plugin(library: str, wanted: str) -> Any:
+    """Register a plugin, and return the first of its devices that has the provider `wanted`."""
+    import onnxruntime
+
+    wheel, name = f"ONNX Runtime {onnxruntime.__version__}", Path(library).name
+    if not hasattr(onnxruntime, "register_execution_provider_library"):
+        sys.exit(f"Error: {wheel} takes no plugin providers. Test release 1.23 or later.")
+    before = len(onnxruntime.get_ep_devices())
+    try:
+        onnxruntime.register_execution_provider_library("noxyard", library)
+    except Exception as error:  # The runtime's errors have no other base class.
+        sys.exit(f"Error: {wheel} cannot load {name}. Use a plugin made for it. {error}")
+    devices = onnxruntime.get_ep_devices()[before:]
+    for device in devices:
+        if stem(device.ep_name) == stem(wanted):
+            return device
+    if names := ", ".join(sorted({stem(each.ep_name) for each in devices})):
+        sys.exit(f"Error: {name} has no provider {stem(wanted)}. Use --provider {names}.")
+    sys.exit(f"Error: {name} found no device on this machine. Check its hardware and its driver.")
+
+
+def find_provider(wanted: str, library: str | None) -> str:
+    """Make sessions that ask for `wanted` get that provider. Return the wheel's name for it."""
+    import onnxruntime
+
+    device = register_plugin(library, wanted) if library else None
+    fitting = [each for each in available_providers() if stem(each) == stem(wanted)]
+    found = device.ep_name if device else (fitting or [wanted])[0]
+    create = onnxruntime.InferenceSession._create_inference_session
+
+    def create_with(session: Any, providers: Any, options: Any, *args: Any, **kwargs: Any) -> None:
+        asked = [(each, {}) if isinstance(each, str) else each for each in providers or ()]
+        if options:
+            asked = [(asked[number][0], own) for number, own in enumerate(options)]
+        asked = [(found if name == wanted else name, own) for name, own in asked]
+        if device and asked and asked[0][0] == found:
+            # A name selects no plugin in older releases, and may select a built-in provider.
+            made = session._sess_options = session._sess_options or onnxruntime.SessionOptions()
+            if not made.has_providers():
+                made.add_provider_for_devices([device], {k: str(v) for k, v in asked[0][1].items()})
+            asked = []
+        create(session, asked or None, None, *args, **kwargs)
+
+    onnxruntime.InferenceSession._create_inference_session = create_with
+    return found
+
+
+def record_providers(file: Path, wanted: str = "", found: str = "") -> None:
+    """Keep in `file` what each inference session asked for, what it had, and who took its nodes.
+
+    `found` is the wheel's name for the provider that the program calls `wanted`.
+    """
     import onnxruntime
 
     sessions: list[dict[str, object]] = []
 
     def save() -> None:
-        found = {"format": 1, "available": onnxruntime.get_available_providers()}
-        file.write_text(json.dumps({**found, "sessions": sessions}, indent=2), encoding="utf-8")
+        about = {"format": 1, "available": available_providers(), "found": found}
+        file.write_text(json.dumps({**about, "sessions": sessions}, indent=2), encoding="utf-8")
 
     def watched(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
         def call(session: Any, *args: Any, **kwargs: Any) -> None:
             given = inspect.signature(method).bind(session, *args, **kwargs).arguments
             asked = [p if isinstance(p, str) else p[0] for p in given.get("providers") or ()]
+            asked = [found if each == wanted else each for each in asked]
             nodes = None
             if method.__name__ == "__init__":
                 vars(session)["_noxyard_asked"] = asked
@@ -237,11 +313,13 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="where a tool gets its current folder")
     parser.add_argument("--providers", type=Path, help="a JSON file for the sessions' providers")
     parser.add_argument("--preload-cuda", action="store_true", help="from NVIDIA's Python packages")
+    parser.add_argument("--find", default="", help="a provider to look up, in any letter case")
+    parser.add_argument("--plugin-library", type=Path, help="a plugin that has that provider")
+    parser.add_argument("--plugin-package", help="the installed package of such a plugin")
     parser.add_argument("--no-data-sets", action="store_true")
     parser.add_argument("--script", action="store_true", help="the program is not one of the tools")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    program = args.command[0]
     sys.excepthook = print_without_our_frames
 
     # Some tools call `pip install`, which would reach whichever Python is on the user's PATH.
@@ -250,16 +328,21 @@ def main() -> None:
     sys.dont_write_bytecode = sys.dont_write_bytecode or bool(args.tools)
     if args.no_data_sets:
         withhold_data_sets()
-    if not args.script:
+    if args.command and not args.script:
         prefer_the_tracing_exporter()
     if args.preload_cuda:
         import onnxruntime
 
         onnxruntime.preload_dlls()
+    library = args.plugin_library and str(args.plugin_library.absolute())
+    library = library_in(args.plugin_package) if args.plugin_package else library
+    found = args.find and find_provider(args.find, library)
     if args.providers:
-        record_providers(args.providers.absolute())
+        record_providers(args.providers.absolute(), args.find, found)
+    if not args.command:
+        return
 
-    sys.argv = args.command
+    sys.argv, program = args.command, args.command[0]
     if args.script:
         sys.path[0] = str(Path(program).parent)
         runpy.run_path(program, run_name="__main__")

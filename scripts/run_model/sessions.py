@@ -33,6 +33,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--optimization", choices=_LEVELS, default="all")
     parser.add_argument("--disable-optimizer", nargs="+", action="extend", default=[])
     parser.add_argument("--session-option", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--provider-option", action="append", default=[], metavar="KEY=VALUE")
+
+
+def provider_options(provider: str, args: argparse.Namespace) -> dict[str, str]:
+    """Return the user's options. They are not for the CPU's run, which serves as a reference."""
+    return {} if provider == CPU else dict(each.split("=", 1) for each in args.provider_option)
 
 
 def options(args: argparse.Namespace, optimization: str | None = None) -> Any:
@@ -75,7 +81,8 @@ def load(
     )
     made, title = made or options(args), title or model.name
     # TF32, CUDA's default, keeps too few bits for the comparison.
-    providers = [(provider, {"use_tf32": 0} if provider == "CUDAExecutionProvider" else {})]
+    exact = {"use_tf32": "0"} if provider == "CUDAExecutionProvider" else {}
+    providers = [(provider, {**exact, **provider_options(provider, args)})]
     version, disabled = onnxruntime.__version__, set(args.disable_optimizer)
     onnxruntime.set_seed(0)  # Two sessions of one model then draw the same random numbers.
     with watch.stage(f"ONNX Runtime {version}", f"loading {title}") as start_again:

@@ -31,13 +31,15 @@ def in_numpy(image: Any, kernel: Any, weights: Any, bias: Any, scale: Any) -> li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--provider", required=True)
+    parser.add_argument("--provider-option", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
 
     random = np.random.default_rng(0)
     inputs = {name: random.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
     # TF32, CUDA's default, keeps too few bits for the comparison.
-    options = {"use_tf32": 0} if args.provider == "CUDAExecutionProvider" else {}
+    options = {"use_tf32": "0"} if args.provider == "CUDAExecutionProvider" else {}
+    options.update(each.split("=", 1) for each in args.provider_option)
     model = str(Path(__file__).with_name("model.onnx"))
     session = onnxruntime.InferenceSession(model, providers=[(args.provider, options)])
     difference = np.stack(session.run(None, inputs)) - np.stack(in_numpy(**inputs))

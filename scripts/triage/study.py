@@ -80,6 +80,8 @@ def main() -> None:
         found = stage(args, session, case)
     except values.InputError as error:
         found = {"refused": str(error)}
+    if (record := args.out / "providers.json").exists():
+        found["provider"] = json.loads(record.read_bytes()).get("found", "")
     (args.out / "findings.json").write_text(json.dumps(found), encoding="utf-8")
 
 

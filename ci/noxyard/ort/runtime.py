@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal
 
 from packaging.version import Version
 
@@ -18,6 +18,16 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Hint, Needs, Step, StepOptions, call
 from noxyard.core.verdict import Measure, Verdict, read_findings
 from noxyard.errors import NoxyardError
+from noxyard.ort.providers import PROVIDERS as PROVIDERS
+from noxyard.ort.providers import (
+    Plugin,
+    choices,
+    full_name,
+    needs_cuda_wheel,
+    needs_gpu,
+    short_name,
+)
+from noxyard.ort.providers import Provider as Provider
 from noxyard.ort.releases import toolkit_for
 from noxyard.ort.wheel.under_test import Wheel as Wheel
 from noxyard.ort.wheel.under_test import under_test
@@ -25,19 +35,8 @@ from noxyard.ort.wheel.under_test import under_test
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-PROVIDERS = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "dml": "DmlExecutionProvider",
-    "migraphx": "MIGraphXExecutionProvider",
-    "openvino": "OpenVINOExecutionProvider",
-    "rocm": "ROCMExecutionProvider",
-}
-"""ONNX Runtime's name for each provider. The types below say which of them a setting takes."""
 CpuOrCuda = Literal["cpu", "cuda"]
-"""The providers that noxyard can build a wheel for."""
-Provider = Literal[CpuOrCuda, "dml", "openvino"]
-"""The names that a table's `provider` field takes, such as `cpu` and `cuda`."""
+"""The providers that ONNX Runtime's model tools and test suites are run with."""
 BenchProvider = Literal["migraphx", "rocm", "cuda", "cpu"]
 """The providers that ONNX Runtime's benchmark can time."""
 
@@ -61,11 +60,30 @@ class Launcher:
     """The checkout's `transformers` folder. None when the tools come from the wheel."""
     preloads_cuda: bool = False
     """Whether CUDA comes from Python packages, which are loaded before the program starts."""
+    plugin: Plugin | None = None
 
     @property
-    def launch_options(self) -> list[str]:
+    def launch_options(self) -> list[str | Path]:
         """The launcher's options that make the provider ready."""
-        return ["--preload-cuda"] if self.preloads_cuda else []
+        options: list[str | Path] = ["--preload-cuda"] if self.preloads_cuda else []
+        if self.plugin or self.provider not in PROVIDERS.values():
+            options += ["--find", self.provider]
+        return [*options, *(self.plugin.launch_options if self.plugin else ())]
+
+    def launch_arguments(self) -> list[Arg]:
+        """Return the options of a script that starts the launcher itself, once for each wheel."""
+        words: list[Arg] = ["--launcher", script("ort/launch.py")]
+        for each in self.launch_options:
+            words += ["--launch", each] if isinstance(each, Path) else [f"--launch={each}"]
+        return words
+
+    def check_plugin(self) -> None:
+        """Stop at a plugin that cannot work here, so that no model is blamed for it."""
+        if self.plugin:
+            needs = Needs(gpu=needs_gpu(self.provider))
+            argv = (script("ort/launch.py"), *self.launch_options)
+            step = self.environment.run("plugin", *argv, needs=needs, remember=False)
+            self.environment.plan.guard(step)
 
     def run(
         self, name: str, program: Ref | Path, *args: Arg, **options: Unpack[StepOptions]
@@ -106,7 +124,7 @@ class Launcher:
         if on_provider:
             argv = ["--providers", OUT / PROVIDERS_FILE, *self.launch_options, *argv]
             options.setdefault("recheck", call(fell_back, OUT / PROVIDERS_FILE, self.provider))
-            if self.provider == PROVIDERS["cuda"]:
+            if needs_gpu(self.provider):
                 options["needs"] = dataclasses.replace(needs, gpu=True)
             else:
                 options["needs"] = dataclasses.replace(needs, gpu_memory_gib=0)
@@ -124,9 +142,7 @@ class Runtime(Launcher):
 
 def wheel_under_test(plan: Plan, provider: Provider = "cpu") -> Wheel:
     """Add the steps that get the wheel: `--wheel`, the checkout's build, or the published one."""
-    if provider not in (known := get_args(Provider)):
-        raise NoxyardError(f"There is no provider {provider}.", f"Use {', '.join(known)}.")
-    return under_test(plan, cuda=provider == "cuda")
+    return under_test(plan, cuda=needs_cuda_wheel(short_name(provider)))
 
 
 def install(
@@ -136,19 +152,29 @@ def install(
     packages: Sequence[str] = (),
     image: Image | None = None,
     wheel: Wheel | None = None,
+    plugin: str | Path = "",
 ) -> Runtime:
-    """Add the steps that install the wheel under test, with what it requires and `packages`."""
-    wheel = wheel or wheel_under_test(plan, provider)
+    """Add the steps that install the wheel under test, with what it requires and `packages`.
+
+    `plugin` is the package, the wheel or the library file of a plugin that has the provider.
+    """
+    provider = short_name(provider)
+    added = Plugin.named(plugin, provider)
+    wheel = wheel or under_test(plan, cuda=needs_cuda_wheel(provider, str(plugin)))
     if provider == "cpu":
         plan.note("This tests the CPU provider, and no CUDA code.")
     libraries = cuda_packages(plan, wheel)
+    wanted = (*requirements_of(wheel), *libraries, *packages, *(added.installs if added else ()))
     underneath = plan.environment(
         "requirements",
         wheel.python,
-        tuple(dict.fromkeys((*requirements_of(wheel), *libraries, *packages))),
+        tuple(dict.fromkeys(wanted)),
         image=runtime_image(plan, image or Image(), wheel),
     )
-    return install_over(underneath, wheel, provider, preloads_cuda=bool(libraries))
+    runtime = install_over(underneath, wheel, provider, preloads_cuda=bool(libraries))
+    runtime = dataclasses.replace(runtime, plugin=added)
+    runtime.check_plugin()
+    return runtime
 
 
 def install_over(
@@ -162,7 +188,7 @@ def install_over(
     """Install the wheel as a layer of its own, so that trying another one takes seconds."""
     return Runtime(
         environment=underneath.layer("install-wheel", wheel.file),
-        provider=PROVIDERS[provider],
+        provider=full_name(provider),
         tools=tools,
         preloads_cuda=preloads_cuda,
         wheel=wheel,
@@ -207,6 +233,7 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
     libraries do not load, ONNX Runtime warns, takes the CPU and exits 0.
     """
     found = read_findings(file, "sessions", "available")
+    wanted = found.get("found") or wanted
     asking = [each for each in found["sessions"] if wanted in (each["asked"] or each["used"])[:1]]
     astray = [each for each in asking if each["used"][:1] != [wanted]]
     measures = (
@@ -215,14 +242,18 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
     )
     if astray:
         cause = (
-            "Its libraries did not load, or it failed while running: see that step's log."
+            "Its libraries did not load, it refused an option or the model, or it failed while "
+            "running: see that step's log."
             if wanted in found["available"]
-            else "The wheel under test was built without it."
+            else f"The wheel was built without it. {choices(wanted, found['available'])} "
+            "Choose one of those, another wheel, or a plugin."
         )
         used = (astray[0]["used"] or [PROVIDERS["cpu"]])[0]
         return Verdict.of(f"{wanted} was asked for, but {used} ran. {cause}", *measures)
     if not asking:
-        return Verdict.of(f"No inference session asked for {wanted}.", *measures)
+        lacks = wanted not in found["available"]
+        cause = f" The wheel lacks it. {choices(wanted, found['available'])}" if lacks else ""
+        return Verdict.of(f"No inference session asked for {wanted}.{cause}", *measures)
     nodes = judge_nodes([each.get("nodes") for each in asking], wanted)
     return dataclasses.replace(nodes, measures=(*measures, *nodes.measures))
 
@@ -285,15 +316,21 @@ _HINTS = (
 
 
 def smoke_steps(
-    clean: Environment, provider: Provider = "cpu", **options: Unpack[StepOptions]
+    clean: Environment,
+    provider: Provider = "cpu",
+    plugin: Plugin | None = None,
+    provider_options: Mapping[str, str] | None = None,
+    **options: Unpack[StepOptions],
 ) -> list[Step]:
     """Add the smoke test and return its gates. `clean` has only the wheel and what it requires."""
-    python = Launcher(environment=clean, provider=PROVIDERS[provider])
+    python = Launcher(environment=clean, provider=full_name(provider), plugin=plugin)
+    python.check_plugin()
     options = {"timeout_s": 600, "hints": _HINTS, **options}
     ran = python.run(
         "run",
         script("smoke/run_model.py"),
         *("--provider", python.provider, "--output", OUT / "result.json"),
+        *(f"--provider-option={key}={value}" for key, value in (provider_options or {}).items()),
         **options,
     )
     return [

@@ -26,6 +26,7 @@ from noxyard.ort.diagnose.compare import (
     write_result,
 )
 from noxyard.ort.diagnose.model import RunModel, reference_model, users_model
+from noxyard.ort.providers import needs_gpu
 
 
 @pipeline(Compare(), also_reads=(RunModel,))
@@ -35,7 +36,6 @@ def compare(plan: Plan, cfg: Compare) -> None:
         plan.lack("compare.base is not set.", "Name a wheel: nox -s compare -- pypi:latest.")
         return
     model = plan.settings(RunModel)
-    provider = model.provider
     if model.script or (model.reference and not model.file):
         unused = "script" if model.script else "reference"
         raise NoxyardError(
@@ -54,8 +54,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
     common: list[Arg] = ["--base", installed_base, "--out", OUT]
     common += ["--tested", runtime.environment.steps[-1].out, "--provider", runtime.provider]
     common += ["--timeout-s", model.timeout_s, *model.session_arguments()]
-    common += ["--launcher", script("ort/launch.py")]
-    common += ["--preload-cuda"] if runtime.preloads_cuda else []
+    common += runtime.launch_arguments()
 
     def on_both(
         name: str, arguments: Sequence[Arg], each: Iterable[Sequence[Arg]], **options: Any
@@ -67,7 +66,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
             *(word for case, words in named for word in ("--case", case.name, *words)),
             python_path=[script("run_model")],
             mounts={**(own.files if own else {}), **(second.files if second else {})},
-            needs=Needs(gpu=provider == "cuda"),
+            needs=Needs(gpu=needs_gpu(model.provider)),
             remember=False,
             **options,
         )

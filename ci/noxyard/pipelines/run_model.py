@@ -34,7 +34,9 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
         return
     model = users_model(plan, cfg)
     second = reference_model(cfg.reference) if cfg.reference else None
-    runtime = ort.install(plan, cfg.provider, packages=model.packages, image=cfg.image)
+    runtime = ort.install(
+        plan, cfg.provider, packages=model.packages, image=cfg.image, plugin=cfg.plugin
+    )
     ran = runtime.run(
         "run",
         script("run_model/run.py"),
@@ -58,7 +60,9 @@ def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:
             f"Each test in {cfg.file} has its own inputs and expected outputs.",
             "Name one test, or leave out run_model.data, reference and the settings for seeding.",
         )
-    runtime = ort.install(plan, cfg.provider, packages=[READS_PROTOBUFS], image=cfg.image)
+    runtime = ort.install(
+        plan, cfg.provider, packages=[READS_PROTOBUFS], image=cfg.image, plugin=cfg.plugin
+    )
     ran = runtime.run(
         "run",
         script("run_model/folder.py"),
@@ -71,7 +75,7 @@ def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:
 
 def _reporters_script(plan: Plan, cfg: RunModel) -> None:
     assert cfg.script is not None
-    own = ("script", "packages", "timeout_s", "provider", "image")
+    own = ("script", "packages", "timeout_s", "provider", "plugin", "image")
     usual = vars(RunModel())
     if unused := [
         key for key, value in vars(cfg).items() if key not in own and value != usual[key]
@@ -83,7 +87,11 @@ def _reporters_script(plan: Plan, cfg: RunModel) -> None:
     if not cfg.script.is_file():
         raise NoxyardError(f"There is no file {cfg.script}.", "Check run_model.script.")
     runtime = ort.install(
-        plan, cfg.provider, packages=(READS_PROTOBUFS, *cfg.packages), image=cfg.image
+        plan,
+        cfg.provider,
+        packages=(READS_PROTOBUFS, *cfg.packages),
+        image=cfg.image,
+        plugin=cfg.plugin,
     )
     ran = runtime.run(
         "run",

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import field
+
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.settings import Image, Recorded, Settings
-from noxyard.ort.runtime import Provider, runtime_image, smoke_steps
+from noxyard.core.settings import Image, Location, Recorded, Settings
+from noxyard.ort.providers import PROVIDER_NAME, Plugin, Provider, check_options, needs_cuda_wheel
+from noxyard.ort.runtime import runtime_image, smoke_steps
 from noxyard.ort.wheel.under_test import under_test
 
 
@@ -13,19 +17,28 @@ class Smoke(Settings, table="smoke"):
     """The `smoke` session."""
 
     provider: Provider = "cpu"
-    """The execution provider that has to run the model."""
+    """The execution provider that has to run the model: any that the wheel or `plugin` has."""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    """The provider's own options, as in `provider_options.device_type=GPU`."""
+    plugin: Location = Location("")
+    """The package, wheel or library file of a plugin that has the provider."""
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded()
+    _recorded = Recorded(texts={"provider": PROVIDER_NAME})
 
 
 @pipeline(Smoke())
 def smoke(plan: Plan, cfg: Smoke) -> None:
     """Install a wheel in a clean environment, run a small model, and compare it with NumPy."""
-    tested = under_test(plan, cuda=cfg.provider == "cuda")
+    check_options(cfg.provider, cfg.provider_options)
+    plugin = Plugin.named(cfg.plugin, cfg.provider)
+    tested = under_test(plan, cuda=needs_cuda_wheel(cfg.provider, cfg.plugin))
     image = runtime_image(plan, cfg.image, tested)
-    clean = plan.environment("install", tested.python, [tested.file], image=image)
-    smoke_steps(clean, cfg.provider)
+    more = plugin.installs if plugin else ()
+    clean = plan.environment("install", tested.python, [tested.file, *more], image=image)
+    if more:  # A plugin may require another ONNX Runtime, which has the same files.
+        clean = clean.layer("install-wheel", tested.file)
+    smoke_steps(clean, cfg.provider, plugin, cfg.provider_options)
     if cfg.provider == "cpu":
         plan.note("This tests the CPU provider, and no CUDA code.")

@@ -21,6 +21,7 @@ from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.settings import LITE, model_names
 from noxyard.ort.diagnose.model import ModelCase, RunModel, compared_outputs
 from noxyard.ort.models.python import lite_pins
+from noxyard.ort.providers import needs_cuda_wheel
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.runtime import (
     PROVIDERS_FILE,
@@ -29,7 +30,6 @@ from noxyard.ort.runtime import (
     install,
     judge_provider,
     requirements_of,
-    wheel_under_test,
 )
 from noxyard.ort.wheel.under_test import Wheel, under_test
 
@@ -74,13 +74,14 @@ def install_both(
 
     Return the first, and the folder of the second. Nothing but the wheels then differs.
     """
-    tested = wheel_under_test(plan, model.provider)
+    tested = under_test(plan, needs_cuda_wheel(model.provider, model.plugin))
     other = _base_wheel(plan, base, tested, setting) if base else tested
     runtime = install(
         plan,
         model.provider,
         packages=(*requirements_of(other), *packages),
         image=model.image,
+        plugin=model.plugin,
         wheel=dataclasses.replace(tested, image=tested.image or other.image),
     )
     if not base:

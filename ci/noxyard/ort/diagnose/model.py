@@ -13,10 +13,11 @@ from typing import Any, Literal
 from noxyard import ort
 from noxyard.core.plan import Plan
 from noxyard.core.references import Arg, Ref
-from noxyard.core.settings import Image, Recorded, Settings
+from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.text import plural
 from noxyard.core.verdict import Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
+from noxyard.ort.providers import PROVIDER_NAME, check_options
 
 # Earlier releases give the bits of bfloat16 and the float8 types, not their values.
 READS_PROTOBUFS = "onnx>=1.19"
@@ -28,7 +29,11 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     file: Path | None = None
     """An ONNX model or the folder of one. `run_model` also takes a folder of ONNX's tests."""
     provider: ort.Provider = "cpu"
-    """The execution provider that has to run it."""
+    """The execution provider that has to run it: any that the wheel or `plugin` has."""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    """The provider's own options, as in `provider_options.device_type=GPU`."""
+    plugin: Location = Location("")
+    """The package, wheel or library file of a plugin that has the provider."""
     data: Path | None = None
     """Inputs and expected outputs: an `.npz` file, a `test_data_set_N` folder or their parent."""
     baseline: Path | None = None
@@ -64,7 +69,10 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded(texts={"disabled_optimizers": r"\w+"}, files=("file", "data", "baseline"))
+    _recorded = Recorded(
+        texts={"disabled_optimizers": r"\w+", "provider": PROVIDER_NAME},
+        files=("file", "data", "baseline"),
+    )
 
     def __post_init__(self) -> None:
         numbers: dict[str, list[float]] = {
@@ -96,7 +104,9 @@ class RunModel(Settings, table="run_model", shorthand="file"):
 
     def session_arguments(self) -> list[Arg]:
         """Return the options that scripts/run_model/sessions.py makes a session with."""
+        check_options(self.provider, self.provider_options)
         return [
+            *(f"--provider-option={key}={value}" for key, value in self.provider_options.items()),
             f"--optimization={self.optimization}",
             *(f"--disable-optimizer={name}" for name in self.disabled_optimizers),
             *(f"--session-option={key}={value}" for key, value in self.session_options.items()),

@@ -14,6 +14,7 @@ from noxyard.core.steps import Needs, call
 from noxyard.core.verdict import Context, Verdict, read_findings
 from noxyard.ort.diagnose.compare import Compare, install_both
 from noxyard.ort.diagnose.model import RunModel, reference_model, users_model
+from noxyard.ort.providers import needs_gpu
 from noxyard.ort.runtime import PROVIDERS_FILE, judge_provider
 
 # Each release of the evaluator has faults of its own. That of onnx 1.24 averages a window wrongly
@@ -72,6 +73,8 @@ class Findings(msgspec.Struct):
     unfit_inputs: bool = False
     """The model fails on its seeded inputs, and no reference has shown that they are valid."""
     base_version: str = ""
+    provider: str = ""
+    """How the wheel spells the provider, if the launcher had to look it up."""
     nodes: list[Node] = []
     reduced: bool = False
     """Whether `nodes` are the fewest, and not merely the fewest so far."""
@@ -106,8 +109,7 @@ def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only:
     )
     common: list[Arg] = ["--tested", runtime.environment.steps[-1].out, "--out", OUT]
     common += ["--provider", runtime.provider, "--timeout-s", model.timeout_s]
-    common += ["--launcher", script("ort/launch.py"), *model.session_arguments()]
-    common += [f"--launch={each}" for each in runtime.launch_options]
+    common += [*runtime.launch_arguments(), *model.session_arguments()]
     common += ["--outputs-only"] if outputs_only else []
     if installed_base:
         timing = plan.settings(Compare)
@@ -122,7 +124,7 @@ def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only:
             *(script("triage/study.py"), stage, *common, *earlier, "--case", *case),
             python_path=[script("run_model"), script("compare")],
             mounts={**own.files, **(second.files if second else {})},
-            needs=Needs(gpu=model.provider == "cuda", processor=True),
+            needs=Needs(gpu=needs_gpu(model.provider), processor=True),
             check=call(_stage_ran, OUT, runtime.provider),
             recheck=call(_doubt, OUT / FINDINGS_FILE),
             share=False,
@@ -140,8 +142,11 @@ def _stage_ran(out: Path, provider: str) -> Verdict:
     if refused := found.get("refused"):
         return Verdict(False, refused)
     has_run = found["symptom"] == "none" or found["reference"]
-    if has_run and (out / PROVIDERS_FILE).exists():
-        return judge_provider(out / PROVIDERS_FILE, provider)
+    if (record := out / PROVIDERS_FILE).exists():
+        # Without the provider, even a failure to load is the CPU's.
+        lacks = (found.get("provider") or provider) not in read_findings(record)["available"]
+        if has_run or lacks:
+            return judge_provider(record, provider)
     return Verdict(True, found["headline"] or "There is no fault to study.")
 
 

@@ -15,7 +15,7 @@ from noxyard.core.text import plural, shorten
 from noxyard.core.verdict import Picture, Table, Verdict
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.diagnose.study import EVALUATOR, Findings
-from noxyard.ort.runtime import PROVIDERS
+from noxyard.ort.providers import Plugin, full_name
 from noxyard.tools.triage import drawing
 from noxyard.tools.triage.releases import Releases
 from noxyard.tools.triage.suspects import Suspects
@@ -198,17 +198,21 @@ class Outcome:
         for heading, text in (
             ("Platform", self.machine),
             ("ONNX Runtime Version or Commit ID", self.wheel),
-            ("Execution Provider", PROVIDERS[self.model.provider]),
+            ("Execution Provider", self._provider()),
         ):
             yield f"### {heading}\n\n{markdown_text(text)}"
+
+    def _provider(self) -> str:
+        return (self.findings and self.findings.provider) or full_name(self.model.provider)
 
     def _repro(self) -> str:
         """Return a script that shows the fault, with the user's options written into it."""
         assert self.findings
         model = self.model
-        provider = PROVIDERS[model.provider]
+        exact = {"use_tf32": "0"} if model.provider == "cuda" else {}
         values: dict[str, object] = {
-            "PROVIDER": (provider, {"use_tf32": 0}) if model.provider == "cuda" else provider,
+            "PROVIDER": self._provider(),
+            "PROVIDER_OPTIONS": {**exact, **model.provider_options},
             "LEVEL": "ORT_DISABLE_ALL"
             if model.optimization == "disable"
             else f"ORT_ENABLE_{model.optimization.upper()}",
@@ -223,7 +227,28 @@ class Outcome:
         )
         start = "options = ort.SessionOptions()\n"
         own = "".join(f"options.{each}\n" for each in self.findings.attributes)
+        if plugin := Plugin.named(model.plugin, model.provider):
+            own += _registration(plugin)
+            text = text.replace("[(PROVIDER, PROVIDER_OPTIONS)]", "None")
         return text.replace(start, start + own)
+
+
+def _registration(plugin: Plugin) -> str:
+    """Return the lines of repro.py that add a plugin's provider to the session options."""
+    if plugin.library:
+        find = f"library = {str(plugin.library)!a}\n"
+    else:
+        find = (
+            f"from importlib import import_module, metadata  # pip install {plugin.package}\n"
+            f"files = metadata.files({plugin.package!a})\n"
+            'module = next(e.parts[0] for e in files if e.parts[1:] == ("__init__.py",))\n'
+            "library = import_module(module).get_library_path()\n"
+        )
+    return find + (
+        'ort.register_execution_provider_library("plugin", library)\n'
+        "devices = [each for each in ort.get_ep_devices() if each.ep_name == PROVIDER]\n"
+        "options.add_provider_for_devices(devices[:1], PROVIDER_OPTIONS)\n"
+    )
 
 
 def _optimizer_facts(found: Findings) -> Iterator[tuple[str, str]]:

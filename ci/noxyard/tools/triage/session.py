@@ -44,8 +44,8 @@ from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.folder import holds_tests
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.diagnose.study import Findings, study
+from noxyard.ort.providers import full_name
 from noxyard.ort.releases import ONNXRUNTIME
-from noxyard.ort.runtime import PROVIDERS
 from noxyard.ort.wheel.choice import WheelName
 from noxyard.pipelines.run_model import run_model
 from noxyard.tools.bisect.search import listed_releases
@@ -385,7 +385,7 @@ class _Inquiry:
             newer,
             optimizers=found.optimizers,
             op_types=list(dict.fromkeys(each.op_type for each in found.nodes)),
-            provider=PROVIDERS[outcome.model.provider],
+            provider=full_name(outcome.model.provider),
             error="" if found.reference else found.error,
         )
         ends = [suspects.older, suspects.newer]
