@@ -188,7 +188,7 @@ def available_providers() -> list[str]:
     """Return the wheel's own providers, and those of the plugins that have been registered."""
     import onnxruntime
 
-    devices = getattr(onnxruntime, "get_ep_devices", list)()
+    devices: list[Any] = getattr(onnxruntime, "get_ep_devices", list)()
     return [*dict.fromkeys([*onnxruntime.get_available_providers(), *(e.ep_name for e in devices)])]
 
 
@@ -235,7 +235,7 @@ def find_provider(wanted: str, library: str | None) -> str:
     create = onnxruntime.InferenceSession._create_inference_session
 
     def create_with(session: Any, providers: Any, options: Any, *args: Any, **kwargs: Any) -> None:
-        asked = [(each, {}) if isinstance(each, str) else each for each in providers or ()]
+        asked: list[Any] = [(e, {}) if isinstance(e, str) else e for e in providers or ()]
         if options:
             asked = [(asked[number][0], own) for number, own in enumerate(options)]
         asked = [(found if name == wanted else name, own) for name, own in asked]

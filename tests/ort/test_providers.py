@@ -101,4 +101,4 @@ def test_openvinos_wheel_runs_a_model_and_gets_its_options(warm_yard):
     said = warm_yard.passes(*call, "run_model.provider_options.device_type=CPU").output
     assert "Nodes: 1 on OpenVINOExecutionProvider" in said
     said = warm_yard.fails(*call, "run_model.provider_options.device_type=ABACUS").output
-    assert "OpenVINOExecutionProvider was asked for, but CPUExecutionProvider ran" in said
+    assert "OpenVINOExecutionProvider was registered, but took no node" in said

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +20,6 @@ _SPELLINGS = (
 )
 PROVIDERS = {each.lower(): each + _SUFFIX for each in _SPELLINGS}
 """How ONNX Runtime spells its own providers. The launcher looks any other name up in the wheel."""
-PROVIDER_NAME = r"[A-Za-z]\w*"
 
 
 def _stem(name: str) -> str:
@@ -31,7 +29,7 @@ def _stem(name: str) -> str:
 def short_name(name: str) -> str:
     """Return `cuda` for `CUDA` or `CUDAExecutionProvider`. An unknown name stays as it is."""
     name = name.strip()
-    if not re.fullmatch(PROVIDER_NAME, name):
+    if not re.fullmatch(r"\w+", name):
         raise NoxyardError(
             f"{name!r} is not a provider's name.", "Name one, such as cpu, cuda or openvino."
         )
@@ -61,14 +59,6 @@ def needs_cuda_wheel(provider: str, plugin: str = "") -> bool:
 def needs_gpu(provider: str) -> bool:
     """Return whether the provider runs on an NVIDIA GPU, the only kind that a step can ask for."""
     return _stem(provider) in ("cuda", "tensorrt", "nvtensorrtrtx")
-
-
-def check_options(provider: str, options: Mapping[str, str]) -> None:
-    if options and provider == "cpu":
-        raise NoxyardError(
-            "The provider is cpu, so provider_options would have no effect.",
-            "Name the provider that they are for with --provider.",
-        )
 
 
 def choices(wanted: str, available: list[str]) -> str:

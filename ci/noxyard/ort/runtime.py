@@ -284,7 +284,8 @@ def judge_nodes(sessions: Sequence[Mapping[str, int] | None], wanted: str) -> Ve
     where = f" in {len(idle)} of {len(sessions)} sessions" if len(sessions) > 1 else ""
     summary = (
         f"{wanted} was registered, but took no node{where}.{shares} "
-        "Use a model whose operators and types it supports, or choose another provider."
+        "Check its device and options, use a model whose operators and types it supports, "
+        "or choose another provider."
     )
     return Verdict(False, summary, (*measures, Measure("idle sessions", len(idle), at_most=0)))
 

@@ -8,7 +8,8 @@ from dataclasses import field
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.settings import Image, Location, Recorded, Settings
-from noxyard.ort.providers import PROVIDER_NAME, Plugin, Provider, check_options, needs_cuda_wheel
+from noxyard.errors import NoxyardError
+from noxyard.ort.providers import Plugin, Provider, needs_cuda_wheel
 from noxyard.ort.runtime import runtime_image, smoke_steps
 from noxyard.ort.wheel.under_test import under_test
 
@@ -25,13 +26,17 @@ class Smoke(Settings, table="smoke"):
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded(texts={"provider": PROVIDER_NAME})
+    _recorded = Recorded(texts={"provider": r"\w+"})
 
 
 @pipeline(Smoke())
 def smoke(plan: Plan, cfg: Smoke) -> None:
     """Install a wheel in a clean environment, run a small model, and compare it with NumPy."""
-    check_options(cfg.provider, cfg.provider_options)
+    if cfg.provider_options and cfg.provider == "cpu":
+        raise NoxyardError(
+            "The provider is cpu, so smoke.provider_options would have no effect.",
+            "Name the provider that they are for with --provider.",
+        )
     plugin = Plugin.named(cfg.plugin, cfg.provider)
     tested = under_test(plan, cuda=needs_cuda_wheel(cfg.provider, cfg.plugin))
     image = runtime_image(plan, cfg.image, tested)

@@ -17,7 +17,6 @@ from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.text import plural
 from noxyard.core.verdict import Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
-from noxyard.ort.providers import PROVIDER_NAME, check_options
 
 # Earlier releases give the bits of bfloat16 and the float8 types, not their values.
 READS_PROTOBUFS = "onnx>=1.19"
@@ -70,7 +69,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded(
-        texts={"disabled_optimizers": r"\w+", "provider": PROVIDER_NAME},
+        texts={"disabled_optimizers": r"\w+", "provider": r"\w+"},
         files=("file", "data", "baseline"),
     )
 
@@ -104,7 +103,11 @@ class RunModel(Settings, table="run_model", shorthand="file"):
 
     def session_arguments(self) -> list[Arg]:
         """Return the options that scripts/run_model/sessions.py makes a session with."""
-        check_options(self.provider, self.provider_options)
+        if self.provider_options and self.provider == "cpu":
+            raise NoxyardError(
+                "The provider is cpu, so run_model.provider_options would have no effect.",
+                "Name the provider that they are for with --provider.",
+            )
         return [
             *(f"--provider-option={key}={value}" for key, value in self.provider_options.items()),
             f"--optimization={self.optimization}",
