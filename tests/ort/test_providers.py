@@ -10,6 +10,7 @@ from types import ModuleType
 
 import pytest
 
+from noxyard import ort
 from noxyard.core.config import field_types
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.model import RunModel
@@ -102,3 +103,8 @@ def test_openvinos_wheel_runs_a_model_and_gets_its_options(warm_yard):
     assert "Nodes: 1 on OpenVINOExecutionProvider" in said
     said = warm_yard.fails(*call, "run_model.provider_options.device_type=ABACUS").output
     assert "OpenVINOExecutionProvider was registered, but took no node" in said
+
+
+def test_a_record_may_set_a_teams_own_provider():
+    assert replay.is_plain("detector.provider", ort.Provider, "openvino")
+    assert not replay.is_plain("detector.provider", ort.Provider, "../library.so")

@@ -48,6 +48,9 @@ else:
     class Provider(str):
         """The type of a `provider` setting. Its value is plain text, as `short_name` gives it."""
 
+        plain_form = r"\w+"
+        """A stranger's run record may set any such value: a name loads no code."""
+
         def __new__(cls, name):
             return short_name(name)
 

@@ -26,7 +26,7 @@ class Smoke(Settings, table="smoke"):
     image: Image = Image()
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
-    _recorded = Recorded(texts={"provider": r"\w+"})
+    _recorded = Recorded()
 
 
 @pipeline(Smoke())

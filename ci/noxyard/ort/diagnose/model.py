@@ -69,7 +69,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded(
-        texts={"disabled_optimizers": r"\w+", "provider": r"\w+"},
+        texts={"disabled_optimizers": r"\w+"},
         files=("file", "data", "baseline"),
     )
 

@@ -365,7 +365,7 @@ def is_plain(key: str, kind: Any, value: Any) -> bool:
         return False
     if kinds_in(kind) <= {bool, int, float, Literal}:
         return True
-    form = declared_for(key).texts.get(key.partition(".")[2])
+    form = declared_for(key).texts.get(key.partition(".")[2], getattr(kind, "plain_form", None))
     return form is not None and all(re.fullmatch(form, each) for each in texts(value))
 
 
