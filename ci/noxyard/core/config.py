@@ -108,7 +108,7 @@ class Config:
         return config
 
     def choosing(self, presets: type[Settings], name: str) -> Config:
-        """Lay a named set of values over its table. A variable or `--set` outranks a file's set."""
+        """Lay a named set of values over its table. A variable or `--set` outranks that set."""
         known, table = getattr(self.apply(presets()), presets._rest), presets._presets_of
         if name not in known:
             listed = f"There are: {', '.join(known)}." if known else "Add it to noxyard.toml."
@@ -121,7 +121,7 @@ class Config:
             long_form = _as_table(presets, given.get(presets._rest, {}), layer.origin, table)
             found = (each[name] for each in (given, long_form) if name in each)
             layers += [Layer(table, each, layer.origin, is_preset=True) for each in found]
-        layers.sort(key=lambda each: (each.origin.is_text, each.origin.name == "--set"))
+        layers.sort(key=lambda e: (e.origin.is_text, e.origin.name == "--set", _is_direct(e)))
         return dataclasses.replace(self, layers=tuple(layers))
 
     def has_choice(self, table: str) -> bool:
@@ -134,6 +134,10 @@ class Config:
         result: S = merge(type(defaults), defaults, given, table) if given else defaults
         add_secrets(self.secrets, table, result)
         return result
+
+
+def _is_direct(layer: Layer) -> bool:
+    return layer.origin.is_text and not layer.is_preset
 
 
 def add_secrets(secrets: Secrets, name: str, value: Any) -> None:

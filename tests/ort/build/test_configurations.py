@@ -57,6 +57,13 @@ def test_a_named_build_lies_over_the_table_and_under_variables_and_options(tmp_p
         Config.load(file, {}, ["builds.chosen=zed"], tmp_path)
 
 
+def test_an_option_outranks_a_named_build_that_is_an_option_too(tmp_path):
+    """`--on` sends both in that way, and the named build with all of its defaults."""
+    options = ("build.deps=system", 'builds.a={deps = "vcpkg", gcc = "13"}', "builds.chosen=a")
+    cfg = Config.load(None, {}, options, tmp_path).apply(Build())
+    assert (cfg.deps, cfg.gcc) == ("system", "13")
+
+
 def test_with_no_name_it_is_the_build_of_the_cpu_wheel(source):
     general, usual = (make_plan(each, source) for each in (ort_build, build_wheel_cpu))
     assert general["build:compile"] == usual["build:compile"]
