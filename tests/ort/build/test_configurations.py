@@ -14,7 +14,7 @@ from noxyard.core import files
 from noxyard.core.config import Config
 from noxyard.core.provenance import assignment
 from noxyard.errors import NoxyardError
-from noxyard.ort.builds import mirror
+from noxyard.ort.builds import mirror, tree
 from noxyard.ort.builds.settings import Build
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda, ort_build
 from noxyard.pipelines.smoke import smoke
@@ -62,6 +62,28 @@ def test_an_option_outranks_a_named_build_that_is_an_option_too(tmp_path):
     options = ("build.deps=system", 'builds.a={deps = "vcpkg", gcc = "13"}', "builds.chosen=a")
     cfg = Config.load(None, {}, options, tmp_path).apply(Build())
     assert (cfg.deps, cfg.gcc) == ("system", "13")
+
+
+@pytest.mark.needs("posix")
+def test_outputs_hold_no_library_of_an_older_version_and_no_link_to_itself(tmp_path):
+    kept, listing = tmp_path / "tree", tmp_path / "listing.json"
+    kept.mkdir()
+    for version in ("1.29", "1.30"):
+        listing.write_text(f'{{"VERSION_NUMBER": "{version}"}}')
+        tree.prepare(None, kept, "Release", tmp_path, listing, (), False, False)
+        (folder := kept / "Release").mkdir(exist_ok=True)
+        (folder / f"libonnxruntime.so.{version}").write_text(version)
+        (folder / "libonnxruntime.so").symlink_to(f"libonnxruntime.so.{version}")
+    (folder / "deps").mkdir()
+    (folder / "deps/libdep.so").write_text("dep")
+    (folder / "libdep.so").symlink_to("deps/libdep.so")
+    tree.finish(kept, folder, False, ["lib*"], tmp_path)
+    taken = {e.name: (e.read_text(), e.is_symlink()) for e in (tmp_path / tree.OUTPUTS).iterdir()}
+    assert taken == {
+        "libdep.so": ("dep", False),
+        "libonnxruntime.so": ("1.30", True),
+        "libonnxruntime.so.1.30": ("1.30", False),
+    }
 
 
 def test_with_no_name_it_is_the_build_of_the_cpu_wheel(source):

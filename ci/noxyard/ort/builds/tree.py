@@ -69,6 +69,8 @@ def prepare(
     if not (same_files and refresh_staged(folder, source, changed)):
         # The Python sources are copied into the package only when the extension is linked.
         stale += [folder / _STAGED, *folder.glob("onnxruntime_pybind11_state.*")]
+    if "VERSION_NUMBER" in changed:  # Or `outputs` would match the old version's library too.
+        stale += [*folder.glob("libonnxruntime*.so*"), *folder.glob("libonnxruntime*.dylib")]
     for entry in stale:
         _remove(entry)
     if link_source:
@@ -101,8 +103,8 @@ def finish(tree: Path, folder: Path, wheel: bool, outputs: Sequence[str], out: P
             )
             _remove(copy)
             # A library's shorter names stay links. Any other link could lead nowhere elsewhere.
-            if match.is_symlink() and match.parent / match.readlink().name in matches:
-                copy.symlink_to(match.readlink().name)
+            if match.is_symlink() and match.parent / match.readlink() in matches:
+                copy.symlink_to(os.path.relpath(match.parent / match.readlink(), match.parent))
             else:
                 (shutil.copytree if match.is_dir() else shutil.copy)(match, copy)
         taken += len(matches)
