@@ -220,7 +220,9 @@ def test_a_build_with_no_wheel_leaves_its_outputs_also_in_a_teams_pipeline(yard,
     assert subprocess.run([artifact / "onnxruntime_pybind11_state.so"]).returncode == 42
     assert (artifact / "onnxruntime/greeting.py").exists()
     assert not list(artifact.rglob("*.whl"))
-    assert "empty tree" not in yard.passes("library_size", *options).output
+    said = yard.passes("library_size", *options).output
+    assert "empty tree" not in said
+    assert "The build is builds.minimal." in said
     said = yard.fails("ort_build", "minimal", *options, "--set", "build.outputs=*.dll").output
     assert "nothing that fits *.dll" in said
 

@@ -72,15 +72,17 @@ def build(plan: Plan, name: str = "", **settings: Any) -> Built:
     origin = ValueSource("ort.build", plan.inputs.root, is_text=False)
     as_in_a_file = json.loads(json.dumps(settings, default=str))
     cfg = merge(Build, cfg, [(as_in_a_file, origin)], "build")
-    return steps.build(plan, *configured(plan, cfg=cfg))
+    return steps.build(plan, *configured(plan, cfg=cfg, name=name))
 
 
-def configured(plan: Plan, *, cuda: bool = False, cfg: Build | None = None) -> tuple[Recipe, Build]:
+def configured(
+    plan: Plan, *, cuda: bool = False, cfg: Build | None = None, name: str = ""
+) -> tuple[Recipe, Build]:
     """Return the recipe and the settings of the user's build.
 
     With `cuda`, it is the pipeline's CUDA build, unless a named build has CUDA flags of its own.
     """
-    cfg, name = cfg or plan.settings(Build), plan.settings(Builds).chosen
+    cfg, name = cfg or plan.settings(Build), name or plan.settings(Builds).chosen
     given = dict(by_flag(cfg.arguments))
     own_cuda = bool(_CUDA & given.keys())
     recipe = CUDA if cuda and not (name and own_cuda) else replace(CPU, cuda=own_cuda)
