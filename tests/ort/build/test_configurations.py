@@ -94,7 +94,7 @@ def test_with_no_name_it_is_the_build_of_the_cpu_wheel(source):
 def test_pasted_flags_choose_the_image_and_are_given_once(source):
     pasted = (
         "--use_cuda --build_wheel --parallel \\\n --use_cache --cuda_version=12.6 --nvcc_threads 4 "
-        "--build_java --cmake_generator Ninja --cmake_extra_defines CMAKE_CUDA_ARCHITECTURES=86 "
+        "--build_java\xa0--cmake_generator Ninja --cmake_extra_defines CMAKE_CUDA_ARCHITECTURES=86 "
         "--cmake_extra_defines 'A=b c'"
     )
     named = (f"builds.gpu.args={pasted}", "builds.chosen=gpu")

@@ -207,6 +207,7 @@ def _words(text: str) -> list[str]:
     """Split as a shell does, but keep the backslashes of a Windows path."""
     lexer = shlex.shlex(re.sub(r"\\\r?\n", " ", text), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+    lexer.whitespace += "\xa0\u202f"  # As pasted from a web page.
     try:
         words = list(lexer)
     except ValueError:
