@@ -211,7 +211,10 @@ def _with_default(parameter: Parameter, config: Config) -> Parameter:
 
 def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
     """Raise if a job gives an artifact that its plans lack. Yield a note where that is unknown."""
-    for job in (leg for each in workflow.jobs for leg in expanded_legs(each) if each.gives):
+    legs = [leg for each in workflow.jobs for leg in expanded_legs(each)]
+    for name in dict.fromkeys(each.build for each in legs if each.build):
+        call.config.choosing(load_table("builds"), name)  # It refuses an unknown name.
+    for job in (each for each in legs if each.gives):
         try:
             made = _planned_artifacts(call, job, _assignments(call, workflow, job))
         except NoxyardError as error:

@@ -17,7 +17,9 @@ from noxyard.errors import NoxyardError
 from noxyard.ort.builds import mirror, tree
 from noxyard.ort.builds.settings import Build
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda, ort_build
+from noxyard.pipelines.release import package
 from noxyard.pipelines.smoke import smoke
+from noxyard.tools.remote.call import _given_values
 from tests.ort.build.support import arguments_of, make_plan, standin
 from tests.transfer.servers import serving
 
@@ -58,7 +60,6 @@ def test_a_named_build_lies_over_the_table_and_under_variables_and_options(tmp_p
 
 
 def test_an_option_outranks_a_named_build_that_is_an_option_too(tmp_path):
-    """`--on` sends both in that way, and the named build with all of its defaults."""
     options = ("build.deps=system", 'builds.a={deps = "vcpkg", gcc = "13"}', "builds.chosen=a")
     cfg = Config.load(None, {}, options, tmp_path).apply(Build())
     assert (cfg.deps, cfg.gcc) == ("system", "13")
@@ -301,3 +302,44 @@ def test_upstreams_workflows_on_the_page_have_no_conflict(tmp_path):
     for name, table in tables.items():
         plan = make_plan(ort_build, None, assignment(f"builds.{name}", table), f"builds={name}")
         assert [each.message for each in plan.problems] == []
+
+
+def test_another_machine_gets_the_chosen_builds_settings_and_no_others(tmp_path):
+    (file := tmp_path / "noxyard.toml").write_text(
+        '[build]\ndeps = "system"\n[builds.a]\ngcc = "13"\n[builds.b]\nenv.MY_TOKEN = "hunter2222"'
+    )
+    given = _given_values(Config.load(file, {}, ["builds.chosen=a"], tmp_path), [])
+    options = [assignment(key, value) for key, value in given.items()]
+    assert "hunter2" not in str(options)
+    assert Config.load(None, {}, options, tmp_path).apply(Build()) == Build(deps="system", gcc="13")
+
+
+def test_a_release_leg_refuses_a_build_with_no_wheel(source):
+    with pytest.raises(NoxyardError, match="package needs a wheel"):
+        make_plan(package, source, "build.wheel=false")
+
+
+def test_a_job_gets_its_build_and_an_unknown_one_is_refused(yard):
+    yard.write(
+        "noxfile.py",
+        """
+        import noxyard
+        from noxyard import Job, Workflow
+
+        job = Job("asan", "ort_tests", pool="ubuntu-24.04", profile=None, build="asan")
+        noxyard.register()
+        noxyard.add_workflow(Workflow("ours", [job]))
+        """,
+    )
+    yard.write("noxyard.toml", '[ci]\ninstall = "git+https://example.com/n@' + "0" * 40 + '"\n')
+    assert "There is no [builds.asan]" in yard.fails("ci").output
+    yard.passes("ci", "--set", "builds.asan.config=Debug")
+    assert any("--build asan" in each.read_text() for each in yard.folder.rglob("ours.yml"))
+
+
+@builds_for_real
+def test_a_named_builds_red_run_is_reproduced_without_trust(yard, source):
+    yard.write("noxyard.toml", '[builds.a]\ndeps = "system"\noutputs = ["*.dll"]\n')
+    yard.fails("ort_build", "a", "--source", source, "--runner", "host")
+    said = yard.fails("reproduce", yard.record("ort_build")["id"], "--source", source).output
+    assert "It failed here too" in said

@@ -17,6 +17,7 @@ from noxyard.core.steps import Hint, Needs, Step, StepOptions
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ort import releases
 from noxyard.ort.builds import steps as ort
+from noxyard.ort.builds.configuration import configured, require_wheel
 from noxyard.ort.builds.settings import Build
 from noxyard.ort.builds.steps import SYSTEM_IMAGE_PYTHON
 from noxyard.ort.release import findings, matrix
@@ -52,6 +53,8 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     env = toolchain_variables(target, release)
     cuda = cfg.cuda_version or releases.row_for(release).published_cuda
     settings, recipe = _settings(plan, leg, cfg, sdks, cuda), _recipe(leg, cfg, sdks, env)
+    require_wheel(plan, settings)
+    configured(plan, cuda=recipe.cuda, cfg=settings)  # For its checks; the matrix has the recipe.
     if target.os == "windows":
         year = visual_studio(plan, cfg, plan.checkout(ONNXRUNTIME))
         settings = replace(settings, tools=_tools_for(year, settings.tools))

@@ -353,6 +353,9 @@ def _given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
         for defaults in [e for e in profiles if e._table == name] or [load_table(name)()]:
             usual = typed_values(defaults)
             now = typed_values(config.apply(defaults))
+            if defaults._presets_of:  # The chosen one is in its table's values; its name remains.
+                chosen = now[f"{name}.{defaults._shorthand}"]
+                now[f"{name}.{defaults._rest}"] = {chosen: {}} if chosen else {}
             given |= {key: value for key, value in now.items() if value != usual[key]}
     return given
 

@@ -233,6 +233,8 @@ class Replay:
     ) -> None:
         """Sort each recorded setting. The keys in `typed` are on this command line, and win."""
         on_trial: dict[str, Callable[[Plan], bool]] = {}
+        if (build := recorded.get("builds.chosen")) and "builds" not in typed:
+            self._choose_build(str(build))
         for key, value in recorded.items():
             kind, here = self._here(key)
             if kind is None:
@@ -246,6 +248,13 @@ class Replay:
         self.applied += on_trial
         plan = self.plan_with(self.applied) if on_trial else None
         self.untrusted += [each for each, test in on_trial.items() if not (plan and test(plan))]
+
+    def _choose_build(self, name: str) -> None:
+        """Compare with the user's own build of that name. What it sets then needs no trust."""
+        try:
+            self.config = self.config.choosing(load_table("builds"), name)
+        except NoxyardError:
+            self.applied.append(assignment("builds.by_name", {name: {}}))
 
     def _sort_one(
         self, key: str, kind: Any, value: Any, here: Any, given: bool

@@ -171,6 +171,7 @@ class _Rerun:
         if self.as_recorded:
             typed = [each.partition("=")[0] for each in self.call.request.set]
             providers = [key for key in recorded if re.search(r"\.providers?$", key)]
+            typed += ["builds", "build"] if self.call.request.build else []
             self._take_versions()
             replay.sort(recorded, given, typed + (providers if self.call.request.provider else []))
         else:
