@@ -80,3 +80,16 @@ def test_a_change_to_an_included_requirements_file_makes_a_new_environment(desk,
     for version in ("1.0", "2.0"):
         desk.write("inner.txt", f"yardbase=={version}")
         assert f"yardbase=={version}" in desk.run(job).log("environment")
+
+
+@pytest.mark.parametrize("named", ["outer.txt", "gone.txt"])
+def test_a_missing_requirements_file_stops_the_run_before_any_step(desk, named):
+    desk.write("outer.txt", "-r gone.txt")
+
+    def job(plan):
+        plan.environment("environment", sys.executable, requirements=[desk.folder / named])
+
+    outcome = desk.run(job)
+    assert outcome.status == "failed"
+    assert outcome.record.error.count(str(desk.folder / "gone.txt")) == 1
+    assert not {"ran", "failed"} & set(outcome.statuses.values())

@@ -44,7 +44,7 @@ from noxyard.core.environments.venvs import (
 from noxyard.core.facts import Machine
 from noxyard.core.files import read_own_json, sha256_file, write_json
 from noxyard.core.plan import Plan
-from noxyard.core.references import OUT, Arg, Ref, output_of
+from noxyard.core.references import OUT, Arg, Ref, as_ref, input_paths, output_of, refs_in
 from noxyard.core.request import Versions
 from noxyard.core.runners.protocol import ProcessSpec
 from noxyard.core.settings import Packages
@@ -71,6 +71,18 @@ class InstallAction(StepAction[Install]):
                 check_listable(str(plan.inputs.cache_dir), os.pathsep)
         except NoxyardError as error:
             yield error
+        # A file in a step's output, or in a folder that steps write to, may be there in time.
+        files = [
+            ref.root.path.joinpath(*map(str, ref.parts))
+            for ref in map(as_ref, self.wanted.requirements)
+            if ref.root.path and not ref.root.writable and all(type(p) is str for p in ref.parts)
+        ]
+        checked_elsewhere = input_paths(refs_in(self.wanted.requirements))
+        for file in sorted({*venvs.missing_files(files)} - checked_elsewhere):
+            yield NoxyardError(
+                f"Step {self.step.name} installs from {file}, and there is no such file.",
+                "Restore that requirements file, or correct the setting or the line that names it.",
+            )
 
     def programs(self) -> list[str]:
         return [self.wanted.interpreter.value] if self.wanted.interpreter else []

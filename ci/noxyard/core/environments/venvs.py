@@ -87,6 +87,7 @@ def target_flags(target: Machine) -> list[str]:
 # Requirements and their files. noxyard reads only what it must, and uv does the rest.
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+_INCLUDES = ("--requirement", "--constraint", "-r", "-c")
 
 
 def project_name(requirement: str) -> str:
@@ -126,6 +127,15 @@ def included_files(files: Iterable[Path]) -> list[Path]:
     return [other for file, line in requirement_lines(files) if (other := _included_by(file, line))]
 
 
+def missing_files(files: Sequence[Path]) -> list[Path]:
+    """Return those of the files, and of the local files that they include, that do not exist."""
+    names = ((file, _option(line, *_INCLUDES)) for file, line in requirement_lines(files))
+    included = [
+        file.parent / name for file, name in names if name and not re.search(r"://|\$", name)
+    ]
+    return [each for each in (*files, *included) if not each.is_file()]
+
+
 def companion_files(file: Path) -> list[Path]:
     """Return all files and folders that a requirements file needs in order to be installed."""
     folders = [file_url_path(each) or Path(each) for each in find_links([file])]
@@ -153,7 +163,7 @@ def _option(line: str, *flags: str) -> str:
 
 
 def _included_by(file: Path, line: str) -> Path | None:
-    name = _option(line, "--requirement", "--constraint", "-r", "-c")
+    name = _option(line, *_INCLUDES)
     return file.parent / name if name and (file.parent / name).is_file() else None
 
 
