@@ -97,6 +97,8 @@ class ReleaseRow(msgspec.Struct, frozen=True):
     toolchain: Toolchain
     llama_pins: tuple[str, ...] = ()
     """What `llama2` takes in place of `pins`, or of the checkout's requirements."""
+    unlisted: tuple[str, ...] = ()
+    """What its tools import, although their requirements files leave it out."""
     lacks_export_patches: bool = False
     """The wheel leaves out `models.torch_export_patches`, which its Llama converter imports."""
 
@@ -131,6 +133,7 @@ _CHANGES: dict[tuple[str, str], dict[str, Any]] = {
         "pythons": ("3.11", "3.12", "3.13"),
         # The quantiser imports onnx-ir, and later tools use types that onnx 1.17 lacks.
         "pins": ("transformers==4.52.3", "onnx==1.24.0", "onnx-ir==1.2.0"),
+        "unlisted": ("onnx-ir",),
         # Builds with CUDA 11.8 are reported broken from here, although support ends with 1.25.
         "toolchain": Toolchain(cuda="12.8", gcc="11", python="3.10"),
     },

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from noxyard.core.environments.venvs import project_name
+from noxyard.core.environments.venvs import project_name, requirement_lines
 from noxyard.core.plan import Plan
 from noxyard.core.references import Ref
 from noxyard.core.settings import Image, Packages
@@ -123,17 +123,11 @@ def install_for_models(
     besides = (*WHEEL_REQUIRES, *libraries, *packages)
 
     if requirements:
-        major = tested.cuda.partition(".")[0] or "12"
-        files = [f"{TOOLS}/{each}".replace("{cuda}", major) for each in requirements]
-        overrides = replacements
-        for pin in _replaced_requirements(plan, files, tested.python, torch_backend):
-            overrides += _unless_overridden(plan, [pin])
-        if overrides:
-            plan.note(f"In place of what the checkout's requirements ask: {', '.join(overrides)}.")
+        files = [_for_cuda(plan, f"{TOOLS}/{each}", tested.cuda) for each in requirements]
         plain = install(
-            besides,
+            (*besides, *releases.row_for(version).unlisted),
             requirements=[plan.checkout(ONNXRUNTIME) / each for each in files],
-            overrides=overrides,
+            overrides=_overrides(plan, files, tested.python, torch_backend, replacements),
             exclude_newer=cut_off_date(plan),
         )
     else:
@@ -198,22 +192,48 @@ def _tools(plan: Plan, tested: Wheel, required: bool) -> Ref | None:
 
 @dataclass(frozen=True)
 class AgedPin:
-    """A pin in upstream's files that has no wheel for a newer Python, or for a newer CUDA."""
+    """A line in upstream's files that no longer installs, or gives what the tools cannot use."""
 
     pin: str
-    last_python: tuple[int, int]
     replacement: str
+    last_python: tuple[int, int] = (0, 0)
+    """The newest Python with which the line still works. By default there is none."""
     torch_backends: tuple[str, ...] = ()
     """The only builds of PyTorch that have it. Empty when that does not matter."""
 
 
 # The Pythons are those of the wheels on PyPI.
 AGED_PINS = (
-    AgedPin("numpy==1.23.3", (3, 11), "numpy==2.1.3"),
-    AgedPin("tensorrt==8.5.1.7", (3, 10), "tensorrt==10.8.0.43"),  # As in 1.21's own images.
+    # Whisper's.
+    AgedPin("numpy==1.23.3", "numpy==2.1.3", (3, 11)),
+    AgedPin("torch==2.7.0", "torch==2.9.1", (3, 13), ("cpu", "cu118", "cu126", "cu128")),
+    # Its setup.py imports pkg_resources, which setuptools no longer has.
+    AgedPin("openai-whisper==20240927", *OPENAI_WHISPER),
+    # The benchmark imports optimum.onnxruntime. That of 1.x fails from torch 2.9, and 2 has none.
+    AgedPin("optimum", "optimum[onnx]==2.1.0"),
+    AgedPin("optimum", "optimum-onnx==0.1.0"),
+    # Stable Diffusion's.
+    AgedPin("tensorrt==8.5.1.7", "tensorrt==10.8.0.43", (3, 10)),  # As in 1.21's own images.
+    AgedPin("nvtx==0.2.5", "nvtx==0.2.13", (3, 10)),
     # It holds torch at 2.0.1. For CUDA 12, upstream's file asks for torch 2.4 or later by hand.
-    AgedPin("torchvision==0.15.2", (3, 11), "torchvision>=0.19", ("cpu", "cu118")),
+    # From 2.10, torch for CUDA 13 needs the bindings of cuda-python 13.
+    AgedPin("torchvision==0.15.2", "torchvision>=0.19,<0.25", (3, 11), ("cpu", "cu118")),
+    AgedPin("cuda-python>=12.1.0", "cuda-python>=12.1,<13"),  # 13 has no cuda.cudart.
+    # The same file's optimum and huggingface_hub both rule it out.
+    AgedPin("transformers==4.50.0", "transformers==4.41.2"),
 )
+LEFT_OUT = {
+    "onnxruntime": "the wheel under test takes its place",
+    "onnxruntime-gpu": "the wheel under test takes its place",
+    "mediapipe": "no tool uses it, and controlnet_aux fails to import beside its later versions",
+}
+
+
+def _for_cuda(plan: Plan, file: str, cuda: str) -> str:
+    """Fill in `{cuda}` with CUDA's major version, or the newest before it that the checkout has."""
+    major = int(cuda.partition(".")[0] or 12)
+    names = [file.replace("{cuda}", str(each)) for each in (major, *range(major - 1, 10, -1))]
+    return next(filter(plan.checkout(ONNXRUNTIME).exists, names), names[0])
 
 
 def cut_off_date(plan: Plan) -> str:
@@ -228,23 +248,28 @@ def cut_off_date(plan: Plan) -> str:
     return date
 
 
-def _replaced_requirements(
-    plan: Plan, files: Sequence[str], python: str, torch_backend: str
+def _overrides(
+    plan: Plan, files: Sequence[str], python: str, torch_backend: str, given: Sequence[str]
 ) -> list[str]:
-    """Return overrides for the pins in the checkout's `files` that can no longer be installed."""
-    source = plan.checkout(ONNXRUNTIME)
-    lines = {
-        re.sub(r"#.*|\s", "", line).lower()
-        for file in files
-        for line in (source.read_text(file) or "").splitlines()
-    }
+    """Return the `given` overrides, and those that the lines of the checkout's `files` need."""
+    root = plan.checkout(ONNXRUNTIME).path
+    found = requirement_lines(root / file for file in files) if root else ()
+    lines = {re.sub(r"\s", "", line).lower() for _, line in found}
     version = tuple(map(int, re.findall(r"\d+", python)[:2]))
-    return [
+    taken = set(map(project_name, (*given, *plan.settings(Packages).overrides)))
+    overrides = [*given] + [
         each.replacement
         for each in AGED_PINS
         if each.pin in lines
+        and project_name(each.pin) not in taken
         and (
             version > each.last_python
             or (each.torch_backends and torch_backend not in each.torch_backends)
         )
     ]
+    if overrides:
+        plan.note(f"In place of what the checkout's requirements ask: {', '.join(overrides)}.")
+    for name in sorted((LEFT_OUT.keys() - taken) & set(map(project_name, lines))):
+        plan.note(f"The requirements' {name} is left out: {LEFT_OUT[name]}.")
+        overrides.append(f"{name}; sys_platform == 'never'")  # uv's way to drop a package.
+    return overrides
