@@ -133,7 +133,7 @@ jobs:
     condition: and(succeeded(), ne(dependencies.legs.outputs['nox.legs_macos_arm64'], ''))
     strategy:
       matrix: $[ dependencies.legs.outputs['nox.legs_macos_arm64'] ]
-    pool: {vmImage: macos-15}
+    pool: {name: macos-arm64}
     timeoutInMinutes: "360"
     workspace: {clean: all}
     steps:

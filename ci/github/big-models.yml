@@ -62,6 +62,8 @@ jobs:
           run: nox -s build_wheel_cuda -- --profile full
           results: big-models-build
           gives: drop-ort-linux-gpu
+        env:
+          NOXYARD_BUILD_CCACHE_GIB: "4"
       - uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         if: always()
         with:
@@ -77,11 +79,6 @@ jobs:
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with: {persist-credentials: false}
-      - uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
-        with:
-          path: ${{ runner.tool_cache }}/noxyard/folders/stable_diffusion
-          key: noxyard-big-models-stable_diffusion-stable_diffusion-${{ hashFiles('onnxruntime/python/tools/transformers/models/stable_diffusion/pipeline_stable_diffusion.py') }}
-          restore-keys: noxyard-big-models-stable_diffusion-stable_diffusion-
       - uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         with:
           path: ${{ runner.tool_cache }}/noxyard/folders/clip_model

@@ -17,7 +17,6 @@ RESTORE = """newest=$(ls -t "$caches" | grep "^$IN_RESTORE_KEYS" | head -n 1) ||
 SAVE = """if [ -d "$IN_PATH" ] && [ ! -e "$caches/$IN_KEY" ]; then
     tar -cf "$caches/$IN_KEY" -C "$IN_PATH" .; fi"""
 STAND_INS = {
-    "setup-python": (["python-version"], 'echo "$TOOLS" >>"$GITHUB_PATH"'),
     "cache": (CACHE_INPUTS, "true"),
     "cache/restore": (CACHE_INPUTS, CACHES + RESTORE),
     "cache/save": (CACHE_INPUTS, CACHES + SAVE),
@@ -65,7 +64,7 @@ def act(scratch, repository, workflow, event, *options, tools, number=1):
         "--container-daemon-socket",
         "-",
     ]
-    arguments += ["--env", f"TOOLS={tools}", "--env", f"STORE={scratch / 'store'}"]
+    arguments += ["--env", f"STORE={scratch / 'store'}"]
     arguments += ["--env", f"GITHUB_RUN_ID={number}"]
     arguments += ["--secret", "GITHUB_TOKEN=stand-in", "--concurrent-jobs", "1"]
     for name, (inputs, script) in STAND_INS.items():
@@ -82,7 +81,10 @@ def act(scratch, repository, workflow, event, *options, tools, number=1):
         label = job["runs-on"] if isinstance(job["runs-on"], str) else job["runs-on"][0]
         arguments += ["-P", f"{label}=-self-hosted"]
     env = {**os.environ, "ACT_DISABLE_VERSION_CHECK": "1", "XDG_CONFIG_HOME": str(scratch)}
-    env["XDG_CACHE_HOME"] = str(scratch)
+    env |= {"XDG_CACHE_HOME": str(scratch), "PATH": f"{tools}{os.pathsep}{env['PATH']}"}
+    arguments += ["--env", "UV_PYTHON_DOWNLOADS=never"]
+    if not (tools / "python3").exists():  # A stand-in for Python needs no setting up.
+        program(tools / "python3", "true")
     code, output = run("act", event, *arguments, *options, cwd=repository, env=env)
     lines = [json.loads(x) if x.startswith("{") else {"msg": x} for x in output.splitlines()]
     return Outcome(code, lines, scratch / f"store/{number}")

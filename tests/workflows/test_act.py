@@ -1,6 +1,7 @@
 """Generated workflows, really run by act."""
 
 import shutil
+import sys
 import venv
 
 import pytest
@@ -90,11 +91,12 @@ def team(tmp_path_factory):
         "noxyard.toml",
         f"""[ci]
         install = "{wheel.name}"
+        python = "{sys.version_info[0]}.{sys.version_info[1]}"
         systems = ["github"]
         [ci.github."*"]
         job_keys.env.PIP_COMPILE = "0"
         job_keys.env.PIP_DISABLE_PIP_VERSION_CHECK = "1"
-        # Here all jobs install into one Python, and act would start a matrix's legs together.
+        # act would start a matrix's legs together.
         [ci.github."matrix/here"]
         job_keys.strategy.max-parallel = 1
         # With a step of its own after the call, this job does without the composite action.

@@ -50,7 +50,7 @@ def test_the_shared_steps_install_one_build_and_nothing_unpinned(folder):
     action = load(folder / "ci/github/noxyard/action.yml")
     assert action["runs"]["steps"][1]["run"] == " && ".join(INSTALL)
     (job,) = expanded(folder / "ci/azure/genai-directml.yml")["jobs"]
-    assert list(filter(None, map(script, job["steps"])))[:-1] == INSTALL
+    assert list(filter(None, map(script, job["steps"])))[1:-1] == INSTALL
     assert "\nuv==" in (folder / "noxyard-ci.txt").read_text()
 
 

@@ -49,6 +49,7 @@ def test_a_job_s_call(file, name, yard):
     job, fill = document["jobs"][name], functools.partial(evaluated, document=document, job=name)
     step = nox_step(job)
     variables = document.get("env", {}) | step["env"]
+    variables.pop("NOXYARD_BUILD_CCACHE_GIB", None)  # Only GitHub's cache has a limit.
     azure = load(ROOT / "ci/azure" / file.name)
     twin = nox_step(jobs_of(azure)[name])
     assert (twin["run"], {*azure.get("variables", ()), *twin["env"]}) == (step["run"], {*variables})

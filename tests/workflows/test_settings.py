@@ -25,6 +25,7 @@ from tests.workflows.project import (
     script,
 )
 
+SET_UP_PYTHON = "${{ runner.os =="
 BIG = '[ci]\npipelines = ["big-models"]\n'
 
 
@@ -32,7 +33,12 @@ def test_settings_choose_the_pipelines_the_system_and_the_folder(tmp_path):
     toml = BIG + 'systems = ["github"]\ngithub_dir = ".github/workflows"'
     files = {each.path.relative_to(tmp_path).as_posix(): each for each in changes(tmp_path, toml)}
     workflow = ".github/workflows/big-models.yml"
-    assert set(files) == {workflow, ".github/actions/noxyard/action.yml", "noxyard-ci.txt"}
+    assert set(files) == {
+        workflow,
+        ".github/actions/noxyard/action.yml",
+        "noxyard-ci.txt",
+        "noxyard-ci.py",
+    }
     assert "uses: ./.github/actions/noxyard " in files[workflow].new
 
 
@@ -40,7 +46,7 @@ def test_the_examples_of_a_feed_a_login_and_a_reusable_workflow(tmp_path):
     files = generate(tmp_path, "\n".join(examples("toml")))
     jobs = jobs_of(expanded(tmp_path / "ci/azure/big-models.yml"))
     steps = kinds(jobs["llama2"])
-    assert steps[1:5] == ["UsePythonVersion", "Docker", "DownloadPackage", "python -m pip"]
+    assert steps[1:5] == ["python3 -I noxyard-ci.py", "Docker", "DownloadPackage", "python -m pip"]
     assert "DownloadPackage@1" not in str(jobs["whisper"])
     assert jobs["llama2"]["pool"] == {
         "name": "team-a100",
@@ -53,7 +59,7 @@ def test_the_examples_of_a_feed_a_login_and_a_reusable_workflow(tmp_path):
     llama = files["github/big-models"]["jobs"]["llama2"]
     assert llama["runs-on"] == ["self-hosted", "a100"]
     steps = kinds(llama)
-    assert steps[1:4] == ["actions/setup-python", 'printf %s "$PASSWORD"', "python -m pip"]
+    assert steps[1:4] == [SET_UP_PYTHON, 'printf %s "$PASSWORD"', "python -m pip"]
     assert steps[steps.index("nox -s llama2") + 1] == "docker logout registry.example.com"
     assert steps[-1] == "actions/upload-artifact"
     assert nox_step(llama)["env"]["HF_TOKEN"] == "${{ secrets.MODEL_FEED }}"
@@ -87,7 +93,11 @@ def test_other_keys_of_jobs_and_files(tmp_path):
     build = files["github/big-models"]["jobs"]["build"]
     assert (build["runs-on"], build["timeout-minutes"]) == (["three", "big"], 7)
     assert build["permissions"] == {"contents": "read", "id-token": "write"}
-    assert nox_step(build)["env"] == {"NOXYARD_CACHE_DIR": "/fast", "NIGHTLY_BUILD": "1"}
+    assert nox_step(build)["env"] == {
+        "NOXYARD_BUILD_CCACHE_GIB": "4",
+        "NOXYARD_CACHE_DIR": "/fast",
+        "NIGHTLY_BUILD": "1",
+    }
     assert nox_step(build)["cache_dir"] == "/fast"
     _, restore, *_ = build["steps"]
     assert restore["uses"] == "actions/cache/restore@v4"
@@ -105,7 +115,7 @@ def test_other_keys_of_jobs_and_files(tmp_path):
 def test_steps_before_come_between_python_and_the_action(tmp_path):
     toml = BIG + '[ci.github."*"]\nbefore = [{ run = "log in" }]'
     job = generate(tmp_path, toml)["github/big-models"]["jobs"]["whisper"]
-    assert kinds(job)[1:] == ["actions/setup-python", "log in", "./ci/github/noxyard"]
+    assert kinds(job)[1:] == [SET_UP_PYTHON, "log in", "./ci/github/noxyard"]
     assert nox_step(job)["python"] == ""
 
 

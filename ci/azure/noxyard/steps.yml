@@ -20,10 +20,10 @@ steps:
     clean: "true"
     submodules: ${{ parameters.submodules }}
   - ${{ if parameters.python }}:
-      - task: UsePythonVersion@0
+      - script: python3 -I noxyard-ci.py noxyard-ci.txt || python -I noxyard-ci.py noxyard-ci.txt
         displayName: Set up Python
-        inputs:
-          versionSpec: ${{ parameters.python }}
+        env:
+          CI_PYTHON: ${{ parameters.python }}
   - ${{ parameters.before }}
   - script: python -m pip install -q --require-hashes -r noxyard-ci.txt
     displayName: Install uv

@@ -19,10 +19,11 @@ outputs:
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+    - name: Set up Python
       if: inputs.python
-      with:
-        python-version: ${{ inputs.python }}
+      run: ${{ runner.os == 'Windows' && 'python' || 'python3' }} -I noxyard-ci.py noxyard-ci.txt
+      env: {CI_PYTHON: '${{ inputs.python }}'}
+      shell: ${{ runner.os == 'Windows' && 'cmd' || 'sh' }}
     - name: Install noxyard, and through uv its locked dependencies
       shell: ${{ runner.os == 'Windows' && 'cmd' || 'sh' }}
       run: >-

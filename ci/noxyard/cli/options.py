@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from noxyard.core.request import FROM_VARIABLES, Request, option_variable
+from noxyard.core.request import FROM_VARIABLES, Request, job_assignments, option_variable
+from noxyard.core.secrets import unset_unexpanded_variables
 from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError, did_you_mean
 
@@ -51,6 +52,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: Path) -> Request:
     """Return the request that `args` and the variables make. It names no session yet."""
+    unset_unexpanded_variables()  # Before anything reads one, or a step inherits it.
     parser = _Parser(add_help=False, allow_abbrev=False)
     for flag, (value, _) in OPTIONS.items():
         if flag in ("--set", "--only"):
@@ -88,7 +90,8 @@ def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: P
         values[name] = None if chosen == "auto" else chosen
     _read_machine_options(values, cwd)
     only = tuple(word.strip() for each in values["only"] for word in each.split(","))
-    values |= {"set": tuple(_assignment(each, environ) for each in values["set"]), "only": only}
+    typed = (_assignment(each, environ) for each in values["set"])
+    values |= {"set": (*job_assignments(environ), *typed), "only": only}
     return Request(noxfile=noxfile, invoked_from=cwd, **values)
 
 

@@ -24,6 +24,10 @@ FROM_VARIABLES = (
 )
 """The options that a variable such as NOXYARD_CACHE_DIR can give too."""
 
+# A variable's name loses letter case and dots, so these two kinds hold a whole KEY=VALUE.
+JOB_SETTING = "NOXYARD__SET_"
+JOB_PARAMETER = "NOXYARD__INPUT_"
+
 
 class Versions(msgspec.Struct, frozen=True):
     """The package versions that an environment had in a recorded run."""
@@ -167,7 +171,15 @@ def split_title(title: str) -> tuple[str, str | None]:
 def setting_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the NOXYARD_* variables that are settings. CI systems spell "not set" as empty."""
     options = set(map(option_variable, FROM_VARIABLES))
+    options |= {name for name in environ if name.startswith((JOB_SETTING, JOB_PARAMETER))}
     return {n: v for n, v in environ.items() if n.startswith("NOXYARD_") and v and n not in options}
+
+
+def job_assignments(environ: Mapping[str, str]) -> list[str]:
+    """Return a CI job's arguments for `--set`, weakest first. An empty parameter is not set."""
+    given = sorted(environ.items())
+    parameters = [v for n, v in given if n.startswith(JOB_PARAMETER) and v.partition("=")[2]]
+    return [*parameters, *(v for n, v in given if n.startswith(JOB_SETTING) and v)]
 
 
 def option_variable(name: str) -> str:

@@ -304,6 +304,11 @@ _before_narrowing: dict[str, str] = {}
 _teams_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
+def unset_unexpanded_variables() -> None:
+    """Unset each variable whose value is `$(NAME)`, which Azure leaves for an undefined NAME."""
+    _apply({n: None for n, v in os.environ.items() if re.fullmatch(r"\$\([\w.-]+\)", v.strip())})
+
+
 @contextlib.contextmanager
 def changed_variables(values: Mapping[str, str | None]) -> Iterator[None]:
     """Inside, the variables have these values. None unsets one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import field
 from fnmatch import fnmatchcase
@@ -14,13 +15,14 @@ from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
-from noxyard.core.request import setting_variables, split_title
+from noxyard.core.request import job_assignments, setting_variables, split_title
 from noxyard.core.run import Invocation, Shared, find_session, tool
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.ort.builds.settings import Build
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
-from noxyard.workflows import files, jobs, site, uv_install
+from noxyard.workflows import files, github, jobs, set_up_python, site, uv_install
 from noxyard.workflows.built_in import built_in
 from noxyard.workflows.declaration import Job, Parameter, System, Workflow, added
 from noxyard.workflows.files import Change, apply_changes, find_changes
@@ -123,6 +125,7 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
 
     home = noxfile.parent.resolve()
     root = next((each for each in (home, *home.parents) if (each / ".git").exists()), home)
+    sized = _committed(config).apply(Build(ccache_gib=sys.maxsize)).ccache_gib != sys.maxsize
     project = Project(
         noxfile=PurePosixPath((home / noxfile.name).relative_to(root).as_posix()),
         install=pinned_install(cfg.install, root),
@@ -130,8 +133,10 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
         actions=cfg.actions,
         cache_remote=_committed(config).apply(CacheSettings()).remote,
         cache_secrets=cfg.cache_secrets,
+        ccache_gib=None if sized else github.ccache_share(chosen),
     )
     wanted = {root / project.installer_lock: uv_install.INSTALLER_LOCK.read_text("utf-8")}
+    wanted[root / project.python_script] = Path(set_up_python.__file__).read_text("utf-8")
     folders = set()
     places: dict[System, Path | None] = {"github": cfg.github_dir, "azure": cfg.azure_dir}
     for system, folder in places.items():
@@ -143,6 +148,8 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
             if path in wanted:
                 raise NoxyardError(f"Both systems would write {path}.", "Give each its own folder.")
             wanted[path] = text
+    for workflow in chosen:
+        _check_values(config, workflow, project, root)
     return find_changes(wanted, folders, root, project.noxfile)
 
 
@@ -223,19 +230,43 @@ def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
             jobs.check_gives(workflow, job, made)
 
 
+def _check_values(config: Config, workflow: Workflow, project: Project, root: Path) -> None:
+    """Raise for a value that a job's session would refuse, with each choice of each parameter."""
+    file = next((Path(each.origin.name) for each in config.layers if not each.origin.is_text), None)
+    menus = (each for each in workflow.parameters if each.setting)
+    choices = [[f"{each.setting}={choice}"] for each in menus for choice in each.choices]
+    legs = [leg for each in workflow.jobs for leg in expanded_legs(each)]
+    for job, choice in [*((leg, []) for leg in legs), *((legs[0], each) for each in choices)]:
+        known = _known_variables(config, workflow, job, project.setting_variables(job, False))
+        try:
+            Config.load(file, setting_variables(known), [*job_assignments(known), *choice], root)
+        except NoxyardError as error:
+            where = f"Job {workflow.name}/{job.name}"
+            raise NoxyardError(f"{where}: {error.message}", error.remedy) from None
+
+
+def _known_variables(
+    config: Config, workflow: Workflow, job: Job, own: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the job's variables that are known before it runs, with default parameters."""
+    parameters = [
+        _with_default(e, config) for e in workflow.parameters if e.default not in ("", None)
+    ]
+    with_defaults = dataclasses.replace(workflow, parameters=parameters)
+    variables = {**jobs.parameter_variables(with_defaults, lambda e: as_text(e.default)), **own}
+    cfg = config.apply(Ci())
+    for system in cfg.systems:
+        for pattern, table in getattr(cfg, system).items():
+            if fnmatchcase(f"{workflow.name}/{job.name}", pattern):
+                variables |= {k: as_text(v) for k, v in table.get("variables", {}).items()}
+    return {name: text for name, text in variables.items() if not _FILLED_LATER.search(text)}
+
+
 def _assignments(call: Invocation, workflow: Workflow, job: Job) -> list[str]:
-    """Return the job's settings that are known before it runs, with default parameters."""
-    parameters = (_with_default(each, call.config) for each in workflow.parameters if each.setting)
-    values = {each.setting: each.default for each in parameters if each.default not in ("", None)}
-    variables = {jobs.variable(key): value for key, value in (values | {**job.settings}).items()}
-    cfg = call.settings(Ci)
-    for pattern, table in (*cfg.azure.items(), *cfg.github.items()):
-        if fnmatchcase(f"{workflow.name}/{job.name}", pattern):
-            variables |= table.get("variables", {})
-    texts = {name: as_text(value) for name, value in variables.items()}
-    known = {name: text for name, text in texts.items() if not _FILLED_LATER.search(text)}
+    own = dict(jobs.variable(key, as_text(value)) for key, value in job.settings.items())
+    known = _known_variables(call.config, workflow, job, own)
     layers = Config.load(None, setting_variables(known), (), call.request.invoked_from).layers
-    return [layer.assignment for layer in layers]
+    return [*(layer.assignment for layer in layers), *job_assignments(known)]
 
 
 def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str]:

@@ -93,8 +93,9 @@ def steps_template(project: Project) -> Native:
 def _template_steps(project: Project) -> Iterator[object]:
     results = project.path("results")
     yield {"checkout": "self", "clean": True, "submodules": given("submodules")}
-    python = task("UsePythonVersion@0", "Set up Python", {"versionSpec": given("python")})
-    yield _when("python", [python])
+    either = " || ".join(map(project.python_command, ("python3", "python")))  # For Windows.
+    python = {"script": either, "displayName": "Set up Python"}
+    yield _when("python", [{**python, "env": {"CI_PYTHON": given("python")}}])
     yield given("before")
     yield from (
         {"script": run, "displayName": title} for title, run in project.install_commands().items()
@@ -161,8 +162,9 @@ def _parameter_variables(
 
     A template of jobs cannot set variables, and a pipeline's variable can outrank a step's.
     """
-    found = {jobs.variable(p.setting): given(p.name) for p in workflow.parameters if p.setting}
-    own = {jobs.variable(key) for job in workflow.jobs for key in job.settings}
+    found = jobs.parameter_variables(workflow, lambda each: given(each.name))
+    settings = (each for job in workflow.jobs for each in job.settings.items())
+    own = {jobs.variable(key, as_text(value))[0] for key, value in settings}
     own |= {name for site in sites.values() for name in site.variables}
     of_steps = {name: text for name, text in found.items() if workflow.reusable or name in own}
     return {name: text for name, text in found.items() if name not in of_steps}, of_steps

@@ -49,7 +49,11 @@ BIG_MODELS = Workflow(
             profile="full",
             wheel=_WHEEL,
             caches=[
-                Cache("stable_diffusion", key_files=[f"{_DIFFUSION}/pipeline_stable_diffusion.py"]),
+                Cache(
+                    "stable_diffusion",
+                    key_files=[f"{_DIFFUSION}/pipeline_stable_diffusion.py"],
+                    large=True,
+                ),
                 Cache("clip_model", key_files=[f"{_DIFFUSION}/test/check_image.py"]),
             ],
             gives=[Artifact("generated-image", upload_as="Generated-Image", on_failure=True)],
@@ -83,13 +87,13 @@ _PACKAGES = {
     "enable_windows_arm64_qnn": "Windows Arm64 QNN",
     "enable_windows_x64_qnn": "Windows x64 QNN",
 }
-# The original names no pools. Azure hosts no Arm images for Linux or Windows.
+# The original names no pools. Azure's hosted images, its Macs too, have Intel processors.
 _BUILDERS: dict[str, str | Pool] = {
     "linux-x86_64": "ubuntu-24.04",
     "linux-arm64": Pool(github=["ubuntu-24.04-arm"], azure="linux-arm64"),
     "windows-x86_64": "windows-2022",
     "windows-arm64": Pool(github=["windows-11-arm"], azure="windows-arm64"),
-    "macos-arm64": "macos-15",
+    "macos-arm64": Pool(github=["macos-15"], azure="macos-arm64"),
     "macos-x86_64": Pool(github=["macos-15-intel"], azure="macos-15"),
 }
 _PYPI, _TEST_PYPI = "https://upload.pypi.org/legacy/", "https://test.pypi.org/legacy/"

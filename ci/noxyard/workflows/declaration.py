@@ -69,6 +69,8 @@ class Cache:
     _: KW_ONLY
     key_files: Sequence[str] = ()
     """The folder is saved when one of these files changes; with none, after every run."""
+    large: bool = False
+    """Only Azure carries it, since it would crowd the others out of GitHub's 10 GB."""
 
 
 @dataclass(frozen=True)

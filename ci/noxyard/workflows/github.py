@@ -33,13 +33,26 @@ ACTIONS = {
     "actions/cache": ("cdf6c1fa76f9f475f3d7449005a359c84ca0f306", "v5.0.3"),
     "actions/checkout": ("de0fac2e4500dabe0009e67214ff5f5447ce83dd", "v6.0.2"),
     "actions/download-artifact": ("3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c", "v8.0.1"),
-    "actions/setup-python": ("a309ff8b426b58ec0e2a45f0f869d46889d02405", "v6.2.0"),
     "actions/upload-artifact": ("bbbca2ddaa5d8feaa63e36b76fdaad77386f024f", "v7.0.0"),
 }
 
 # The tool cache outlives a job on a self-hosted runner, and the environments with it.
 DEFAULT_CACHE_DIR = "${{ runner.tool_cache }}/noxyard"
 THIS_ATTEMPT = "${{ github.run_id }}-${{ github.run_attempt }}"
+
+
+# A repository has 10 GB of cache. What these parts leave is for folders with no size limit.
+_CCACHES_GIB = 4
+
+
+def ccache_share(workflows: Sequence[Workflow]) -> int:
+    """Return how many GiB each of a repository's carried ccaches may hold."""
+    legs = (leg for each in workflows for job in each.jobs for leg in jobs.expanded_legs(job))
+    return max(1, _CCACHES_GIB // max(1, sum(map(_carries_ccache, legs))))
+
+
+def _carries_ccache(job: Job) -> bool:
+    return any(each.name == "ccache" and not each.large for each in job.caches)
 
 
 class GithubSteps:
@@ -54,7 +67,9 @@ class GithubSteps:
         return without_empty(uses=f"actions/{action}@{ref}", if_=condition, with_=inputs)
 
     def set_up_python(self, version: str, condition: str = "") -> Native:
-        return self.uses("setup-python", {"python-version": version}, condition)
+        python = expression("runner.os == 'Windows' && 'python' || 'python3'")
+        run, env = self.project.python_command(python), OneLine(CI_PYTHON=version)
+        return without_empty(name="Set up Python", if_=condition, run=run, env=env)
 
     def download(self, name: str, from_run: str, condition: str = "") -> Native:
         """Download an artifact. `from_run` is an expression for an earlier run's id, or empty."""
@@ -116,7 +131,7 @@ def _action_steps(project: Project) -> Iterator[Native]:
     # An action must name its shell, and a Windows machine may have neither bash nor PowerShell 7.
     shell = expression("runner.os == 'Windows' && 'cmd' || 'sh'")
     fetched = quoted(project.fetched(["{0}"]))
-    yield steps.set_up_python(given["python"], "inputs.python")
+    yield steps.set_up_python(given["python"], "inputs.python") | {"shell": shell}
     yield {
         "name": "Install noxyard, and through uv its locked dependencies",
         "shell": shell,
@@ -169,7 +184,7 @@ _MAY_PUSH = (
 
 
 def parameter_variables(workflow: Workflow) -> dict[str, str]:
-    return {jobs.variable(p.setting): _value(workflow, p) for p in workflow.parameters if p.setting}
+    return jobs.parameter_variables(workflow, lambda each: _value(workflow, each))
 
 
 def _value(workflow: Workflow, parameter: Parameter) -> str:
@@ -335,7 +350,14 @@ class GithubJob:
         for name in project.secrets_to_push(job, site):
             found[name] = expression(f"{_MAY_PUSH} && secrets.{name} || ''")
         found |= {to: expression(f"secrets.{name}") for name, to in job.secrets.items()}
-        return found | self._settings(job.identity)
+        return found | self._cache_sizes() | self._settings(job.identity)
+
+    def _cache_sizes(self) -> dict[str, str]:
+        """Return the variables that keep the job's caches within their part of the 10 GB."""
+        found = {}
+        if self.project.ccache_gib and self.site.caches and _carries_ccache(self.job):
+            found["NOXYARD_BUILD_CCACHE_GIB"] = str(self.project.ccache_gib)
+        return found
 
     def _settings(self, identity: bool) -> dict[str, str]:
         found = filled_in(self.project.setting_variables(self.job, identity), _leg)
@@ -344,6 +366,8 @@ class GithubJob:
     def _caches(self) -> Iterator[tuple[str, str, Sequence[str]]]:
         """Yield the folder, name and key files of each cache that the job declares."""
         for cache in self.job.caches if self.site.caches else ():
+            if cache.large:
+                continue
             name = f"{self.workflow.name}-{self.call.label}-{jobs.cache_name(cache)}"
             yield jobs.cache_path(self.cache_dir, cache), name, cache.key_files
 

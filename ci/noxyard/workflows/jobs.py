@@ -7,13 +7,16 @@ import graphlib
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
+from noxyard.core.config import leaves, load_table, table_names
 from noxyard.core.report import dialect
+from noxyard.core.request import JOB_PARAMETER, JOB_SETTING
 from noxyard.core.text import fits
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Workflow
@@ -156,8 +159,25 @@ def command(words: Sequence[str]) -> str:
     return " ".join(word if plain.fullmatch(word) else f'"{word}"' for word in words)
 
 
-def variable(setting: str) -> str:
-    return "NOXYARD_" + re.sub(r"\W", "_", setting).upper()
+def variable(setting: str, text: str, prefix: str = JOB_SETTING) -> tuple[str, str]:
+    """Return the name and value of a variable that does what `--set SETTING=TEXT` does.
+
+    It is the setting's own variable, unless that would lose a part of the key, or an empty text.
+    """
+    table, name = setting.partition(".")[0], _in_capitals(setting)
+    keys = dict(leaves(load_table(table), table)) if table in table_names() else {}
+    if text and [key for key in keys if _in_capitals(key) == name] == [setting]:
+        return f"NOXYARD_{name}", text
+    return f"{prefix}{name}_{zlib.crc32(setting.encode()):08X}", f"{setting}={text}"
+
+
+def parameter_variables(workflow: Workflow, value: Callable[[Parameter], str]) -> dict[str, str]:
+    named = (each for each in workflow.parameters if each.setting)
+    return dict(variable(each.setting, value(each), JOB_PARAMETER) for each in named)
+
+
+def _in_capitals(setting: str) -> str:
+    return re.sub(r"\W", "_", setting, flags=re.ASCII).upper()
 
 
 def kind(parameter: Parameter) -> str:

@@ -108,6 +108,8 @@ class Project:
     actions: Mapping[str, str]
     cache_remote: str
     cache_secrets: Sequence[str] | None
+    ccache_gib: int | None = None
+    """Each ccache's part of GitHub's cache. None where the settings choose the size."""
 
     @property
     def shared_name(self) -> str:
@@ -118,6 +120,14 @@ class Project:
     @property
     def installer_lock(self) -> PurePosixPath:
         return self.noxfile.with_name(f"{self.shared_name}-ci.txt")
+
+    @property
+    def python_script(self) -> PurePosixPath:
+        return self.installer_lock.with_suffix(".py")
+
+    def python_command(self, python: str) -> str:
+        """Return the command with which the machine's `python` sets up the job's."""
+        return f"{python} {jobs.command(['-I', str(self.python_script), str(self.installer_lock)])}"
 
     def path(self, *parts: str) -> str:
         """Return a place in the work folder."""
@@ -154,10 +164,10 @@ class Project:
     def setting_variables(self, job: Job, identity: bool) -> dict[str, str]:
         """Return the job's own settings, as variables."""
         return {
-            jobs.variable(key): as_text(value)
-            .replace("{incoming}", self.path("incoming"))
-            .replace("{identity}", as_text(identity))
-            for key, value in job.settings.items()
+            name: text.replace("{incoming}", self.path("incoming")).replace(
+                "{identity}", as_text(identity)
+            )
+            for name, text in (jobs.variable(k, as_text(v)) for k, v in job.settings.items())
         }
 
     def remote(self, job: Job, site: SiteAdditions) -> str:
