@@ -50,3 +50,22 @@ def test_only_a_file_with_a_pass_and_no_failure_passes(tmp_path, content, status
     verdict = junit.judge_junit(tmp_path, "*.xml", status)
     assert summary in verdict.summary
     assert verdict.passed == summary.startswith("None")
+
+
+@pytest.mark.parametrize(
+    ("counts", "status", "expected"),
+    [
+        ('failures="0" errors="0"', 0, "skipped"),
+        ('failures="1" errors="0"', 0, "failed"),
+        ("", 0, "skipped"),
+        ("", 1, "failed"),
+    ],
+)
+def test_a_skipped_case_with_a_failure_is_what_its_runner_counts(
+    tmp_path, counts, status, expected
+):
+    both = '<testcase name="b"><skipped/><failure message="3 == 4"/></testcase>'
+    (tmp_path / "a.xml").write_text(f'<testsuite {counts}><testcase name="a"/>{both}</testsuite>')
+    verdict = junit.judge_junit(tmp_path, "a.xml", status)
+    assert (verdict.cases[1].status, verdict.cases[1].detail) == (expected, "3 == 4")
+    assert verdict.passed == (expected == "skipped")

@@ -182,7 +182,7 @@ def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
         if file.stat().st_size > _LARGEST:
             return Verdict(False, f"{file.name} is larger than the limit of {size_text(_LARGEST)}.")
         try:
-            found += map(_case, ElementTree.parse(file).iterfind(".//{*}testcase"))
+            found += _cases(ElementTree.parse(file).getroot(), status)
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             return Verdict(False, f"{file.name} is not a JUnit file: {error}{ended}.")
     cases, total = tuple(found), plural(len(found), "case")
@@ -196,11 +196,31 @@ def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
     return Verdict(True, f"None of {total} failed.", cases=cases)
 
 
-def _case(element: ElementTree.Element) -> Case:
+def _cases(root: ElementTree.Element, status: int) -> list[Case]:
+    """Read every case. One that is both skipped and failed is what its runner counts it as.
+
+    A case that is allowed to fail has both marks, but so has a skipped one whose clean-up failed.
+    """
+    allowed: set[ElementTree.Element] = set()
+    for suite in root.iterfind(".//{*}testcase/.."):
+        cases = suite.findall(".//{*}testcase")
+        skipped = {each for each in cases if each.find("{*}skipped") is not None}
+        plain = sum(len(_failures(each)) for each in cases if each not in skipped)
+        counts = [int(n) for key in ("failures", "errors") if (n := suite.get(key, "")).isdecimal()]
+        if sum(counts) <= plain if counts else status == 0:
+            allowed |= skipped.intersection(suite)
+    return [_case(each, each in allowed) for each in root.iterfind(".//{*}testcase")]
+
+
+def _failures(case: ElementTree.Element) -> list[ElementTree.Element]:
+    return [*case.findall("{*}failure"), *case.findall("{*}error")]
+
+
+def _case(element: ElementTree.Element, may_fail: bool) -> Case:
     name = ".".join(filter(None, (element.get("classname"), element.get("name")))) or "(no name)"
     seconds = _seconds(element.get("time", ""))
-    failures = [*element.findall("{*}failure"), *element.findall("{*}error")]
-    marks = failures or element.findall("{*}skipped")
+    failures = [] if may_fail else _failures(element)
+    marks = failures or [*element.findall("{*}skipped"), *_failures(element)]
     # The end of a traceback says the most.
     texts = (t for each in marks for t in (each.get("message"), (each.text or "")[-_DETAIL:]) if t)
     detail = "\n".join(texts).strip()[: 2 * _DETAIL]
