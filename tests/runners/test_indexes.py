@@ -7,8 +7,9 @@ import sys
 import pytest
 import trustme
 
+from noxyard import NoxyardError
 from noxyard.core.environments import indexes
-from noxyard.core.settings import Location
+from noxyard.core.settings import Location, Packages
 from tests.support import packages
 
 
@@ -94,3 +95,14 @@ def test_a_folder_does_not_stand_in_for_a_pinned_model(tmp_path):
     (tmp_path / "team/model@v1").mkdir(parents=True)
     assert Location.parse("team/model@v1", tmp_path).path is None
     assert Location.parse("./team/model@v1", tmp_path).path == tmp_path / "team/model@v1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['index = "a"', 'index = ["a"]', "[index]", "index-url = 3", "pip = 1", 'pip.find-links = "a"'],
+)
+def test_a_wrong_type_in_uv_toml_is_named(tmp_path, monkeypatch, text):
+    (tmp_path / "uv.toml").write_text(text)
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    with pytest.raises(NoxyardError, match=r"uv\.toml cannot be read: .* must be"):
+        indexes.Indexes.of(Packages(), pip={})

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
 from noxyard.core import dataclass_transform, frozen
+from noxyard.errors import NoxyardError
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""
@@ -74,6 +75,18 @@ class Settings:
             raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(values))!r}")
         if check := getattr(self, "__post_init__", None):
             check()
+        self._refuse_negatives()
+
+    def _refuse_negatives(self) -> None:
+        """Refuse a built-in number below 0. A team's own may be an offset, so it is left alone."""
+        for name, value in vars(self).items():
+            numbers = value if isinstance(value, tuple) else (value,)
+            if any(isinstance(each, int | float) and each < 0 for each in numbers) and any(
+                base.__module__.startswith("noxyard.") and name in inspect.get_annotations(base)
+                for base in type(self).__mro__
+            ):
+                setting = f"{self._table}.{name}" if self._table else f"The setting {name}"
+                raise NoxyardError(f"{setting} is negative.", "Use 0 or more.")
 
     def __init_subclass__(cls, table: str = "", shorthand: str = "") -> None:
         for name, default in reversed(list(cls._more_fields.items())):

@@ -227,10 +227,36 @@ def _uv_settings() -> dict[str, Any]:
     for file in [Path(env["UV_CONFIG_FILE"])] if env.get("UV_CONFIG_FILE") else files:
         try:
             found = parse_toml(read_text(file)) if os.access(file, os.R_OK) else {}
+            _check_types(found)
         except ValueError as error:
             raise NoxyardError(f"{file} cannot be read: {error}.", "Correct that file.") from None
         settings |= {**found, **found.get("pip", {})}
     return settings
+
+
+def _check_types(table: Mapping[str, Any]) -> None:
+    """Raise ValueError if a key of uv.toml that noxyard reads has a type that uv would refuse."""
+    texts = ("index-url", "keyring-provider", "python-downloads", "python-install-mirror")
+    switches = ("no-index", "native-tls", "offline", "system-certs")
+    for key, value in table.items():
+        if key == "pip":
+            if not isinstance(value, dict):
+                raise ValueError("pip must be a table")
+            _check_types(value)
+        elif key == "index":
+            if not _is_list(value, dict) or not all(isinstance(e.get("url"), str) for e in value):
+                raise ValueError("each index must be an [[index]] table with a url")
+        elif key in ("extra-index-url", "find-links", "allow-insecure-host"):
+            if not _is_list(value, str):
+                raise ValueError(f"{key} must be a list of texts")
+        elif key in texts and not isinstance(value, str):
+            raise ValueError(f"{key} must be text")
+        elif key in switches and not isinstance(value, bool):
+            raise ValueError(f"{key} must be true or false")
+
+
+def _is_list(value: object, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(each, kind) for each in value)
 
 
 # pip's settings on where packages come from, as pip itself reads them.
