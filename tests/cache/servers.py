@@ -19,6 +19,7 @@ http {{
         listen 127.0.0.1:{port};
         root "{folder}/files";
         client_max_body_size 0;
+        {rules}
         dav_methods PUT;
         create_full_put_path on;
         set $who "$request_method $http_authorization";
@@ -50,12 +51,12 @@ def running(argv, port, **options):
 
 
 @contextlib.contextmanager
-def nginx(folder):
+def nginx(folder, rules=""):
     """Anyone may read, and the token may write. The entries are in `files/team`."""
     port, kinds = free_port(), ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     temporary = " ".join(f'{each}_temp_path "{folder}/{each}";' for each in kinds)
     (folder / "files").mkdir(parents=True)
-    values = {"user": getpass.getuser(), "temporary": temporary, "token": TOKEN}
+    values = {"user": getpass.getuser(), "temporary": temporary, "token": TOKEN, "rules": rules}
     (folder / "conf").write_text(NGINX.format(folder=folder, port=port, **values))
     with running(["nginx", "-e", folder / "errors", "-c", folder / "conf"], port):
         yield f"http://127.0.0.1:{port}/team"

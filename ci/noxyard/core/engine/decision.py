@@ -186,8 +186,18 @@ class Outputs(msgspec.Struct):
         return None
 
     def push(self, step: Step, entry: CacheEntry, *, if_missing: bool = False) -> None:
-        """Share a result that was made here. One that was fetched is not ours to sign."""
-        if not (self.shared and self._may_push(step, entry)) or entry.archive:
+        """Share a result that was made here, or put back an archive that has expired."""
+        if not (self.shared and self._may_push(step, entry) and entry.fetched):
+            return
+        if entry.archive:  # One that was fetched is not ours to sign, so its entry must be there.
+            there = self.remote(step, entry.key)
+            if (
+                there
+                and there.archive == entry.archive
+                and self.shared.has_expired(there, step.name)
+            ):
+                folder = self.results.folder(step, entry.attempt)
+                self.shared.push(entry, folder, step.name, lambda: self.damage(step, entry), {})
             return
         # The plan is asked each time, so an entry is held back whichever run or release made it.
         sources = self.results.made_from(step)
@@ -200,7 +210,8 @@ class Outputs(msgspec.Struct):
         # Nothing says what a stale output, or a failed step's leavings, were made from.
         if not all(result and result.current for result in results.values()):
             return
-        if not (if_missing and self._shared_pass(step, entry.key)):
+        there = self._shared_pass(step, entry.key) if if_missing else None
+        if not there or self.shared.has_expired(there, step.name):
             folder, places = self.results.folder(step, entry.attempt), self._places(step)
             small = dataclasses.replace(entry, found=entry.found | _rechecked(step, folder))
             places = {} if step.share else places | {"place <its own output>": str(folder)}

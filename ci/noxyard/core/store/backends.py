@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol, cast
@@ -37,6 +37,10 @@ if TYPE_CHECKING:
 
 CONNECT_S, READ_S, UPLOAD_S = 3, 5, 120
 _DENIED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
+Progress = Callable[[int], None]
+"""Is told how many more bytes have moved, and raises to stop the transfer."""
 
 
 class Unreachable(Exception):
@@ -51,6 +55,29 @@ class Refused(Exception):
     """The cache answered, and said no."""
 
 
+class Denied(Refused):
+    """The cache said no to these credentials."""
+
+
+class NotStored(Exception):
+    """The cache works, but does not take this one file."""
+
+
+class Counted:
+    """A stream that reports what is read from it."""
+
+    def __init__(self, stream: IO[bytes], progress: Progress) -> None:
+        self._stream, self._progress = stream, progress
+
+    def read(self, count: int = -1) -> bytes:
+        data = self._stream.read(count)
+        self._progress(len(data))
+        return data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Backend(Protocol):
     url: str
     """Where requests go. A folder has none."""
@@ -58,7 +85,7 @@ class Backend(Protocol):
     def get(self, name: str) -> AbstractContextManager[IO[bytes] | None]:
         """The file as a stream; None when there is none."""
 
-    def put(self, name: str, file: IO[bytes]) -> None:
+    def put(self, name: str, file: IO[bytes], progress: Progress) -> None:
         """Store the file, so that a reader gets all of it or nothing."""
 
 
@@ -95,16 +122,18 @@ class Folder:
                 os.utime(self.path / name)
             yield file
 
-    def put(self, name: str, file: IO[bytes]) -> None:
+    def put(self, name: str, file: IO[bytes], progress: Progress) -> None:
         target = self.path / name
         partial = target.with_suffix(f".{os.urandom(4).hex()}.partial")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("xb") as copy:
-                shutil.copyfileobj(file, copy, MIB)
+                shutil.copyfileobj(Counted(file, progress), copy, MIB)
             move(partial, target)
         except OSError as error:
-            raise (Refused if error.errno in _DENIED else Unreachable)(error.strerror) from None
+            if error.errno in _FULL:
+                raise NotStored(f"the cache has no room for it ({error.strerror})") from None
+            raise (Denied if error.errno in _DENIED else Unreachable)(error.strerror) from None
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
@@ -137,10 +166,25 @@ class WebServer:
     """Any server that takes GET and PUT. A login comes from the URL, `.netrc` or a token."""
 
     def __init__(self, url: str, token: str, network: Network) -> None:
+        from urllib3 import Retry
+
         refuse_exposure(url, CACHE_TOKEN if token else login_of(url), network.proxies(url))
         self.url, self._parts, self._network = url, split_url(url), network
         self._session = network.session(url, CACHE_TOKEN if token else "")
         self._session.headers["Accept-Encoding"] = "identity"
+        # A server that cannot be reached at all is not waited for.
+        retry = Retry(
+            3,
+            connect=0,
+            read=1,
+            other=0,
+            status_forcelist=_TRANSIENT,
+            backoff_factor=0.25,
+            raise_on_status=False,
+            respect_retry_after_header=False,  # It may ask for longer than a run should wait.
+        )
+        for adapter in self._session.adapters.values():
+            cast("Any", adapter).max_retries = retry
         if token:
             self._session.auth = lambda request: _with_token(request, token)
 
@@ -149,10 +193,10 @@ class WebServer:
         with self._request("GET", name, timeout=(CONNECT_S, READ_S), stream=True) as response:
             yield None if response.status_code == 404 else response.raw
 
-    def put(self, name: str, file: IO[bytes]) -> None:
+    def put(self, name: str, file: IO[bytes], progress: Progress) -> None:
         # requests would follow a redirect with a GET, and call that a success.
         options = {"timeout": (CONNECT_S, UPLOAD_S), "allow_redirects": False}
-        with self._request("PUT", name, data=file, **options):
+        with self._request("PUT", name, data=Counted(file, progress), **options):
             pass
 
     @contextlib.contextmanager
@@ -197,7 +241,7 @@ class Bucket:
             keys = session.get_credentials()
             config = Config(
                 connect_timeout=CONNECT_S,
-                retries={"total_max_attempts": 1},
+                retries={"mode": "standard", "total_max_attempts": 3},
                 request_checksum_calculation="when_required",  # Not every server knows the others.
                 signature_version=None if keys else UNSIGNED,
             )
@@ -227,9 +271,15 @@ class Bucket:
             with contextlib.closing(found["Body"]) as body:
                 yield cast("IO[bytes]", body)
 
-    def put(self, name: str, file: IO[bytes]) -> None:
+    def put(self, name: str, file: IO[bytes], progress: Progress) -> None:
+        from boto3.s3.transfer import TransferConfig
+
+        # Python waits for a pool's threads at exit, so a stalled part would outlast SIGTERM.
+        config = TransferConfig(use_threads=False)
         with self._errors():
-            self._writer.upload_fileobj(file, self._bucket, self._prefix + name)
+            self._writer.upload_fileobj(
+                file, self._bucket, self._prefix + name, Callback=progress, Config=config
+            )
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -257,8 +307,18 @@ def _unreachable(error: NetworkError) -> Unreachable:
 
 
 def _by_status(status: int, code: str = "") -> Exception:
-    passing = status >= 500 or status in (408, 429)
-    return (Unreachable if passing else Refused)(f"it answered {status} {code}".rstrip())
+    """Classify an answer. S3 says most things with 400, and tells them apart by `code`."""
+    answer = f"it answered {status} {code}".rstrip()
+    if status == 413 or code in ("EntityTooLarge", "MaxMessageLengthExceeded"):
+        return NotStored(f"it is over the server's size limit ({answer})")
+    if status == 507 or code == "QuotaExceeded":
+        return NotStored(f"the cache has no room for it ({answer})")
+    busy = ("RequestTimeout", "IncompleteBody", "OperationAborted", "ConditionalRequestConflict")
+    if status >= 500 or status in (*_TRANSIENT, 423) or code in busy:
+        return Unreachable(answer)
+    if status in (401, 403, 407) or code in ("ExpiredToken", "InvalidToken"):
+        return Denied(answer)
+    return Refused(answer)
 
 
 def _with_token(request: Any, token: str) -> Any:

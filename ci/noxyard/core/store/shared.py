@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import stat
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -27,8 +29,13 @@ from noxyard.core.network.lockfile import shown
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings
 from noxyard.core.store.backends import (
+    UPLOAD_S,
     Backend,
+    Counted,
+    Denied,
     Folder,
+    NotStored,
+    Progress,
     Refused,
     Silent,
     Unreachable,
@@ -44,6 +51,10 @@ from noxyard.errors import Cancelled, NoxyardError
 T = TypeVar("T")
 LOOK_UP_S = 8
 """How long a look-up may take in all: a server may answer a byte at a time."""
+STALL_S = 10
+"""How long a transfer may take for one MiB."""
+LONG_FETCH_S = 600
+"""A fetch that needs longer than this, and than its step took, is given up."""
 
 
 class SharedCache:
@@ -119,6 +130,13 @@ class SharedCache:
             self.withdrawn.add(entry.key)
         return notice in self.withdrawn
 
+    def has_expired(self, entry: CacheEntry, what: str) -> bool:
+        """Return whether the cache has lost the archive that its entry names."""
+        if self._tries_left > 0:
+            with self._as_miss(what):
+                return not self.store.has(f"cas/{entry.archive}", self._cancel.check)
+        return False
+
     def fetch(self, entry: CacheEntry, output: Path, what: str, places: Mapping[str, str]) -> bool:
         """Unpack the entry's output as `output`, and return whether all of it arrived."""
         if self._tries_left > 0:
@@ -152,29 +170,34 @@ class SharedCache:
             self.counts["pushes"] += 1
             self.forget(entry.key)
 
-        self._write(work, what)
+        self._write(work, f"The result of {what} was not shared")
 
     def withdraw(self, entry: CacheEntry, what: str) -> None:
         def work() -> None:
-            self.store.withdraw(entry)
+            self.store.withdraw(entry, self._cancel.check)
             self.forget(entry.key)
             self._warn(f"{what} failed here, so its pass was withdrawn from the shared cache.")
 
-        self._write(work, what)
+        self._write(work, f"{what} failed here, but its pass is still in the shared cache")
 
-    def _write(self, work: Callable[[], None], what: str) -> None:
+    def _write(self, work: Callable[[], None], otherwise: str) -> None:
         if not self.pushing or self.refusal or self._tries_left <= 0:
             return
         try:
             Task(work).result(self._cancel)
-        except BadArchive as error:
-            self._warn(f"The result of {what} was not shared: {error}.")
+        except (BadArchive, NotStored) as error:
+            self._warn(f"{otherwise}: {error}.")
+        except OSError as error:  # The step has passed, even if the disk has no room to pack it.
+            self._warn(f"{otherwise}: {error.strerror or error}.")
         except Unreachable as error:
             self._count_failure(error)
         except Refused as error:
+            remedy = "Check that the server takes PUT at that address"
+            if isinstance(error, Denied):
+                remedy = "Give credentials that may write there"
             self.refusal = (
                 f"The shared cache {self.name} refused a push: {error}. "
-                "Give credentials that may write there, or turn cache.push off."
+                f"{remedy}, or turn cache.push off."
             )
 
     def hold_back(self, reason: str) -> None:
@@ -196,15 +219,19 @@ class SharedCache:
 
         def both() -> None:
             if self.pushing:
-                backend.put(name, io.BytesIO())
+                try:
+                    self.store.put(name, io.BytesIO(), self._cancel.check)
+                except WrittenOnce:  # Only a new file tells that from a login that may only read.
+                    data = os.urandom(16)
+                    self.store.put(f"cas/{_sha256(data)}", io.BytesIO(data), self._cancel.check)
             with backend.get(name) as found:
                 if self.pushing and found is None:
                     raise Refused("it does not give back what it took")
 
         try:
             self._in_time(both)
-        except (Unreachable, Refused) as error:
-            return f"{'it refuses' if isinstance(error, Refused) else 'out of reach'}: {error}"
+        except (Unreachable, Refused, NotStored) as error:
+            return f"{'out of reach' if isinstance(error, Unreachable) else 'it refuses'}: {error}"
         return ""
 
     def _in_time(self, work: Callable[[], T]) -> T:
@@ -218,14 +245,14 @@ class SharedCache:
     def _as_miss(self, what: str) -> Iterator[None]:
         try:
             yield
-        except BadArchive as error:
-            self._warn(f"The shared cache's result of {what} was not used: {error}.")
+        except (BadArchive, NotStored, OSError) as error:
+            why = getattr(error, "strerror", None) or error
+            self._warn(f"The shared cache's result of {what} was not used: {why}.")
         except Unreachable as error:
             self._count_failure(error)
         except Refused as error:
-            self._warn(
-                f"The shared cache {self.name} refused a read: {error}. Check its credentials."
-            )
+            suspect = "its credentials" if isinstance(error, Denied) else "cache.remote"
+            self._warn(f"The shared cache {self.name} refused a read: {error}. Check {suspect}.")
 
     def _count_failure(self, error: Unreachable) -> None:
         """Give the cache up after a few quick failures, or after one that made the run wait."""
@@ -256,10 +283,12 @@ MOST_ENTRY_BYTES = 32 * MIB
 
 
 class RemoteStore:
-    """Reads and writes signed entries. It raises `BadArchive`, `Unreachable` and `Refused`."""
+    """Reads and writes signed entries. It raises `BadArchive`, and the backend's errors."""
 
     def __init__(self, backend: Backend, public_key: str = "", private_key: str = "") -> None:
         self.backend, self.public_key, self.private_key = backend, public_key, private_key
+        self._unusable: set[str] = set()
+        """The archives that could not be fetched. A push writes over them."""
 
     def look_up(self, key: str) -> CacheEntry | None:
         """Return the key's entry, or raise `Withdrawn` if a notice stands in its place."""
@@ -285,10 +314,54 @@ class RemoteStore:
 
     def fetch(self, entry: CacheEntry, output: Path, tick: Callable[[], None]) -> None:
         """Unpack the entry's output as the new folder `output`."""
-        with self.backend.get(f"cas/{entry.archive}") as stream:
-            if stream is None:
-                raise BadArchive("its archive is gone")
-            unpack_output(stream, _folders(output), entry.archive, entry.size, tick)
+
+        def download(progress: Progress, *, again: bool = True) -> None:
+            began = False
+            try:
+                with self.backend.get(f"cas/{entry.archive}") as stream:
+                    if stream is None:
+                        raise BadArchive("its archive is gone")
+                    began, counted = True, cast("IO[bytes]", Counted(stream, progress))
+                    unpack_output(counted, _folders(output), entry.archive, entry.size, tick)
+            except Exception as error:
+                for folder in _folders(output).values():  # The step may need that room.
+                    shutil.rmtree(folder, ignore_errors=True)
+                if isinstance(error, BadArchive):
+                    self._unusable.add(entry.archive)
+                # The backend repeats a request, but not one that breaks off in its body.
+                if not (again and began and type(error) is Unreachable):
+                    raise
+                download(progress, again=False)
+
+        _transfer(download, entry.size, tick, max(LONG_FETCH_S, entry.made_by.get("seconds", 0)))
+
+    def has(self, name: str, tick: Callable[[], None]) -> bool:
+        """Return whether the file is there. This asks with GET, since a server may lack HEAD."""
+
+        def ask(_: Progress) -> bool:
+            with self.backend.get(name) as stream:
+                return stream is not None
+
+        return _transfer(ask, 1, tick)
+
+    def put(self, name: str, file: IO[bytes], tick: Callable[[], None]) -> None:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        try:
+            _transfer(lambda progress: self.backend.put(name, file, progress), size, tick)
+        except Refused as error:
+            # Write-once servers agree on no status: 400, 403, 405, 409 and 412 all occur.
+            if self._surely_has(name, tick):
+                raise WrittenOnce(f"the cache does not replace what it has ({error})") from None
+            raise
+
+    def _surely_has(self, name: str, tick: Callable[[], None]) -> bool:
+        try:
+            return self.has(name, tick)
+        except Silent:
+            raise
+        except (Unreachable, Refused):  # A writer may lack the right to read.
+            return False
 
     def push(
         self,
@@ -298,29 +371,82 @@ class RemoteStore:
         tick: Callable[[], None],
         damage: Callable[[], str],
     ) -> None:
-        """The archive goes first, so that no reader finds an entry without it."""
+        """The archive goes first, so that no reader finds an entry without it.
+
+        For an entry that came from the cache, only its archive is put back.
+        """
+        if shutil.disk_usage(output.parent).free < entry.size:  # Other steps need the room.
+            raise BadArchive("this disk has no room to pack it")
         with tempfile.TemporaryFile(dir=output.parent) as file:
             sha256 = pack_output(_folders(output), file, secrets, tick)
             if found := damage():
                 raise BadArchive(found)
-            data = dataclasses.replace(entry, archive=sha256, size=file.tell()).to_json()
-            file.seek(0)
-            self.backend.put(f"cas/{sha256}", file)
-        self._put(entry.key, data)
+            if entry.archive not in ("", sha256):
+                raise BadArchive("its archive is gone, and the copy here packs differently")
+            shared = dataclasses.replace(entry, archive=sha256, size=file.tell())
+            if sha256 in self._unusable or not self._surely_has(f"cas/{sha256}", tick):
+                with contextlib.suppress(WrittenOnce):  # Another machine was quicker.
+                    self.put(f"cas/{sha256}", file, tick)
+        if entry.archive:
+            return
+        try:
+            self._put_entry(entry.key, shared.to_json(), tick)
+        except WrittenOnce:
+            with contextlib.suppress(Withdrawn):
+                there = _transfer(lambda _: self.look_up(entry.key), 1, tick)
+                if there and (there.archive, there.found) == (sha256, entry.found):
+                    return
+            raise
 
-    def withdraw(self, entry: CacheEntry) -> None:
+    def withdraw(self, entry: CacheEntry, tick: Callable[[], None]) -> None:
         """Write over the entry, since a server may have no DELETE.
 
         A second notice, under a name of the pass's own, outlasts later pushes of the key.
         """
-        for key in (notice_of(entry), entry.key):
-            self._put(key, {"withdrawn": key})
+        with contextlib.suppress(WrittenOnce):
+            self._put_entry(notice_of(entry), {"withdrawn": notice_of(entry)}, tick)
+        self._put_entry(entry.key, {"withdrawn": entry.key}, tick)
 
-    def _put(self, key: str, data: object) -> None:
+    def _put_entry(self, key: str, data: object, tick: Callable[[], None]) -> None:
         signed = _canonical(data)
         signature = sign_entry(self.private_key, signed) if self.private_key else None
         whole = {"format": FORMAT, "entry": data, "sha256": _sha256(signed), "signature": signature}
-        self.backend.put(f"ac/{key}", io.BytesIO(json.dumps(whole).encode()))
+        self.put(f"ac/{key}", io.BytesIO(json.dumps(whole).encode()), tick)
+
+
+def _transfer(
+    work: Callable[[Progress], T], size: int, tick: Callable[[], None], worth_s: float = math.inf
+) -> T:
+    """Move `size` bytes on another thread, which is left behind if it trickles or `tick` raises."""
+    moved, marked, abandoned = 0, 0, False
+    start = marked_at = time.monotonic()
+
+    def progress(count: int) -> None:
+        nonlocal moved
+        moved += max(count, 0)  # boto3 counts backwards before it tries again.
+        if abandoned:
+            raise Cancelled
+
+    task = Task(lambda: work(progress))
+    try:
+        while task.is_alive():
+            tick()
+            now, left = time.monotonic(), size - moved
+            if moved - marked >= MIB:
+                marked, marked_at = moved, now
+                if now - start > STALL_S and left * (now - start) / moved > worth_s:
+                    raise BadArchive("fetching it would take longer than the step did")
+            # After the last byte, a server may need a while to store the file.
+            elif now - marked_at > (STALL_S if left > 0 else UPLOAD_S):
+                raise Silent(f"less than 1 MiB moved in {STALL_S} s")
+            task.join(0.05)
+    finally:
+        abandoned = True
+    return task.result(CancelToken())
+
+
+class WrittenOnce(NotStored):
+    """The cache has a file of that name, and keeps it."""
 
 
 class Withdrawn(Exception):
