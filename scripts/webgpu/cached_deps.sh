@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # Sourced, with RUNNER VENV SCRIPT SWIFTSHADER [DAWN]: source ExecuTorch's SCRIPT so that it keeps
 # SwiftShader and Dawn in those cache folders, and installs nothing into the system. With no DAWN,
-# the user's DAWN_PREBUILT_DIR stands.
+# the user's DAWN_PREBUILT_DIR stands. With NOXYARD_VULKAN_DRIVER, that manifest replaces
+# SwiftShader's, and SWIFTSHADER is a temporary folder.
 
 _script=$3 _swiftshader=$4 _dawn=${5:-} _caches=("${@:4}")
 
@@ -19,6 +20,13 @@ for _cache in "${_caches[@]}"; do
     [ -e "$_cache/complete" ] || rm -rf "$_cache/files"
 done
 
+# So an empty manifest keeps it from fetching a SwiftShader that nothing would use.
+if [ -n "${NOXYARD_VULKAN_DRIVER:-}" ]; then
+    mkdir -p "$_swiftshader/files/build/Linux"
+    touch "$_swiftshader/files/build/Linux/vk_swiftshader_icd.json"
+fi
+_own_libraries=${LD_LIBRARY_PATH:-}
+
 # It carries on when these fail. An image has what they would install; a host is the user's.
 for _installer in sudo apt-get add-apt-repository conda; do
     eval "$_installer() { echo \"Not run: $_installer \$*\"; return 1; }"
@@ -33,6 +41,12 @@ _text=${_text//'${BASH_SOURCE[0]}'/'${_script}'}
 # shellcheck disable=SC1090
 source <(printf '%s\n' "$_text")
 set +x
+
+if [ -n "${NOXYARD_VULKAN_DRIVER:-}" ]; then
+    export VK_ICD_FILENAMES=$NOXYARD_VULKAN_DRIVER VK_DRIVER_FILES=$NOXYARD_VULKAN_DRIVER
+    LD_LIBRARY_PATH=$_own_libraries
+    unset WEBGPU_USING_SWIFTSHADER
+fi
 
 touch "${_caches[@]/%//complete}"
 [ "$PATH" != "$_activated_path" ] || PATH=$_own_path

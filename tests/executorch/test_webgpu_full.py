@@ -8,12 +8,14 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from noxyard.core import files
 from noxyard.errors import NoxyardError
+from noxyard.executorch import prerequisites, webgpu
 from noxyard.pipelines.webgpu_native import webgpu_native
 from tests.executorch import standin as executorch
 from tests.ort.planning import plan_of
@@ -93,6 +95,60 @@ def test_folder_names_that_cannot_work_on_the_host_are_refused(tmp_path, source)
     assert plan("docker", renamed).problems == []
     with pytest.raises(NoxyardError, match="a;b has ';' in it"):
         plan("host", renamed.rename(tmp_path / "a;b"))
+
+
+@pytest.mark.needs("c++")
+def test_the_host_is_checked_for_what_dawn_needs(tmp_path, source, monkeypatch):
+    def lacking(runner="host"):
+        plan = plan_of(webgpu_native, tmp_path, profile="full", runner=runner, source=source)
+        return [each.message.partition(",")[0] for each in plan.problems]
+
+    edit(source / executorch.DEPS_SCRIPT, "set -ex", "set -ex  # libvulkan1, GLIBCXX_3.4.99")
+    monkeypatch.setattr(prerequisites, "VULKAN_LOADER", "libabsent.so")
+    assert lacking() == ["Dawn needs libabsent.so", "Dawn needs GLIBCXX_3.4.99"]
+    assert lacking("docker") == []
+    edit(source / executorch.DEPS_SCRIPT, "3.4.99", "3.4.21")
+    monkeypatch.setattr(prerequisites, "VULKAN_LOADER", "libc.so.6")
+    assert lacking() == []
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "passes"),
+    [
+        ("", "SYMINT_BLOB", True),
+        ("env WEBGPU_TEST_SYMINT_BLOB=/tmp/a", "SYMINT_BLOB", False),
+        ("SYMINT_BLOB=/tmp/a", "SYMINT_BLOB", False),
+        ("", "PREPACK_MODEL/GOLDEN", False),
+    ],
+)
+def test_a_variable_may_be_missing_only_as_in_upstreams_good_run(tmp_path, line, variable, passes):
+    checkout = SimpleNamespace(read_text={webgpu.TESTS: line}.get)
+    (log := tmp_path / "log").write_text(
+        f"built webgpu_a_test\nSKIP: WEBGPU_TEST_{variable} not set\nall run targets passed\n"
+    )
+    allowed = webgpu.upstream_skips(checkout, webgpu.UPSTREAM_SKIPS)
+    assert webgpu.judge_native_tests(log, allowed).passed == passes
+
+
+def test_the_broken_export_of_v1_4_gets_its_remedy(tmp_path):
+    (log := tmp_path / "log").write_text(
+        "WARN: dynamic_shape export failed; skipping dynamic_shape native test\n"
+        "built webgpu_a_test\nall run targets passed\n"
+    )
+    assert "webgpu.allow_skips=dynamic_shape" in webgpu.judge_native_tests(log, ()).summary
+    assert webgpu.judge_native_tests(log, ["dynamic_shape"]).passed
+
+
+@pytest.mark.slow
+@pytest.mark.needs("network", "curl", "flock", "make")
+def test_full_on_the_users_own_driver(yard, source):
+    driver = yard.write("my icd.json", '{"ICD": {"library_path": "libmine.so"}}')
+    edit(source / executorch.TEST_SCRIPT, "exported all", 'echo "on $VK_ICD_FILENAMES."')
+    chosen = f"--set=webgpu.vulkan_driver={driver}"
+    yard.passes("webgpu_native", "--source", source, *ON_THE_HOST, chosen)
+    assert f"on {driver}." in log_of(yard, "test")
+    assert "Compiled SwiftShader" not in log_of(yard, "deps")
+    assert not list(yard.cache.glob("folders/swiftshader-*"))
 
 
 def test_a_clone_is_named_executorch(yard, source):

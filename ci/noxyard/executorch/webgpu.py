@@ -32,15 +32,11 @@ SWIFTSHADER_PINS = ("SWIFTSHADER_REV",)
 TEST_SWITCHES = ("GTEST_FILTER", "WEBGPU_TEST_HEAVY", "WEBGPU_TIMESTAMP_QUERY")
 """The user's variables that choose which cases run."""
 
+GET_LIBSTDCXX = "Install the libstdc++ of GCC 13 or newer, or use --runner docker."
+GET_LOADER = "Install the Vulkan loader (libvulkan1 on Debian and Ubuntu), or use --runner docker."
 HINTS = (
-    Hint(
-        r"GLIBCXX_3\.4\.\d+' not found|undefined reference to .*_M_replace_cold",
-        "Dawn needs the libstdc++ of GCC 13 or newer. Install it, or use --runner docker.",
-    ),
-    Hint(
-        r"libvulkan\.so|Couldn't load Vulkan",
-        "Install the Vulkan loader (libvulkan1 on Debian and Ubuntu), or use --runner docker.",
-    ),
+    Hint(r"GLIBCXX_3\.4\.\d+' not found|undefined reference to .*_M_replace_cold", GET_LIBSTDCXX),
+    Hint(r"libvulkan\.so|Couldn't load Vulkan", GET_LOADER),
     Hint(r"no version of torch", "The checkout's pin of torch has no release. Set webgpu.torch."),
     Hint(
         r"\(constraint\) torch==",
@@ -146,11 +142,22 @@ UPSTREAM_SKIPS = (
     "*shader-f16*",
     "* limits unavailable",
     # ExecuTorch's script does not set a variable.
-    "WEBGPU_* not set",
+    "WEBGPU_TEST_UPDATE_CACHE_MODEL not set",
+    "WEBGPU_TEST_SYMINT_BLOB not set",
     "*WEBGPU_TEST_HEAVY*",
     "heavy case, *",
 )
 """The reasons for which cases skip in ExecuTorch's own green run."""
+
+
+def upstream_skips(source: Checkout, patterns: Sequence[str]) -> list[str]:
+    """Return `patterns`, less those for a missing variable that the checkout's script sets."""
+    script = re.sub(r"(?m)^\s*#.*", "", source.read_text(TESTS) or "")
+    # The script keeps WEBGPU_TEST_NAME's value in NAME, and either shows that it has the model.
+    names = re.findall(r"\b(?:WEBGPU_TEST_)?(\w+)=", script)
+    given = {f"WEBGPU_TEST_{name} not set" for name in names}
+    return [pattern for pattern in patterns if pattern not in given]
+
 
 _TARGET = r"webgpu_\w*test\b"
 _STARTED = re.compile(rf"--- ({_TARGET}) starts$")
@@ -226,6 +233,11 @@ def judge_native_tests(log: Path, allow_skips: Sequence[str], status: int = 0) -
             f"Skipped: {', '.join(case.name for case in refused)}."
             " To accept a skip, add its name or its reason to webgpu.allow_skips."
         )
+        if any(case.name == "dynamic_shape export" for case in refused):
+            summary += (
+                " In ExecuTorch v1.4.0 and v1.4.1 that export always fails. There, pass"
+                " --set webgpu.allow_skips=dynamic_shape, which gives up the dynamic-shape cases."
+            )
     elif skipped:
         summary = f"All that ran passed. The table lists {plural(len(skipped), 'allowed skip')}."
     else:

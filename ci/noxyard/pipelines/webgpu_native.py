@@ -13,7 +13,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
 from noxyard.core.settings import TEST_FILTER, VERSION, Image, Recorded, Settings
 from noxyard.core.steps import Needs, call
-from noxyard.executorch import webgpu
+from noxyard.executorch import prerequisites, webgpu
 
 _MODEL_VARIABLE = "WEBGPU_TEST_UPDATE_CACHE_MODEL"
 
@@ -32,7 +32,7 @@ class WebGpu(Settings, table="webgpu"):
     torch: str = ""
     """Full: the requirement for torch, unless the image has it. Unset: from torch_pin.py."""
     vulkan_driver: Path | None = None
-    """Lite, on the host: a Vulkan driver's manifest. Unset: Chromium's SwiftShader, if there."""
+    """On the host: a Vulkan driver's manifest. Unset: SwiftShader, which in lite is Chromium's."""
     image: Image = Image()
     """To build on ExecuTorch's own CI image, give that as `base`."""
 
@@ -76,6 +76,15 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         else Needs(system="linux", tools=("bash", "curl", "flock", "git", "make"))
     )
     dawn_folder = webgpu.users_dawn(plan)
+    driver = None
+    if not image:
+        own_dawn = bool(dawn_folder) or "DAWN_REV" in webgpu.overridden_pins(plan)
+        prerequisites.check_host(plan, source, own_dawn=own_dawn)
+        driver = cfg.vulkan_driver and webgpu.vulkan_driver(plan, cfg.vulkan_driver)
+    if driver:
+        plan.note(f"The Vulkan driver is {driver}.")
+    elif cfg.vulkan_driver:
+        plan.note("webgpu.vulkan_driver is not used: it needs --runner host.")
     # CMake insists on the folder's name, and one step's exports must hold in the next.
     mounts = _given({"/src/executorch": source, "/dawn": dawn_folder})
     run, run_sourced = (
@@ -106,25 +115,30 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         announce="ExecuTorch will be compiled and installed, which takes long.",
     )
 
-    caches = {
-        "SwiftShader": webgpu.pinned_cache(
+    caches = {}
+    if not driver:
+        caches["SwiftShader"] = webgpu.pinned_cache(
             plan, source, "swiftshader", webgpu.SWIFTSHADER_PINS, built_in=place
-        ),
-    }
+        )
     if not dawn_folder:
         caches["Dawn"] = webgpu.pinned_cache(plan, source, "dawn", webgpu.DAWN_PINS)
     deps = run_sourced(
         "deps",
-        *(script("webgpu/cached_deps.sh"), plan.runner, venv, webgpu.DEPS, *caches.values()),
+        *(script("webgpu/cached_deps.sh"), plan.runner, venv, webgpu.DEPS),
+        *([TMP] if driver else []),
+        *caches.values(),
         cwd=source,
         mounts=mounts,
-        env={**webgpu.overridden_pins(plan), **_given({"DAWN_PREBUILT_DIR": dawn_folder})},
+        env={
+            **webgpu.overridden_pins(plan),
+            **_given({"DAWN_PREBUILT_DIR": dawn_folder, "NOXYARD_VULKAN_DRIVER": driver}),
+        },
         pass_env=compilers,
         recheck=call(webgpu.caches_gone, caches),
         after=[setup],
     )
 
-    allowed = (*cfg.allow_skips, *cfg.upstream_skips)
+    allowed = (*cfg.allow_skips, *webgpu.upstream_skips(source, cfg.upstream_skips))
     if chosen := plan.facts.variable("GTEST_FILTER"):
         plan.note(f"Only the cases that fit GTEST_FILTER={chosen} are run.")
         allowed += (webgpu.NO_CASE,)
@@ -139,6 +153,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
         pass_env=(*webgpu.TEST_SWITCHES, *compilers),
         exports=[deps],
         reads=[caches],
+        remember=not driver,  # No key covers the user's driver, or the GPU behind it.
         check=call(webgpu.judge_native_tests, LOG, allowed, EXIT_CODE),
         hints=webgpu.HINTS,
     )
