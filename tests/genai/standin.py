@@ -67,6 +67,14 @@ MAKE_WHEEL = """
         wheel.writestr(f"{name}.dist-info/RECORD", "")
 """
 
+# It finds the runtime as the real one does, and can run no model.
+INIT = """
+    import importlib.util, os, six
+
+    runtime = importlib.util.find_spec("onnxruntime").submodule_search_locations[0]
+    os.stat(os.path.join(runtime, "capi", "onnxruntime.dll"))
+"""
+
 # The real one's options, folders and order of work. Its generator is Visual Studio.
 BUILD_PY = """
     import argparse, pathlib, subprocess
@@ -157,9 +165,9 @@ def checkout(folder, layout="early", program=b""):
         "VERSION_INFO": "0.5.0",
         ".gitignore": "/build\n",
         "src/ort_genai_c.h": "",
-        "src/python/__init__.py.in": "import six, iniconfig\n",
+        "src/python/__init__.py.in": INIT,
         "test/python/requirements.txt": "six\n",
-        **{f"test/python/{name}": "iniconfig\n" for name in requirements},
+        **{f"test/python/{name}": "torch\n" for name in requirements},
     }
     if layout != "early":
         files |= {"cmake/ortlib.cmake": ORTLIB, WORKFLOW_FILE: WORKFLOW}

@@ -2,16 +2,22 @@
 
 import json
 import os
+import subprocess
+import sys
 import types
 
 import pytest
 
-from noxyard.core.files import sha256_file
+from noxyard.core.facts import Facts
+from noxyard.core.files import sha256_file, shipped_folder
+from noxyard.core.plan import FoundCheckout
 from noxyard.errors import NoxyardError
 from noxyard.genai import checkout as build
+from noxyard.genai import generation
 from noxyard.pipelines.directml import directml, directml_deps
 from tests.genai import standin as genai
-from tests.ort.planning import plan_of
+from tests.ort.planning import inputs_in, plan_of
+from tests.support.yard import write_files
 from tests.transfer.servers import serving
 
 STAGED = {
@@ -126,11 +132,11 @@ def test_another_system_is_refused_at_once_but_sees_the_plan(yard, tmp_path):
 
 
 @pytest.mark.parametrize("layout", genai.LAYOUTS)
-def test_each_layout_has_its_requirements_installed(tmp_path, layout):
+def test_each_layout_has_only_its_builds_requirements_installed(tmp_path, layout):
     plan = plan_of(directml, tmp_path, source=genai.checkout(tmp_path / "genai", layout))
     files = [step.action.argv[-1] for name, step in plan.steps.items() if "requirements" in name]
     for_build_py = ["requirements-dev.txt"] if layout == "head" else []
-    expected = ["requirements.txt", *for_build_py, *genai.LAYOUTS[layout][1]]
+    expected = ["requirements.txt", *for_build_py]
     assert ["/".join(file.parts).removeprefix("test/python/") for file in files] == expected
 
 
@@ -155,3 +161,84 @@ def test_a_build_that_left_nothing(tmp_path, context):
     assert context.lines == [f"0 files in {tree}"]
     with pytest.raises(NoxyardError, match=r"left no test/Release/unit_tests\.exe or Release/"):
         build.collect(context, tree, tmp_path)
+
+
+def test_every_test_program_runs_and_so_does_directml(tmp_path, context):
+    source = genai.checkout(tmp_path / "genai", "head")
+    programs = "add_executable(unit_tests)\nif(USE_CUDA)\n  add_executable(cuda_tests\nendif()\n"
+    write_files(source, {"test/CMakeLists.txt": programs + "add_executable(reinit_tests a.cpp)"})
+    plan = plan_of(directml, tmp_path, "directml.test_filter=A.*-B.c", source=source)
+    filters = {
+        name: step.env["GTEST_FILTER"] for name, step in plan.steps.items() if "test" in name
+    }
+    assert filters == {"test": "A.*-B.c", "test:reinit_tests": "*-B.c"}
+    assert "dml" in plan["generate"].action.argv
+    write_files(tmp_path, {"Release/unit_tests.exe": "", "wheel/onnxruntime_genai.whl": ""})
+    with pytest.raises(NoxyardError, match=r"left no .*reinit_tests\.exe"):
+        build.collect(context, tmp_path, tmp_path, ["reinit_tests.exe"])
+
+
+@pytest.mark.needs("posix")
+def test_preflight_names_each_missing_prerequisite(tmp_path, monkeypatch):
+    def program(name, says):
+        write_files(tmp_path, {name: f"#!/bin/sh\necho '{says}'\n"})
+        (tmp_path / name).chmod(0o755)
+
+    def lacking():
+        facts = Facts()
+        facts.system = "windows"
+        inputs = inputs_in(tmp_path, (), facts, FoundCheckout(source, None))
+        return [each.message for each in directml.plan(None, None, None, inputs).problems]
+
+    source = genai.checkout(tmp_path / "genai")
+    needs = {"CMakeLists.txt": "/Qspectre\nfind_program(NUGET_PATH NAMES nuget REQUIRED)"}
+    write_files(source, {**needs, "cmake/deps.txt": "pybind11;tags/v2.10.1.zip"})
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("ProgramFiles(x86)", str(tmp_path))
+    program("Microsoft Visual Studio/Installer/vswhere.exe", tmp_path / "vs")
+    program("bin/cmake", "cmake version 4.1.0")
+    for word, problem in zip(("nuget.exe", "Spectre", "below 4"), lacking(), strict=True):
+        assert word in problem
+    program("bin/nuget", "")
+    (tmp_path / "vs/VC/Tools/MSVC/14.44/lib/spectre/x64").mkdir(parents=True)
+    program("bin/cmake", "cmake version 3.25.1")
+    assert ["needs CMake 3.26" in each for each in lacking()] == [True]
+    program("bin/cmake", "cmake version 3.31.6")
+    assert lacking() == []
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "passes"),
+    [("DirectML", [1, 2], True), ("CPU", [1, 2], False), ("DirectML", [1, 3], False)],
+)
+def test_the_right_tokens_must_come_from_the_right_device(tmp_path, device, tokens, passes):
+    file = tmp_path / "tokens.json"
+    file.write_text(json.dumps({"device": device, "tokens": tokens, "expected": [1, 2]}))
+    assert generation.judge(file, "DirectML").passed == passes
+
+
+@pytest.mark.slow
+@pytest.mark.needs("posix", "network")
+def test_generation_on_the_published_cpu_wheel(tmp_path, context):
+    site, file = tmp_path / "site", tmp_path / "tokens.json"
+    install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+    packages = ["onnxruntime-genai==0.18.0", "onnxruntime==1.32.0", "onnx==1.24.0"]
+    subprocess.run([*install, "--target", site, *packages], check=True)
+    # As in the session, the only runtime is the one that was packaged from its libraries.
+    moved = (site / "onnxruntime").rename(tmp_path / "moved")
+    generation.package_runtime(context, moved / "capi")
+
+    def generate(provider):
+        argv = [sys.executable, "-S", shipped_folder("scripts") / "genai/generate.py"]
+        argv += ["--provider", provider, "--runtime", context.out, "--output", file]
+        env = {**os.environ, "PYTHONPATH": str(site), "ORT_DISABLE_TELEMETRY": "1"}
+        return subprocess.run(argv, env=env, capture_output=True, text=True)
+
+    assert "not been built with DML" in generate("dml").stderr
+    assert not file.exists()
+    ran = generate("cpu")
+    assert ran.returncode == 0, ran.stderr
+    assert generation.judge(file, "CPU").summary == "CPU generated the same 8 tokens as NumPy."
+    assert not generation.judge(file, "DirectML").passed
+    # No rounding in float16 can change a token.
+    assert json.loads(file.read_text())["lead"] > 0.2

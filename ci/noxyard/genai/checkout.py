@@ -144,18 +144,15 @@ HINTS = (
     ),
 )
 
-_DIRECTML_REQUIREMENTS = (
-    ("test/python/directml/torch/requirements.txt", "test/python/directml/ort/requirements.txt"),
-    ("test/python/requirements-directml.txt",),
-)
 _PROGRAMS = (f"test/Release/{TEST_PROGRAM}", f"Release/{TEST_PROGRAM}")
 _WHEELS = ("wheel/onnxruntime_genai*.whl",)
 
 
-def directml_requirements(source: Checkout) -> tuple[str, ...]:
-    """Return the newer layout's requirements files if the checkout has any, or the older one's."""
-    newer, older = _DIRECTML_REQUIREMENTS
-    return tuple(filter(source.exists, newer)) or older
+def other_test_programs(source: Checkout) -> list[str]:
+    """Return the test programs that every build makes besides `TEST_PROGRAM`."""
+    # One that only some builds make is indented, inside its condition.
+    names = re.findall(r"(?m)^add_executable\((\w+)", source.read_text("test/CMakeLists.txt") or "")
+    return [f"{name}.exe" for name in names if f"{name}.exe" != TEST_PROGRAM]
 
 
 @dataclass(frozen=True)
@@ -254,8 +251,8 @@ def not_built(build: Path) -> str:
     return "" if built else "what it built is gone"
 
 
-def collect(ctx: Context, build: Path, ort_home: Path) -> None:
-    """Copy the wheel, and the test program with its libraries, out of the checkout."""
+def collect(ctx: Context, build: Path, ort_home: Path, others: Sequence[str] = ()) -> None:
+    """Copy the wheel, and the test programs with their libraries, out of the checkout."""
     program, wheel = _newest(build, _PROGRAMS), _newest(build, _WHEELS)
     if program is None or wheel is None:
         raise NoxyardError(
@@ -265,7 +262,12 @@ def collect(ctx: Context, build: Path, ort_home: Path) -> None:
     shutil.copy(wheel, ctx.out)
     tests = ctx.out / "tests"
     tests.mkdir()
-    shutil.copy(program, tests)
+    for file in (program, *map(program.with_name, others)):
+        if not file.is_file():
+            raise NoxyardError(
+                f"The build left no {file}.", "The log of the step `files` lists what it left."
+            )
+        shutil.copy(file, tests)
     # Without its own beside it, the program would load the older onnxruntime.dll of Windows.
     for folder in dict.fromkeys((ort_home / "lib", build / "Release", program.parent)):
         for library in folder.glob("*.dll"):

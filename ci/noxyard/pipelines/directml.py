@@ -5,10 +5,11 @@ from __future__ import annotations
 from noxyard.core.files import refuse_characters
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
-from noxyard.core.references import EXIT_CODE, LOG, UV, Arg, Checkout, Ref
+from noxyard.core.references import EXIT_CODE, LOG, OUT, UV, Arg, Checkout, Ref, script
 from noxyard.core.settings import TEST_FILTER, VERSION, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.genai import checkout as genai
+from noxyard.genai import generation, prerequisites
 from noxyard.genai.checkout import PACKAGES, pinned_version, stage_packages
 from noxyard.ml import gtest
 
@@ -41,7 +42,7 @@ class DirectML(Settings, table="directml"):
     build_args: tuple[str, ...] = ()
     """More arguments for build.py, in a checkout that has no presets, such as `--use_guidance`."""
     test_filter: str = "*"
-    """The GoogleTest cases to run, as for `--gtest_filter`."""
+    """The GoogleTest cases to run, as for `--gtest_filter`. See directml.md for other programs."""
 
     _recorded = Recorded(texts={"python": VERSION, "test_filter": TEST_FILTER})
 
@@ -58,14 +59,14 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     """Build onnxruntime-genai for DirectML, import its wheel and run its unit tests."""
     source = plan.checkout(genai.GENAI).writable("build")  # The preset builds inside it.
     refuse_characters(";", "CMake would split it there", source.path, plan.inputs.workdir)
+    prerequisites.check_machine(plan, source, cfg.cmake_args)
     ort_home = _ort_home(plan, cfg, source)
     windows = Needs(system="windows")
     with_cmake = Needs(system="windows", tools=("cmake",))
 
-    # No cached environment: each requirements file names its own index, so they go in singly.
+    # No cached environment: the build runs pip in it, and the wheel is installed into it.
     venv = plan.state("genai") / "python"
     python = venv / "Scripts/python.exe"
-    files = [(source / name).only() for name in genai.directml_requirements(source)]
     common = [(source / name).only() for name in genai.build_requirements(source)]
     if genai.uses_build_py(source):
         commands = genai.with_build_py(source, python, ort_home, cfg.cmake_args, cfg.build_args)
@@ -82,7 +83,7 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     installed = plan.run(
         "python",
         *(UV, "venv", "--no-project", "--clear", "--seed", "--python", cfg.python, venv),
-        reads=[*common, *files],
+        reads=common,
         needs=windows,
     )
     for name, file in zip(("requirements", "build-requirements"), common, strict=False):
@@ -111,33 +112,54 @@ def directml(plan: Plan, cfg: DirectML) -> None:
             hints=genai.HINTS,
             first_error=r": (fatal )?error [A-Z]+\d+",
         )
-    built = plan.call("collect", genai.collect, tree, ort_home, reads=[venv], after=[build])
+    others = genai.other_test_programs(source)
+    built = plan.call("collect", genai.collect, tree, ort_home, others, reads=[venv], after=[build])
 
-    installed = built
-    for number, file in enumerate(files, 1):
-        installed = install(f"directml-requirements-{number}", "-r", file, after=installed)
+    runtime = plan.call("runtime", generation.package_runtime, ort_home / "lib").out
+    installed = install("onnx", "onnx", after=built)
     wheel = built.out.one("*.whl")
     installed = install("wheel", "--no-deps", "--reinstall", wheel, after=installed)
-    program = "import onnxruntime_genai; print(onnxruntime_genai.__file__)"
-    plan.run("import", python, "-I", "-Xutf8", "-c", program, after=[installed], needs=windows)
+    isolated = (python, "-I", "-Xutf8")
+    program = (
+        "import sys; sys.path.insert(0, sys.argv[1]);"
+        " import onnxruntime_genai; print(onnxruntime_genai.__file__)"
+    )
+    imported = plan.run(
+        "import", *isolated, "-c", program, runtime, after=[installed], needs=windows
+    )
 
     plan.call("files", genai.list_files, tree, after=[built], always=True, remember=False)
+    # A filter that chooses cases of one program would leave the others with none.
+    excluded = cfg.test_filter.partition("-")[2]
+    tests = {"test": (genai.TEST_PROGRAM, cfg.test_filter)}
+    tests |= {f"test:{name.removesuffix('.exe')}": (name, f"*-{excluded}") for name in others}
+    for name, (file_name, cases) in tests.items():
+        plan.run(
+            name,
+            built.out / "tests" / file_name,
+            cwd=source,
+            env={"GTEST_FILTER": cases, **_EVERY_CASE},
+            check=call(gtest.judge, LOG, EXIT_CODE),
+            remember=False,  # The result depends on the GPU and its driver, which no key covers.
+            needs=windows,
+        )
     plan.run(
-        "test",
-        built.out / "tests" / genai.TEST_PROGRAM,
-        cwd=source,
-        env={"GTEST_FILTER": cfg.test_filter, **_EVERY_CASE},
-        check=call(gtest.judge, LOG, EXIT_CODE),
-        remember=False,  # The result depends on the GPU and its driver, which no key covers.
+        "generate",
+        *(*isolated, script("genai/generate.py"), "--provider", "dml", "--runtime", runtime),
+        *("--output", OUT / "tokens.json"),
+        check=call(generation.judge, OUT / "tokens.json", "DirectML"),
+        after=[imported],
+        remember=False,
         needs=windows,
+        hints=generation.HINTS,
     )
     plan.note(
-        "A pass shows that the DirectML build compiles, imports and passes its unit tests. It does"
-        " not show that DirectML ran a model: few cases say which provider they use. The Phi-2"
-        " cases are off unless directml.cmake_args sets TEST_PHI2, and no Python test runs."
+        "A pass shows that the build passes its test programs, and that its wheel generates the"
+        " right tokens from a tiny model on DirectML. The Phi-2 cases are off unless"
+        " directml.cmake_args sets TEST_PHI2, and no Python test runs."
     )
     if cfg.test_filter != "*":
-        plan.note(f"Only the cases that fit {cfg.test_filter} are run.")
+        plan.note(f"Only the cases of {genai.TEST_PROGRAM} that fit {cfg.test_filter} are run.")
 
 
 def _ort_home(plan: Plan, cfg: DirectML, source: Checkout | None) -> Ref:
