@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -32,11 +33,22 @@ def answer(*argv: str) -> str:
         return ""
 
 
-def hardware() -> dict[str, object]:
+def gpus() -> list[str]:
+    """Describe each GPU. A partitioned one has the memory of its first MIG device."""
     query = "--query-gpu=name,memory.total,driver_version,compute_cap"
-    gpus = answer("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+    rows = answer("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+    listed = re.split(r"(?m)^GPU \d+:", answer("nvidia-smi", "-L"))[1:]
+    for number, text in enumerate(listed[: len(rows)]):
+        if part := re.search(r"MIG \S*?(\d+)gb", text):
+            rows[number] = re.sub(
+                ",[^,]*", f", {int(part[1]) * 10**9 >> 20}", rows[number], count=1
+            )
+    return [row.replace("[Insufficient Permissions]", "0") for row in rows]
+
+
+def hardware() -> dict[str, object]:
     return {
-        "gpus": gpus,
+        "gpus": gpus(),
         "docker": bool(answer("docker", "version", "--format={{.Server.Version}}").strip()),
         "other_pythons": [f"3.{n}" for n in range(10, 20) if shutil.which(f"python3.{n}")],
     }

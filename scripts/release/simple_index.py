@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import html
 import ipaddress
+import re
 from collections.abc import Callable, Iterable
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
@@ -17,6 +20,7 @@ from urllib3.util import parse_url
 
 TIMEOUT_S = 60
 MOST_REDIRECTS = 5
+LONGEST_REASON = 600
 ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or the keyring."
 
@@ -63,6 +67,8 @@ class IndexFile(NamedTuple):
     url: str
     sha256: str
     """Empty where the index gives none."""
+    uploaded: str = ""
+    """The time, as ISO 8601 in UTC. Only a JSON page has it."""
 
 
 class Links(HTMLParser):
@@ -124,6 +130,7 @@ class Index:
                         each["filename"],
                         urljoin(url, each["url"]),
                         each["hashes"].get("sha256", ""),
+                        each.get("upload-time") or "",
                     )
                     for each in reply.json()["files"]
                 ]
@@ -170,4 +177,21 @@ def explain(error: requests.RequestException) -> str:
         server = _server(error.request.url or "") if error.request else "the index"
         return f"The connection to {server} failed ({type(error).__name__})."
     remedy = f" {CREDENTIALS}" if reply.status_code in (401, 403) else ""
-    return f"{_server(reply.url)} answered {reply.status_code} {reply.reason}.{remedy}"
+    return (
+        f"{_server(reply.url)} answered {reply.status_code} {reply.reason}.{_reason(reply)}{remedy}"
+    )
+
+
+def _reason(reply: requests.Response) -> str:
+    """Quote the body of a refused upload, where PyPI says why, without any login that it echoes."""
+    if reply.request is None or reply.request.method != "POST":
+        return ""
+    text = reply.text[: 1 << 16]
+    if "html" in reply.headers.get("Content-Type", ""):
+        text = html.unescape(re.sub(r"(?is)<(head|script|style)\b.*?</\1>|<[^<>]*>", " ", text))
+    scheme, _, login = str(reply.request.headers.get("Authorization", "")).partition(" ")
+    plain = base64.b64decode(login).decode("latin-1") if scheme == "Basic" else ""
+    for secret in filter(None, (login, plain.partition(":")[2])):
+        text = text.replace(secret, "***")
+    text = "".join(filter(str.isprintable, " ".join(text.split())))
+    return f' It says: "{text[:LONGEST_REASON]}"' if text else ""

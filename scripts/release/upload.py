@@ -2,6 +2,7 @@
 
     upload.py upload --sums SHA256SUMS --repository-url URL --index-url URL --output DIR WHEEL...
     upload.py verify --sums SHA256SUMS --repository-url URL --index-url URL --output DIR --wait S
+    upload.py limits --sums SHA256SUMS --repository-url URL --index-url URL --output DIR WHEEL...
 
 twine's own --skip-existing works on PyPI alone, and never compares digests.
 """
@@ -16,16 +17,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import requests
 from login import Login
+from packaging.utils import parse_wheel_filename
 from simple_index import CREDENTIALS, Index, Refused, explain
 from twine import exceptions
 from twine.commands import upload as twine_upload
 from twine.package import PackageFile
 
 NOTHING = "Nothing was uploaded."
+PYPI_MIB, PYPI_DAYS = 100, 14
 
 
 def upload(
@@ -62,6 +66,31 @@ def upload(
                     ) from None
             done[copy.name] = "uploaded, with an attestation" if signed else "uploaded"
     return {name: done[name] for name in sums}
+
+
+def limits(wheels: list[Path], index: Index) -> list[str]:
+    """Say which of PyPI's default limits the wheels that it lacks would pass."""
+    closed = f"{datetime.now(timezone.utc) - timedelta(days=PYPI_DAYS):%Y-%m-%dT%H:%M:%S}"
+    found = []
+    for project, version in sorted({parse_wheel_filename(wheel.name)[:2] for wheel in wheels}):
+        prefix = f"{project.replace('-', '_')}-{version}-"
+        there = {
+            f.name.lower(): f for f in index.files(project) if f.name.lower().startswith(prefix)
+        }
+        ours = (wheel for wheel in wheels if wheel.name.lower().startswith(prefix))
+        new = [wheel for wheel in ours if wheel.name.lower() not in there]
+        if large := [wheel.name for wheel in new if wheel.stat().st_size > PYPI_MIB << 20]:
+            found.append(
+                f"PyPI takes {PYPI_MIB} MiB a file, unless {project} was granted more. "
+                f"These are larger: {', '.join(large)}."
+            )
+        first = min((file.uploaded for file in there.values() if file.uploaded), default=closed)
+        if new and first < closed:
+            found.append(
+                f"PyPI takes no new file for a release that is older than {PYPI_DAYS} days, and "
+                f"{project} {version} is of {first[:10]}. If it refuses, raise the version."
+            )
+    return found
 
 
 def private_copy(wheel: Path, sha256: str, folder: Path) -> Path:
@@ -119,7 +148,7 @@ def verify(sums: dict[str, str], index: Index, wait_s: float) -> dict[str, str |
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["upload", "verify"])
+    parser.add_argument("action", choices=["upload", "verify", "limits"])
     parser.add_argument("--sums", type=Path, required=True)
     parser.add_argument("--approved", help="the SHA-256 that the file of sums must have")
     parser.add_argument("--repository-url", required=True)
@@ -142,6 +171,8 @@ def main(argv: list[str] | None = None) -> None:
         if args.action == "upload":
             kept = args.output if args.attestations else None
             found = upload(args.wheels, sums, index, login, kept)
+        elif args.action == "limits":
+            found = limits(args.wheels, index)
         else:
             found = verify(sums, index, args.wait)
     except requests.RequestException as error:

@@ -2,10 +2,14 @@
 
 import json
 import os
+import runpy
+import shutil
 import struct
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +17,7 @@ from noxyard import Image, Needs, NoxyardError, Verdict
 from noxyard.core.facts import Facts
 from noxyard.core.gpus import Gpu, GpuCode
 from noxyard.ml import gpu_code
+from noxyard.ort import runtime
 from tests.support.nvidia import A10, H100, install_gpus, install_toolkit, program
 
 pytestmark = pytest.mark.needs("posix")
@@ -101,15 +106,21 @@ def test_the_docker_engine_is_asked_for_the_chosen_gpu_alone(desk, monkeypatch):
 @pytest.mark.parametrize(
     ("cuda", "machine_code", "ptx", "capability", "driver", "outcome"),
     [
-        ("12.8", (75, 86), (), "8.9", "535.1", None),
-        ("11.8", (75, 86), (75, 86), "9.0", "580.1", "will compile its PTX"),
-        ("12.8", (75, 86), (), "9.0", "580.1", "no PTX for that GPU either"),
-        ("12.8", (75, 86), (86,), "8.0", "580.1", "no PTX for that GPU either"),
-        ("12.8", (75, 86), (86,), "9.0", "550.1", "PTX needs driver 570"),
-        ("13.0", (90,), (), "9.0", "570.1", "needs driver 580 or newer"),
+        ("12.8", ("75", "86"), (), "8.9", "535.1", None),
+        ("11.8", ("75", "86"), ("75", "86"), "9.0", "580.1", "will compile its PTX"),
+        ("12.8", ("75", "86"), (), "9.0", "580.1", "no PTX for that GPU either"),
+        ("12.8", ("75", "86"), ("86",), "8.0", "580.1", "no PTX for that GPU either"),
+        ("12.8", ("75", "86"), ("86",), "9.0", "550.1", "PTX needs driver 570"),
+        ("13.0", ("90",), (), "9.0", "570.1", "needs driver 580 or newer"),
         ("13.0", (), (), "7.0", "580.1", "no longer supports"),
         ("13.0", (), (), "9.0", "580.1", None),
         ("", (), (), "", "[N/A]", None),
+        ("12.2", ("90a",), ("90a",), "9.0", "580.1", None),
+        ("12.2", ("90a",), ("90a",), "12.0", "580.1", "no PTX for that GPU either"),
+        ("13.0", ("100a", "120a"), ("120",), "10.3", "580.1", "no PTX for that GPU either"),
+        ("13.0", ("100a", "120a"), ("120",), "12.1", "580.1", "will compile its PTX"),
+        ("13.0", ("100f",), ("100f",), "10.3", "580.1", None),
+        ("13.0", ("100f",), ("100f",), "12.0", "580.1", "no PTX for that GPU either"),
     ],
 )
 def test_nvidia_s_rules(cuda, machine_code, ptx, capability, driver, outcome):
@@ -137,7 +148,7 @@ def test_a_build_is_compared_before_it_starts(desk, monkeypatch):
 
 def fatbin(*entries):
     body = b"".join(
-        struct.pack("<HHIQ12xI", kind, 0x101, 64, 40, architecture).ljust(104, b"\7")
+        struct.pack("<HHIQ12xI8xQ", kind, 0x101, 64, 40, architecture, 0x11).ljust(104, b"\7")
         for kind, architecture in entries
     )
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
@@ -148,7 +159,7 @@ def test_architectures_are_found_however_the_library_is_cut():
     data = b"x" * 33 + stray + fatbin((ELF, 75), (PTX, 86)) + b"\0" * 8 + fatbin((ELF, 90)) + b"end"
     for size in range(1, 130):
         chunks = (data[at : at + size] for at in range(0, len(data), size))
-        assert list(gpu_code.fatbin_entries(chunks)) == [(ELF, 75), (PTX, 86), (ELF, 90)]
+        assert list(gpu_code.fatbin_entries(chunks)) == [(ELF, "75"), (PTX, "86"), (ELF, "90")]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +191,60 @@ def test_torch_without_code_for_blackwell_is_refused(desk, monkeypatch):
     found = {"format": 1, "version": "2.6.0", "cuda": "12.6", "architectures": "sm_86 sm_90a"}
     with pytest.raises(NoxyardError, match=r"torch 2\.6\.0 has no machine code .* 86, 90"):
         gpu_code.torch_fits(None, desk.write("code.json", json.dumps(found)), Facts().gpus[0])
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_mark_is_read_from_nvcc_s_own_output(tmp_path):
+    (tmp_path / "k.cu").write_text("__global__ void k(int *p) { *p = 1; }")
+    codes = ["arch=compute_90a,code=[sm_90a,compute_90a]", "arch=compute_80,code=sm_80"]
+    nvcc = ["nvcc", "-fatbin", "k.cu", *(f"-gencode={each}" for each in codes)]
+    subprocess.run(nvcc, cwd=tmp_path, check=True)
+    assert gpu_code.code_in([(tmp_path / "k.fatbin").read_bytes()]) == (("80", "90a"), ("90a",))
+
+
+def test_a_checkout_s_cmake_makes_later_architectures_exact():
+    named = ["86", "100", "120f", "80-virtual", "90-virtual"]
+    code = gpu_code.compiled_for(named, adds_ptx=False)
+    assert code == (("86", "100a", "120f"), ("120f", "90"))
+
+
+@pytest.mark.parametrize("memory", ["[Insufficient Permissions]", "81559"])
+def test_a_partitioned_gpu_has_the_memory_of_its_slice(tmp_path, monkeypatch, memory):
+    listing = "GPU 0: H100 (UUID: GPU-1)\n  MIG 1g.10gb     Device  0: (UUID: MIG-c)\n"
+    install_gpus(tmp_path, monkeypatch, f"H100|{memory}|{memory}|580.1|GPU-1|9.0", listing=listing)
+    assert Facts().gpus[0].available == 10**10
+    describe = runpy.run_path(str(Path(__file__).parents[2] / "scripts/machine/describe.py"))
+    assert describe["gpus"]() == ["H100, 9536, 580.1, 9.0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "driver", "capability", "image"),
+    [
+        ("NVIDIA GeForce RTX 4090", "550.1", "8.9", ""),
+        ("NVIDIA GeForce RTX 4090", "560.1", "8.9", "12.6.3"),
+        ("NVIDIA A10", "550.1", "8.6", "12.6.3"),
+        ("NVIDIA A10", "545.1", "8.6", ""),
+        ("NVIDIA B200", "580.1", "10.0", "12.8.1"),
+    ],
+)
+def test_the_image_fits_the_driver_and_the_gpu(name, driver, capability, image):
+    facts = SimpleNamespace(gpus=[Gpu(name, 0, driver, capability)])
+    plan = SimpleNamespace(runner="docker", facts=facts, image=lambda name, settings: settings)
+    wheel = SimpleNamespace(cuda="12.2", image=None)
+    base = runtime.runtime_image(plan, Image(), wheel).base
+    assert base == (image and f"nvidia/cuda:{image}-cudnn-devel-ubuntu22.04")
+    assert bool(runtime.cuda_packages(plan, wheel)) == (not image)
+
+
+def test_an_image_that_refuses_the_driver_fails_preflight(desk, monkeypatch):
+    install_gpus(desk.folder, monkeypatch, "NVIDIA GeForce RTX 4090|24564|24000|550.1|GPU-1|8.9")
+
+    def model(plan):
+        image = plan.image("image", Image(name="nvidia/cuda:12.8.1-base"), required=True)
+        plan.run("run", "true", image=image, needs=Needs(gpu=True))
+        plan.lack("Nothing may be pulled.", "Stop here.")
+
+    assert "Upgrade to driver 570" in desk.run(model).record.error
 
 
 def test_toolkits_are_found_by_variable_and_by_nvcc(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from tests.release.wheels import CAPI, MODULE, elf, mach_o, make_wheel, marks, p
 INIT, INFO = "onnxruntime/__init__.py", f"{CAPI}/build_and_package_info.py"
 WINDOWS, MAC = {"platform": "win_amd64"}, {"platform": "macosx_14_0_arm64"}
 ARM = 0x0100000C
+LOAD, STACK = 1, 0x6474E551
 # The forms of import that ONNX Runtime's own modules have.
 PACKAGE = {
     INIT: b"""
@@ -74,6 +75,9 @@ SOUND = {
         },
         **MAC,
     },
+    "a later minor macOS": {"files": {f"{CAPI}/a.dylib": mach_o(ARM, macos=(14, 4))}, **MAC},
+    "a plain stack": {"files": {f"{CAPI}/a.so": elf(segments=[(LOAD, 5), (STACK, 6)])}},
+    "its own C library": {"files": {f"{CAPI}/libonnxruntime.so.1.21.0": elf() + b"1.21.0\0"}},
     "for a private index": {"version": "1.21.0+ours", "metadata": "Classifier: Private :: Ours\n"},
     "markdown": {"metadata": "Description-Content-Type: text/markdown\n\n`a <b"},
 }
@@ -90,6 +94,17 @@ def without(project, library, **how):
 
 
 BROKEN = [
+    (f"stack:{CAPI}/a.so", {"files": {f"{CAPI}/a.so": elf(segments=[(LOAD, 5), (STACK, 7)])}}),
+    (f"stack:{CAPI}/b.so", {"files": {f"{CAPI}/b.so": elf(segments=[(LOAD, 5)])}}),
+    (f"system:{CAPI}/a.dylib", {"files": {f"{CAPI}/a.dylib": mach_o(ARM, macos=(15, 0))}, **MAC}),
+    (
+        f"library:{CAPI}/libonnxruntime.so.1.20.1",
+        {"files": {f"{CAPI}/libonnxruntime.so.1.20.1": elf()}},
+    ),
+    (
+        f"library:{CAPI}/onnxruntime.dll",
+        {"files": {f"{CAPI}/onnxruntime.dll": pe() + b"1.21.1\0"}, **WINDOWS},
+    ),
     ("licence:LICENSE", {"files": {"onnxruntime/LICENSE": None}}),
     ("licence:ThirdPartyNotices.txt", {"files": {"onnxruntime/ThirdPartyNotices.txt": b"\r\n"}}),
     ("licence:Qualcomm", {"files": {f"{CAPI}/QnnCpu.dll": pe()}, **WINDOWS}),

@@ -9,6 +9,7 @@ import pytest
 
 from noxyard import builtin
 from noxyard.ort.release.previous import Outline
+from tests.gates.test_gpu_code import ELF, PTX, fatbin
 from tests.release.index import LOGIN, running, serve
 from tests.release.wheels import CAPI, LINUX, elf, make_wheel
 
@@ -133,3 +134,23 @@ def test_an_index_gives_the_outline_that_the_file_has(outline, tmp_path, ranges)
                 outline(url, "1.20", "--repository-url", url)
             with pytest.raises(SystemExit, match="401"):
                 outline(url, "1.21")
+
+
+def test_a_check_with_no_previous_release_says_so(desk):
+    make_wheel(desk.folder / "new")
+    desk.write("noxyard.toml", 'release.dist = "new"\npackage.legs = ["linux_cpu_cp311"]')
+    notes = desk.run(builtin("release_check")).record.notes
+    assert any("no previous release to compare with" in note for note in notes)
+
+
+def test_a_wheel_must_serve_the_gpus_of_the_published_one(desk):
+    def findings(*entries):
+        files = {f"{CAPI}/libonnxruntime_providers_cuda.so": elf() + fatbin(*entries)}
+        make_wheel(desk.folder / "new", project="onnxruntime_gpu", files=files)
+        verdict = desk.run(builtin("release_check"))["check"].verdict
+        return [] if verdict.passed else [row[3] for row in verdict.table.rows]
+
+    desk.write("noxyard.toml", 'release.dist = "new"\npackage.legs = ["linux_gpu_cp311"]')
+    machine_code = [(ELF, each) for each in (60, 70, 80, 90)]
+    assert findings(*machine_code, (PTX, 90)) == []
+    assert "gpus:sm_120" in findings(*machine_code)

@@ -244,3 +244,34 @@ def test_a_page_that_is_no_index(call, index, wheels):
     index.rewrite = lambda page: '{"message": "hello"}'
     with pytest.raises(SystemExit, match=r"Set release\.index_url"):
         call("upload", index.url)
+
+
+def test_a_refusal_shows_the_index_s_reason_and_no_login(call):
+    def refusing(environ, start_response):
+        if environ["REQUEST_METHOD"] != "POST":
+            start_response("404 Not Found", [])
+            return [b""]
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start_response("400 Bad Request", [("Content-Type", "text/html")])
+        return [f"<html><body><h1>400</h1>File too large for &#x27;{PASSWORD}&#x27;".encode()]
+
+    said = r"400 File too large for '\*\*\*'"
+    with serve(refusing) as url, pytest.raises(SystemExit, match=said):
+        call("upload", url)
+
+
+def test_pypi_s_limits_are_told_for_the_files_that_it_lacks(call, index, wheels, tmp_path):
+    def limits(uploaded):
+        dated = f'"upload-time": "{uploaded}-01-01T00:00:00Z", "url"'
+        index.rewrite = lambda page: as_json(page).replace('"url"', dated)
+        program = runpy.run_path(str(PROGRAM))
+        login = program["Login"](index.url).for_requests
+        return program["limits"](wheels, program["Index"](f"{index.url}simple/", index.url, login))
+
+    make_wheel(index.packages)
+    assert limits(2999) == []
+    os.truncate(wheels[2], (100 << 20) + 1)
+    old, large = limits(2020)
+    assert "older than 14 days, and onnxruntime 1.21.0 is of 2020-01-01" in old
+    assert "100 MiB a file" in large
+    assert wheels[2].name in large

@@ -29,7 +29,7 @@ PROMISED = {
 }
 
 
-def elf(machine=62, needs=None):
+def elf(machine=62, needs=None, segments=()):
     """A 64-bit library with nothing in it but what it needs: {library: [symbol versions]}."""
     needs = {"libc.so.6": ["GLIBC_2.17"]} if needs is None else needs
     words = [*needs, *(version for versions in needs.values() for version in versions)]
@@ -48,7 +48,9 @@ def elf(machine=62, needs=None):
     for kind, data, info in (3, strings, 0), (6, dynamic, 0), (0x6FFFFFFE, verneed, len(versioned)):
         table += struct.pack("<IIQQQQIIQQ", 0, kind, 0, 0, 64 + len(body), len(data), 1, info, 1, 0)
         body += data
-    fields = (3, machine, 1, 0, 0, 64 + len(body), 0, 64, 56, 0, 64, 4, 1)
+    start = 64 + len(body) + len(table)
+    table += b"".join(struct.pack("<II48x", kind, flags) for kind, flags in segments)
+    fields = (3, machine, 1, 0, start, 64 + len(body), 0, 64, 56, len(segments), 64, 4, 1)
     return b"\x7fELF\2\1\1" + bytes(9) + struct.pack("<HHIQQQIHHHHHH", *fields) + body + table
 
 
@@ -69,12 +71,13 @@ def pe(machine=0x8664, section=b".text", needs=("KERNEL32.dll",)):
     return head.ljust(offset, b"\0") + body
 
 
-def mach_o(*processors, needs=("/usr/lib/libSystem.B.dylib",)):
+def mach_o(*processors, needs=("/usr/lib/libSystem.B.dylib",), macos=(11, 0)):
     """A universal library, each half of which has only the commands that load `needs`."""
     loads = b"".join(struct.pack("<3I12x104s", 0xC, 128, 24, each.encode()) for each in needs)
+    loads += struct.pack("<4I8x", 0x32, 24, 1, macos[0] << 16 | macos[1] << 8)
     table, halves = b"", b""
     for each in processors:
-        half = struct.pack("<6I8x", 0xFEEDFACF, each, 0, 6, len(needs), len(loads)) + loads
+        half = struct.pack("<6I8x", 0xFEEDFACF, each, 0, 6, len(needs) + 1, len(loads)) + loads
         table += struct.pack(">5I", each, 0, 8 + 20 * len(processors) + len(halves), len(half), 0)
         halves += half
     return b"\xca\xfe\xba\xbe" + struct.pack(">I", len(processors)) + table + halves

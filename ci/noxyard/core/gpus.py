@@ -56,14 +56,25 @@ def installed(machine_memory: Callable[[], int]) -> tuple[Gpu, ...]:
         lines = _output("nvidia-smi", *query).splitlines()
         rows = [dict(zip(columns, map(str.strip, line.split(",")), strict=False)) for line in lines]
         if gpus := tuple(_gpu(row, machine_memory) for row in rows if "driver_version" in row):
-            return gpus
+            return _as_cuda_sees(gpus)
     return ()
+
+
+def _as_cuda_sees(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Give a partitioned GPU the memory of its first MIG device, which is all that CUDA uses."""
+    slices = {whole.uuid: part.memory for whole, part in reversed(list(_partitions(gpus)))}
+    return tuple(
+        dataclasses.replace(gpu, memory=slices[gpu.uuid], free=None) if gpu.uuid in slices else gpu
+        for gpu in gpus
+    )
 
 
 def _gpu(row: dict[str, str], machine_memory: Callable[[], int]) -> Gpu:
     """Make a GPU of a row, in which a value that the driver lacks reads `[N/A]`."""
     total, free = row["memory.total"], row.get("memory.free", "")
     capability = row.get("compute_cap", "")
+    if "Permissions" in total:  # A container may not read the GPU that its MIG device is part of.
+        total = "0"
     return Gpu(
         row["name"],
         # A GPU that shares the machine's memory reports none of its own.
@@ -85,7 +96,7 @@ def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
         if word.isdecimal():
             fitting = list(gpus[int(word) :][:1])
         else:
-            known = _partitions(gpus) if word.startswith("MIG-") else gpus
+            known = [part for _, part in _partitions(gpus)] if word.startswith("MIG-") else gpus
             fitting = [gpu for gpu in known if word and gpu.uuid.startswith(word)]
         if len(fitting) != 1:  # CUDA ignores an invalid entry and all that follow it.
             break
@@ -93,8 +104,8 @@ def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
     return tuple(found)
 
 
-def _partitions(gpus: Sequence[Gpu]) -> Iterator[Gpu]:
-    """Yield the MIG devices. Only `nvidia-smi -L` lists them, each below its GPU."""
+def _partitions(gpus: Sequence[Gpu]) -> Iterator[tuple[Gpu, Gpu]]:
+    """Yield each MIG device after its GPU. Only `nvidia-smi -L` lists them."""
     whole = None
     for line in _output("nvidia-smi", "-L").splitlines():
         part = re.match(r"\s+(MIG \S*?(\d+)gb\S*).*UUID: (\S+)\)", line)
@@ -102,7 +113,7 @@ def _partitions(gpus: Sequence[Gpu]) -> Iterator[Gpu]:
             whole = next((gpu for gpu in gpus if gpu.uuid and gpu.uuid in line), None)
         elif whole:
             name, size = f"{whole.name} {part[1]}", int(part[2]) * 10**9
-            yield dataclasses.replace(whole, name=name, memory=size, uuid=part[3], free=None)
+            yield whole, dataclasses.replace(whole, name=name, memory=size, uuid=part[3], free=None)
 
 
 def toolkits() -> tuple[InstalledToolkit, ...]:
@@ -161,6 +172,8 @@ _DRIVERS = {
     (13, 1): 590,
 }
 _OLDEST_FOR_CUDA_13 = 75
+# The older drivers that NVIDIA_REQUIRE_CUDA excepts, on any brand but GeForce and Titan.
+_FORWARD_COMPATIBLE = ("470", "535", "550", "560", "565", "570", "575")
 
 
 class Misfit(msgspec.Struct, frozen=True):
@@ -180,10 +193,15 @@ class GpuCode:
     what: str
     """The subject of a sentence, such as `The wheel`."""
     cuda: str
-    machine_code: tuple[int, ...] = ()
-    ptx: tuple[int, ...] = ()
+    machine_code: tuple[str, ...] = ()
+    """Each as nvcc writes it, such as `86`, `90a` or `100f`."""
+    ptx: tuple[str, ...] = ()
     remedy: str = ""
     """How to get other code. `{architecture}` stands for the GPU's."""
+
+    def serves(self, architecture: int) -> bool:
+        """Return whether such a GPU can run the code, given a driver that is new enough."""
+        return _fits(self.machine_code, architecture) or _fits(self.ptx, architecture, ptx=True)
 
     def misfit(self, gpu: Gpu) -> Misfit | None:
         version = tuple(int(part) for part in self.cuda.split(".")[:2] if part.isdigit())
@@ -202,18 +220,40 @@ class GpuCode:
         if version >= (13,) and architecture < _OLDEST_FOR_CUDA_13:
             message = f"{self.what} is for CUDA {self.cuda}, which no longer supports {here}."
             return Misfit(message, "Use a build for CUDA 12.")
-        # It also runs on later GPUs of its own generation, and PTX on all later ones.
-        fits = any(e // 10 == architecture // 10 and e <= architecture for e in self.machine_code)
-        if fits or not (self.machine_code or self.ptx):
+        if _fits(self.machine_code, architecture) or not (self.machine_code or self.ptx):
             return None
-        has = ", ".join(map(str, self.machine_code)) or "none"
+        has = ", ".join(self.machine_code) or "none"
         lacks = f"{self.what} has no machine code for {here}: it has {has}."
-        if not any(each <= architecture for each in self.ptx):
+        if not self.serves(architecture):
             return Misfit(f"{lacks} It has no PTX for that GPU either.", remedy)
         if needed := _lacking_driver(gpu, version):
             return Misfit(f"{lacks} Its PTX needs driver {needed}, not {gpu.driver}.", remedy)
         slow = "The driver will compile its PTX, which can take minutes on first use."
         return Misfit(f"{lacks} {slow}", remedy, fatal=False)
+
+
+def _fits(names: Sequence[str], gpu: int, *, ptx: bool = False) -> bool:
+    """Code runs on later GPUs of its generation, and plain PTX on all later ones.
+
+    With the mark `a`, either runs on that exact GPU alone.
+    """
+    for name in names:
+        number = int(name.rstrip("af"))
+        in_reach = number // 10 == gpu // 10 or (ptx and name.isdigit())
+        if number == gpu or (number < gpu and in_reach and not name.endswith("a")):
+            return True
+    return False
+
+
+def driver_for_image(gpu: Gpu, image: str) -> int | None:
+    """Return the driver that one of NVIDIA's CUDA images asks for, if it refuses this GPU's."""
+    found = re.search(r"(?:^|/)nvidia/cuda:(\d+)\.(\d+)", image)
+    cuda = (int(found[1]), int(found[2])) if found else ()
+    consumer = re.search("geforce|titan", gpu.name, re.IGNORECASE)
+    # Images before CUDA 12.6 make their exceptions for those brands too.
+    if cuda < (12, 6) or (gpu.driver.startswith(_FORWARD_COMPATIBLE) and not consumer):
+        return None
+    return _lacking_driver(gpu, cuda)
 
 
 def _lacking_driver(gpu: Gpu, cuda: tuple[int, ...]) -> int | None:

@@ -15,10 +15,15 @@ from noxyard.core.settings import GpuChecks
 from noxyard.core.verdict import Context, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
+Code = tuple[tuple[str, ...], tuple[str, ...]]
+"""The architectures of the machine code, and those of the PTX."""
+
 _FATBIN = b"\x50\xed\x55\xba\x01\x00\x10\x00"
 """A container's magic number, version and header size. Its own size follows, then its entries."""
-_ENTRY = struct.Struct("<HHIQ12xI")
-"""Kind, version, header size, payload size and architecture."""
+_ENTRY = struct.Struct("<HHIQ12xI8xQ")
+"""Kind, version, header size, payload size, architecture and flags."""
+_EXACT_GPU, _FAMILY = 0x100000, 0x200000
+CUDA_LIBRARY = "*onnxruntime_providers_cuda.*"
 _PTX = 1
 _OTHER_WHEEL = "Use a wheel that has, or build one with build.architectures={architecture}."
 _OTHER_TORCH = "Use a torch that has: Blackwell needs a build for CUDA 12.8 or later."
@@ -34,12 +39,31 @@ def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
 
 def check_build(plan: Plan, architectures: Sequence[str], cuda: str, *, adds_ptx: bool) -> None:
     """Check a build's CMake `architectures`. With `adds_ptx`, one with no suffix gets PTX too."""
-    named = [re.fullmatch(r"(\d+)[af]?(-real|-virtual)?", each) for each in architectures]
+    code = compiled_for(architectures, adds_ptx=adds_ptx)
+    plan.gpu_code.append(GpuCode("This build", cuda, *code, "Set build.architectures=native."))
+
+
+def compiled_for(architectures: Sequence[str], *, adds_ptx: bool) -> Code:
+    """Return what a build makes of CMake's `architectures`, or nothing if one is like `all`.
+
+    Without `adds_ptx`, ONNX Runtime's cuda_configuration.cmake rewrites them. It gives machine
+    code from Hopper on the mark `a`, and keeps only the last `-virtual`.
+    """
+    named = [re.fullmatch(r"((\d+)[af]?)(-real|-virtual)?", each) for each in architectures]
     found = [each for each in named if each] if all(named) else []
-    machine_code = (int(each[1]) for each in found if each[2] != "-virtual")
-    ptx = (int(each[1]) for each in found if each[2] == "-virtual" or (adds_ptx and not each[2]))
-    remedy = "Set build.architectures=native."
-    plan.gpu_code.append(GpuCode("This build", cuda, tuple(machine_code), tuple(ptx), remedy))
+    real = [each for each in found if each[3] != "-virtual"]
+    if adds_ptx:
+        return tuple(e[1] for e in real), tuple(e[1] for e in found if e[3] != "-real")
+    families = [each[0] for each in real if each[0].endswith("f")]
+    exact = [e[2] + ("a" if int(e[2]) >= 90 else "") for e in real if e[0] not in families]
+    return (*exact, *families), (*families, *[e[1] for e in found if e[3] == "-virtual"][-1:])
+
+
+def code_in(chunks: Iterable[bytes]) -> Code:
+    """Return what a library holds."""
+    entries = sorted(set(fatbin_entries(chunks)), key=lambda e: (int(e[1].rstrip("af")), e[1]))
+    machine_code = tuple(dict.fromkeys(name for kind, name in entries if kind != _PTX))
+    return machine_code, tuple(name for kind, name in entries if kind == _PTX)
 
 
 def check_torch(environment: Environment, backend: str) -> None:
@@ -47,7 +71,7 @@ def check_torch(environment: Environment, backend: str) -> None:
     plan = environment.plan
     if found := re.fullmatch(r"cu(\d+)(\d)", backend):
         # Until CUDA 12.8 nvcc knows no GPU after Hopper, and PyTorch's wheels carry no PTX.
-        known = (50, 60, 70, 80, 90) if int(found[1] + found[2]) < 128 else ()
+        known = ("50", "60", "70", "80", "90") if int(found[1] + found[2]) < 128 else ()
         code = GpuCode(
             f"torch's {backend} build", f"{found[1]}.{found[2]}", known, (), _OTHER_TORCH
         )
@@ -68,13 +92,9 @@ def wheel_fits(ctx: Context, wheel: Path, code: GpuCode, gpu: Gpu) -> Verdict:
     from noxyard.core.network.zips import open_zip
 
     with open_zip(wheel, label=wheel.name) as archive:
-        libraries = archive.matching("*onnxruntime_providers_cuda.*")
-        entries = {entry for name in libraries for entry in fatbin_entries(archive.chunks(name))}
-    machine_code = sorted({architecture for kind, architecture in entries if kind != _PTX})
-    ptx = sorted(architecture for kind, architecture in entries if kind == _PTX)
-    return _judge(
-        ctx, dataclasses.replace(code, machine_code=tuple(machine_code), ptx=tuple(ptx)), gpu
-    )
+        libraries = archive.matching(CUDA_LIBRARY)
+        machine_code, ptx = code_in(chunk for name in libraries for chunk in archive.chunks(name))
+    return _judge(ctx, dataclasses.replace(code, machine_code=machine_code, ptx=ptx), gpu)
 
 
 def torch_fits(ctx: Context, file: Path, gpu: Gpu) -> Verdict:
@@ -82,7 +102,7 @@ def torch_fits(ctx: Context, file: Path, gpu: Gpu) -> Verdict:
     if not found["cuda"]:
         return Verdict(True, f"torch {found['version']} has no CUDA code.")
     machine_code, ptx = (
-        tuple(map(int, re.findall(rf"{prefix}_(\d+)", found["architectures"])))
+        tuple(re.findall(rf"{prefix}_(\d+[af]?)", found["architectures"]))
         for prefix in ("sm", "compute")
     )
     code = GpuCode(f"torch {found['version']}", found["cuda"], machine_code, ptx, _OTHER_TORCH)
@@ -97,7 +117,7 @@ def _judge(ctx: Context, code: GpuCode, gpu: Gpu) -> Verdict:
         ctx.warn(str(misfit))
     if not code.machine_code and not code.ptx:
         ctx.warn(f"{code.what} names no GPU architecture, so it was not compared with the GPU.")
-    real, virtual = (", ".join(map(str, each)) or "none" for each in (code.machine_code, code.ptx))
+    real, virtual = (", ".join(each) or "none" for each in (code.machine_code, code.ptx))
     return Verdict(
         True,
         f"{code.what}: CUDA {code.cuda}, machine code for {real}, PTX for {virtual}. "
@@ -105,7 +125,7 @@ def _judge(ctx: Context, code: GpuCode, gpu: Gpu) -> Verdict:
     )
 
 
-def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:
+def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
     """Yield the kind and architecture of each piece of CUDA code in a Linux or Windows library."""
     data, base = b"", 0  # The bytes at hand, and their place in the file.
     at = end = 0  # What to read next, and the end of the container that it is in.
@@ -114,11 +134,12 @@ def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:
         data, base = data[done:] + chunk, base + done
         while at - base + _ENTRY.size <= len(data):
             if at < end:
-                kind, _, header, size, architecture = _ENTRY.unpack_from(data, at - base)
+                kind, _, header, size, architecture, flags = _ENTRY.unpack_from(data, at - base)
                 # The magic number may also stand in a program's own code or data.
                 sound = header >= _ENTRY.size and at + header + size <= end and architecture < 1000
                 if sound:
-                    yield kind, architecture
+                    mark = "a" if flags & _EXACT_GPU else "f" if flags & _FAMILY else ""
+                    yield kind, f"{architecture}{mark}"
                 at, end = (at + header + size, end) if sound else (at, at)
             elif (found := data.find(_FATBIN, at - base, len(data) - 8)) >= 0:
                 at = base + found + 16

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from packaging.version import Version
 
 from noxyard.core.files import shipped_dockerfile
+from noxyard.core.gpus import driver_for_image
 from noxyard.core.plan import Environment, Plan
 from noxyard.core.references import OUT, TMP, Arg, Ref, as_ref, script
 from noxyard.core.settings import Image
@@ -204,8 +205,16 @@ def requirements_of(wheel: Wheel) -> tuple[str, ...]:
 
 
 def cuda_packages(plan: Plan, wheel: Wheel) -> tuple[str, ...]:
-    """Return the packages that bring CUDA's libraries to the host. An image has its own."""
-    return toolkit_for(wheel.cuda).libraries if wheel.cuda and plan.runner == "host" else ()
+    """Return the packages that bring CUDA's libraries where no image of NVIDIA's does."""
+    bare = wheel.cuda and (plan.runner == "host" or not _cuda_base(plan, wheel.cuda))
+    return toolkit_for(wheel.cuda).libraries if bare else ()
+
+
+def _cuda_base(plan: Plan, cuda: str) -> str:
+    """Return NVIDIA's image for a wheel's CUDA and this GPU, or "" if it refuses the driver."""
+    gpus = plan.facts.gpus
+    base = toolkit_for(cuda, gpus).base_image
+    return "" if any(driver_for_image(gpu, base) for gpu in gpus) else base
 
 
 def runtime_image(
@@ -220,7 +229,7 @@ def runtime_image(
     ours = dataclasses.replace(
         image,
         dockerfile=shipped_dockerfile("models"),
-        base=image.base or (toolkit_for(tested.cuda).base_image if tested.cuda else ""),
+        base=image.base or (_cuda_base(plan, tested.cuda) if tested.cuda else ""),
         build_args={**extra, **image.build_args},
     )
     return plan.image("image", ours)

@@ -14,7 +14,14 @@ from noxyard.ort.release import matrix
 from noxyard.ort.release.check import SUMS_FILE, sums_text
 from noxyard.ort.release.leg import add_leg
 from noxyard.ort.release.settings import Package, Release
-from noxyard.ort.release.steps import OWN_PYTHON, PASSWORD, TWINE, ReleaseSteps, index_matches
+from noxyard.ort.release.steps import (
+    OWN_PYTHON,
+    PASSWORD,
+    TWINE,
+    ReleaseSteps,
+    index_matches,
+    warn_of_limits,
+)
 from noxyard.ort.suites import OrtTests
 
 SIGNER = "pypi-attestations==0.0.31"
@@ -105,6 +112,11 @@ def publish(plan: Plan, cfg: Release) -> None:
         sending.append("--attestations")
     else:
         twine = release.twine()
+    if cfg.goes_to_pypi:
+        options["publishes"] = False
+        limits = twine.run("limits", program, "limits", *where, *files, **options)
+        found = limits.out / "limits.json"
+        options["after"] = [plan.call("warn", warn_of_limits, found, remember=False)]
     options["publishes"] = True
     upload = twine.run("upload", program, "upload", *sending, *where, *files, **options)
     if cfg.attestations:

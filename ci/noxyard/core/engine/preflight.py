@@ -14,11 +14,11 @@ from noxyard.core.actions.command import missing_programs
 from noxyard.core.actions.paths import Decision
 from noxyard.core.facts import Facts
 from noxyard.core.files import GIB, size_text
-from noxyard.core.gpus import VISIBLE, Misfit
+from noxyard.core.gpus import VISIBLE, Misfit, driver_for_image
 from noxyard.core.plan import Plan
 from noxyard.core.references import input_paths, refs_in
 from noxyard.core.settings import Docker, GpuChecks
-from noxyard.core.steps import Step
+from noxyard.core.steps import MakeImage, Step
 from noxyard.errors import NoxyardError
 
 _TITLES = {"linux": "Linux", "macos": "macOS", "windows": "Windows"}
@@ -38,6 +38,7 @@ def problems(
         *(action_of(step).problems(plan) for step in steps),
         _of_gpus_in_containers(plan.facts, steps),
         _of_gpu_code(plan, steps),
+        _of_cuda_images(plan, steps),
         _of_running_steps(plan, steps, predict),
         _of_offline(plan, steps, predict),
     ):
@@ -112,6 +113,19 @@ def _misfits(plan: Plan) -> list[Misfit]:
 def _of_gpu_code(plan: Plan, steps: Sequence[Step]) -> Problems:
     if any(map(_needs_gpu, steps)):
         yield from (NoxyardError(e.message, e.remedy) for e in _misfits(plan) if e.fatal)
+
+
+def _of_cuda_images(plan: Plan, steps: Sequence[Step]) -> Problems:
+    for action in (plan.steps[s.image].action for s in steps if s.image and s.needs.gpu):
+        if not isinstance(action, MakeImage) or not plan.settings(GpuChecks).check:
+            continue
+        base = action.name or action.build_args.get("BASE_IMAGE", "")
+        for gpu in plan.facts.gpus:
+            if needed := driver_for_image(gpu, base):
+                yield NoxyardError(
+                    f"{base} does not start on this {gpu.name} with driver {gpu.driver}.",
+                    f"Upgrade to driver {needed}, name an older image, or use --runner host.",
+                )
 
 
 def _of_gpu_memory(facts: Facts, gib: float) -> Problems:

@@ -8,7 +8,7 @@ import json
 import re
 import struct
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import IO, Any
@@ -110,13 +110,12 @@ def read_needs(path: Path, binary_format: str) -> LibraryNeeds | None:
         with path.open("rb") as file:
             return LibraryNeeds.read(file)
     try:
-        names = _pe_imports(path) if binary_format == "PE" else _mach_o_imports(path)
+        return _pe_needs(path) if binary_format == "PE" else _mach_o_needs(path)
     except Exception:  # Both libraries let through whatever bad offsets make them raise.
         return None
-    return None if names is None else LibraryNeeds({name: [] for name in names})
 
 
-def _pe_imports(path: Path) -> list[str] | None:
+def _pe_needs(path: Path) -> LibraryNeeds | None:
     import pefile
 
     with pefile.PE(str(path), fast_load=True) as pe:
@@ -125,10 +124,11 @@ def _pe_imports(path: Path) -> list[str] | None:
             return None
         tables = ("DIRECTORY_ENTRY_IMPORT", "DIRECTORY_ENTRY_DELAY_IMPORT")
         pe.parse_data_directories([pefile.DIRECTORY_ENTRY[f"IMAGE_{each}"] for each in tables])
-        return [entry.dll.decode() for each in tables for entry in getattr(pe, each, ())]
+        return LibraryNeeds({e.dll.decode(): [] for each in tables for e in getattr(pe, each, ())})
 
 
-def _mach_o_imports(path: Path) -> list[str] | None:
+def _mach_o_needs(path: Path) -> LibraryNeeds | None:
+    from macholib.mach_o import LC_BUILD_VERSION, LC_VERSION_MIN_MACOSX
     from macholib.MachO import MachO
 
     halves = MachO(str(path), allow_unknown_load_commands=True).headers
@@ -136,7 +136,15 @@ def _mach_o_imports(path: Path) -> list[str] | None:
         ends = (c.fileoff + c.filesize for _, c, _ in half.commands if hasattr(c, "filesize"))
         if half.offset + max(ends, default=0) > path.stat().st_size:
             return None
-    return [name for half in halves for _, _, name in half.walkRelocatables()]
+    fields = {LC_BUILD_VERSION: "minos", LC_VERSION_MIN_MACOSX: "version"}
+    oldest = {
+        _name(_MACH_O, half.header.cputype): divmod(int(getattr(body, fields[load.cmd])) >> 8, 256)
+        for half in halves
+        for load, body, _ in half.commands
+        if load.cmd in fields
+    }
+    names = (name for half in halves for _, _, name in half.walkRelocatables())
+    return LibraryNeeds({name: [] for name in names}, macos=oldest)
 
 
 def unmet_needs(needs: LibraryNeeds, system: str, bundled: Collection[str]) -> Iterator[str]:
@@ -176,6 +184,9 @@ class LibraryNeeds:
     """The libraries that a binary loads, each with the symbol versions that it takes from it."""
 
     libraries: dict[str, list[str]]
+    executable_stack: bool = False
+    macos: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The oldest macOS that it loads on, by processor."""
 
     @classmethod
     def read(cls, file: IO[bytes]) -> LibraryNeeds | None:
@@ -196,9 +207,18 @@ class LibraryNeeds:
                 for library, versions in section.iter_versions():
                     libraries[library.name] = [version.name for version in versions]
             # With no section table, what it needs would go unseen.
-            return cls(libraries) if elf.num_sections() else None
+            return cls(libraries, _wants_executable_stack(elf)) if elf.num_sections() else None
         except Exception:  # pyelftools lets through whatever its arithmetic on bad offsets raises.
             return None
+
+
+def _wants_executable_stack(elf: Any) -> bool:
+    flags = {segment["p_type"]: segment["p_flags"] for segment in elf.iter_segments()}
+    if "PT_INTERP" in flags:  # A program may have one; only loading a library is refused.
+        return False
+    if "PT_GNU_STACK" in flags:
+        return bool(flags["PT_GNU_STACK"] & 1)
+    return "PT_LOAD" in flags and elf["e_machine"] == "EM_X86_64"  # That processor's default.
 
 
 def manylinux_breaches(

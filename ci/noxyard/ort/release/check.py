@@ -28,7 +28,7 @@ from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
-from noxyard.ort.release import previous, sbom
+from noxyard.ort.release import architectures, previous, sbom
 from noxyard.ort.release.findings import Fault, WheelFinding, idle_waivers, table, waive
 from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
 from noxyard.ort.release.settings import is_version
@@ -63,6 +63,8 @@ class Wanted:
     """The legs of the whole matrix that have no wheel here, for whatever reason."""
     approved: Mapping[str, str] | None = None
     """The digest that each file must have."""
+    cuda: str = ""
+    """The CUDA version that the settings name in place of the release's own."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def check_release(
         *_commits(wheels, wanted),
     ]
     findings += _requirements(wheels)
+    findings += _unserved_gpus(ctx, wheels, wanted)
     findings += previous.read_findings(changes) if changes else []
     if wanted.approved is not None:
         findings += _differences_from_approved(
@@ -243,6 +246,20 @@ def _commits(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
             yield wheel.finding(
                 Fault("origin", f"is of {wheel.origin.text}; others of {common[:12]}")
             )
+
+
+def _unserved_gpus(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+    for wheel in wheels:
+        if not wheel.leg or (code := wheel.inspection.gpu_code) is None:
+            continue
+        release = wheel.name.version.major, wheel.name.version.minor
+        listed = architectures.of(wheel.leg.target, release, wanted.cuda)
+        if not listed or not any(code):
+            ctx.warn(f"The GPUs that {wheel.path.name} serves are unknown, and were not compared.")
+            continue
+        for gpu in architectures.unserved(code, listed, release):
+            text = f"has no code that runs on sm_{gpu}, which its target ({listed}) serves"
+            yield wheel.finding(Fault("gpus", text, f"sm_{gpu}"))
 
 
 def _requirements(wheels: list[_Wheel]) -> Iterator[WheelFinding]:

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from noxyard.core.network.zips import Archive
+from noxyard.ml.gpu_code import Code
 from noxyard.ort.release.binaries import Binary, LibraryNeeds, unmet_needs
 from noxyard.ort.release.findings import Fault
 from noxyard.ort.release.settings import is_version
@@ -211,6 +212,7 @@ class WheelModules:
 
 
 MODULE = re.compile(r"onnxruntime/capi/onnxruntime_pybind11_state\b.*\.(so|pyd)")
+C_LIBRARY = re.compile(r"(?:.*/)?(?:lib)?onnxruntime(?:-[0-9a-f]{8})?\.[\d.]*(so|dll|dylib)[\d.]*")
 NO_PYTHON = Fault("package", "holds no Python file, so it cannot be imported", "python")
 
 _LICENCES = ("LICENSE", "ThirdPartyNotices.txt")
@@ -238,7 +240,7 @@ _STRAYS = {
 
 @dataclass(frozen=True)
 class ModuleMarks:
-    """The text in the native module that says what it was compiled as."""
+    """The text in the native module or the C library that says what it was compiled as."""
 
     has_entry_point: bool
     names_bridge: bool
@@ -246,7 +248,7 @@ class ModuleMarks:
     pythons: frozenset[str]
     """pybind11 stores the Python version, to compare it when the module is imported."""
     releases: frozenset[str]
-    """All that looks like a minor release of ONNX Runtime, such as `1.21`."""
+    """All that looks like a release of ONNX Runtime, such as `1.21.0`."""
 
     @classmethod
     def read(cls, path: Path) -> ModuleMarks:
@@ -255,7 +257,7 @@ class ModuleMarks:
                 data.find(b"PyInit_onnxruntime_pybind11_state") >= 0,
                 any(data.find(_PROVIDER_BRIDGE.encode(c)) >= 0 for c in ("ascii", "utf-16-le")),
                 frozenset(map(bytes.decode, re.findall(rb"(3\.[12]\d)\0", data))),
-                frozenset(map(bytes.decode, re.findall(rb"(1\.\d\d)\.\d\d?\0", data))),
+                frozenset(map(bytes.decode, re.findall(rb"(1\.\d\d\.\d\d?)\0", data))),
             )
 
 
@@ -268,6 +270,7 @@ class Member:
     binary: Binary | None = None
     needs: LibraryNeeds | None = None
     marks: ModuleMarks | None = None
+    gpu_code: Code | None = None
 
 
 def licences(archive: Archive) -> Iterator[Fault]:
@@ -300,9 +303,9 @@ def identity(modules: WheelModules, name: WheelName) -> Iterator[Fault]:
 
 def native_module(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
     """Check that the native module is ONNX Runtime's, of this release and for this Python."""
-    python, release = f"3.{name.abi[3:].rstrip('t')}", f"{name.version.major}.{name.version.minor}"
+    python, release = f"3.{name.abi[3:].rstrip('t')}", _release(name)
     for path, member in members.items():
-        if (marks := member.marks) is None:
+        if (marks := member.marks) is None or not MODULE.fullmatch(path):
             continue
         if not marks.has_entry_point:
             yield Fault("module", f"{path} is some other library", "entry-point")
@@ -319,6 +322,41 @@ def native_module(members: Mapping[str, Member], name: WheelName) -> Iterator[Fa
             yield Fault("module", f"{path} was not compiled for Python {python}", "python")
 
 
+def _release(name: WheelName) -> str:
+    return f"{name.version.major}.{name.version.minor}.{name.version.micro}"
+
+
+def c_libraries(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Check that ONNX Runtime's C library is of this release, by its name and by its text."""
+    for path in filter(C_LIBRARY.fullmatch, members):
+        named, marks = re.findall(r"\d+\.\d+\.\d+", path.rpartition("/")[2]), members[path].marks
+        for found in (named, sorted(marks.releases) if marks else []):
+            if found and _release(name) not in found:
+                yield Fault("library", f"{path} is of {found[-1]}, not {_release(name)}", path)
+                break
+
+
+def loading(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Yield what a system that the tag promises would refuse to load."""
+    tags = (re.match(r"macosx_(\d+)_(\d+)", tag.platform) for tag in name.tags)
+    promised = min(((int(tag[1]), int(tag[2])) for tag in tags if tag), default=None)
+    for path, needs in ((path, each.needs) for path, each in members.items() if each.needs):
+        if needs.executable_stack and name.os == "linux":
+            text = (
+                f"{path} asks for an executable stack, which glibc 2.41 and later refuse; "
+                "link it with -z noexecstack"
+            )
+            yield Fault("stack", text, path)
+        for processor, (major, minor) in needs.macos.items():
+            # From macOS 11, the first for ARM64, a tag can name only the major version.
+            needed = (major, minor if major < 11 else 0)
+            if promised and needed > max(promised, (11 if processor == "arm64" else 0, 0)):
+                text = (
+                    f"{path} needs macOS {major}.{minor}; the tag says {promised[0]}.{promised[1]}"
+                )
+                yield Fault("system", text, path)
+
+
 def providers(
     members: Mapping[str, Member], name: WheelName, more: Collection[str]
 ) -> Iterator[Fault]:
@@ -328,7 +366,8 @@ def providers(
             text = f"lacks the library {library}, which {name.project} promises"
             yield Fault("provider", text, library)
     # No import table shows this need: the module opens the library by name, except on macOS.
-    opened = name.os != "macos" and any(m.marks and m.marks.names_bridge for m in members.values())
+    modules = (members[path].marks for path in filter(MODULE.fullmatch, members))
+    opened = name.os != "macos" and any(marks and marks.names_bridge for marks in modules)
     has_provider = any(each.startswith("onnxruntime_providers_") for each in held)
     if (opened or has_provider) and _PROVIDER_BRIDGE not in held:
         text = f"lacks the library {_PROVIDER_BRIDGE}, which loads providers"

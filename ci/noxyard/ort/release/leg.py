@@ -20,7 +20,7 @@ from noxyard.ort.builds import steps as ort
 from noxyard.ort.builds.configuration import configured, require_wheel
 from noxyard.ort.builds.settings import Build
 from noxyard.ort.builds.steps import SYSTEM_IMAGE_PYTHON
-from noxyard.ort.release import findings, matrix
+from noxyard.ort.release import architectures, findings, matrix
 from noxyard.ort.release.binaries import CUDA_SONAMES
 from noxyard.ort.release.check import SMOKE_TEST
 from noxyard.ort.release.matrix import LTO, Leg, Target, leg_of
@@ -53,7 +53,8 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     sdks = {setting: _sdk(plan, leg, cfg, setting) for setting in target.sdks}
     env = toolchain_variables(target, release)
     cuda = cfg.cuda_version or releases.row_for(release).published_cuda
-    settings, recipe = _settings(plan, leg, cfg, sdks, cuda), _recipe(leg, cfg, sdks, env)
+    gpus = _cuda_architectures(plan, target, release, cuda) if target.provider == "cuda" else ""
+    settings, recipe = _settings(plan, leg, cfg, sdks, cuda, gpus), _recipe(leg, cfg, sdks, env)
     require_wheel(plan, settings)
     configured(plan, cuda=recipe.cuda, cfg=settings)  # For its checks; the matrix has the recipe.
     if target.os == "windows":
@@ -93,7 +94,9 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     plan.artifact(leg.artifact, wheel, about=about, after=gates)
 
 
-def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str) -> Build:
+def _settings(
+    plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str, gpus: str
+) -> Build:
     """Return the user's `[build]` table, with the values that the matrix decides replaced."""
     target, user = leg.target, plan.settings(Build(timeout_minutes=360, nvcc_threads=1))
     image, python = user.image, leg.python
@@ -106,7 +109,6 @@ def _settings(plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: st
                 f"With build.deps=system there is only Python {SYSTEM_IMAGE_PYTHON}.",
                 f"Set package.python={SYSTEM_IMAGE_PYTHON}.",
             )
-    gpus = _cuda_architectures(plan, target, cuda) if target.provider == "cuda" else ""
     return replace(
         user,
         config=target.build_type(cfg.cmake_build_type),
@@ -274,37 +276,13 @@ class CudaParts:
     """The newest that this CUDA accepts."""
     tensorrt: str
     """The version of NVIDIA's RPM packages."""
-    architectures: dict[str, str]
-    """By the target's system and processor."""
 
 
-# By CUDA version. The architectures are those of ONNX Runtime's packaging pipelines.
+# By CUDA version.
 _CUDA = {
-    (12, 2): CudaParts(
-        gcc="12",
-        tensorrt="10.8.0.43-1.cuda12.8",
-        architectures={
-            "linux-x86_64": "60-real;70-real;75-real;80-real;86-real;90",
-            "windows-x86_64": "52-real;61-real;75-real;86-real;89-real;90-virtual",
-        },
-    ),
-    (12, 8): CudaParts(
-        gcc="14",
-        tensorrt="10.8.0.43-1.cuda12.8",
-        architectures={
-            "linux-x86_64": "60-real;70-real;75-real;80-real;86-real;90a-real;90-virtual",
-            "windows-x86_64": "52-real;61-real;75-real;86-real;89-real;90-virtual",
-        },
-    ),
-    (13, 0): CudaParts(
-        gcc="14",
-        tensorrt="10.14.1.48-1.cuda13.0",
-        architectures={
-            "linux-x86_64": "75-real;80-real;86-real;89-real;90-real;120-real",
-            "linux-arm64": "89-real;90-real;120-real;121-real",
-            "windows-x86_64": "75-real;80-real;86-real;89-real;120-real",
-        },
-    ),
+    (12, 2): CudaParts(gcc="12", tensorrt="10.8.0.43-1.cuda12.8"),
+    (12, 8): CudaParts(gcc="14", tensorrt="10.8.0.43-1.cuda12.8"),
+    (13, 0): CudaParts(gcc="14", tensorrt="10.14.1.48-1.cuda13.0"),
 }
 
 # By year, oldest first: the major version, and CMake's generator.
@@ -332,9 +310,8 @@ def _mac_processors(target: Target) -> list[str]:
     return ["arm64", "x86_64"] if target.arch == "universal2" else [target.arch]
 
 
-def _cuda_architectures(plan: Plan, target: Target, cuda: str) -> str:
-    known = _cuda_parts(cuda).architectures
-    found = target.architectures or known.get(f"{target.os}-{target.arch}", "")
+def _cuda_architectures(plan: Plan, target: Target, release: releases.Minor, cuda: str) -> str:
+    found = architectures.of(target, release, cuda)
     if not found:
         plan.lack(
             f"noxyard knows no GPU architectures for {target.name} with CUDA {cuda}.",

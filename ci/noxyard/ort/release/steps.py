@@ -14,7 +14,7 @@ from noxyard.core.files import read_own_json
 from noxyard.core.plan import Environment, Plan
 from noxyard.core.references import OUT, Ref, Secret, Unkeyed, script
 from noxyard.core.steps import Step
-from noxyard.core.verdict import Table, Verdict
+from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.release import check, matrix, previous, sbom
 from noxyard.ort.release.check import Approvals, read_sums
@@ -128,7 +128,13 @@ class ReleaseSteps:
             other_legs=self.matrix.others,
             lacking=self.lacking,
             approved=approved,
+            cuda=package.cuda_version,
         )
+        if not cfg.previous:
+            plan.note(
+                "There was no previous release to compare with, so a lost file, requirement or "
+                "platform goes unseen. Set release.previous."
+            )
         places = [plan.folder(folder) for folder in self.folders]
         changes = self._compare(places).out / previous.CHANGES if cfg.previous else None
         arguments = (places, wanted, changes, self._deps(), Unkeyed(approvals))
@@ -203,6 +209,12 @@ class ReleaseSteps:
 
 def _base(version: str) -> str:
     return Version(version).base_version if is_version(version) else version
+
+
+def warn_of_limits(ctx: Context, limits: Path) -> None:
+    """Show the warnings that scripts/release/upload.py wrote."""
+    for warning in json.loads(limits.read_bytes()):
+        ctx.warn(warning)
 
 
 def index_matches(sums: Path, uploaded: Path, listed: Path) -> Verdict:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import csv
+import fnmatch
 import functools
 import hashlib
 import io
@@ -28,9 +29,10 @@ from packaging.utils import canonicalize_name
 from noxyard.core.files import MIB, size_text
 from noxyard.core.network.zips import Archive, open_zip
 from noxyard.errors import NoxyardError
+from noxyard.ml.gpu_code import CUDA_LIBRARY, Code, code_in
 from noxyard.ort.release import binaries, contents
 from noxyard.ort.release.binaries import CUDA_FILE, manylinux_breaches, read_needs
-from noxyard.ort.release.contents import MODULE, Member, ModuleMarks, WheelModules
+from noxyard.ort.release.contents import C_LIBRARY, MODULE, Member, ModuleMarks, WheelModules
 from noxyard.ort.release.findings import Fault, listed
 from noxyard.ort.wheel.choice import Platform, WheelName
 
@@ -57,6 +59,8 @@ class Inspection:
     """None when METADATA cannot be read."""
     libraries: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each binary."""
+    gpu_code: Code | None = None
+    """What its CUDA library holds, if it has one."""
 
     def add(self, check: str, found: Iterable[Fault | str]) -> None:
         """Add a check's faults. An error that ends the check becomes a fault too."""
@@ -84,6 +88,7 @@ def inspect_wheel(
                 except NoxyardError as error:
                     found.add("archive", [error.message])
             found.libraries = {n: each.sha256 for n, each in members.items() if each.binary}
+            found.gpu_code = next((m.gpu_code for m in members.values() if m.gpu_code), None)
             cuda = [n for n in archive.names if CUDA_FILE.fullmatch(PurePosixPath(n).name)]
             found.add("archive", _badly_stored(path, archive))
             found.add("record", _record(archive, members))
@@ -124,6 +129,8 @@ def _inspect_contents(
     found.add("imports", modules.faults(required))
     found.add("module", contents.native_module(members, name))
     found.add("library", contents.libraries(members, name.os))
+    found.add("library", contents.c_libraries(members, name))
+    found.add("system", contents.loading(members, name))
     known = {fault.subject for fault in found.faults}
     found.gaps = [gap for gap in modules.gaps_in_tools() if gap not in known]
 
@@ -142,8 +149,12 @@ def _scan(archive: Archive, name: str, copy: Path, tick: Callable[[], object]) -
             tick()
     if binary is None:
         return Member(digest.hexdigest(), size)
-    marks = ModuleMarks.read(copy) if MODULE.fullmatch(name) else None
-    return Member(digest.hexdigest(), size, binary, read_needs(copy, binary.format), marks)
+    marked = MODULE.fullmatch(name) or C_LIBRARY.fullmatch(name)
+    marks, code = ModuleMarks.read(copy) if marked else None, None
+    if fnmatch.fnmatch(name, CUDA_LIBRARY):
+        with copy.open("rb") as library:
+            code = code_in(iter(lambda: library.read(MIB), b""))
+    return Member(digest.hexdigest(), size, binary, read_needs(copy, binary.format), marks, code)
 
 
 def _badly_stored(path: Path, archive: Archive) -> Iterator[str]:
