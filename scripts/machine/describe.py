@@ -5,6 +5,8 @@ With --python-only, it leaves out the hardware.
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 import json
 import platform
 import re
@@ -15,14 +17,15 @@ import sysconfig
 from pathlib import Path
 
 
-def packages(folders: list[Path]) -> dict[str, str]:
-    """The first on the path wins, as for an import."""
+def packages(path: list[str]) -> dict[str, str]:
+    """Return each package's version. The first on the path wins, as for an import."""
     found: dict[str, str] = {}
-    for folder in folders:
-        for entry in sorted(folder.iterdir()):
-            name, _, version = entry.stem.partition("-")
-            if entry.suffix in (".dist-info", ".egg-info") and version:
-                found.setdefault(name.lower(), version.partition("-")[0])
+    for package in importlib.metadata.distributions(path=path):
+        # An interrupted install leaves a folder with no metadata.
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            about = package.metadata
+            name = re.sub(r"[-_.]+", "_", about["Name"]).lower()
+            found.setdefault(name, about["Version"] or "")
     return found
 
 
@@ -56,9 +59,8 @@ def hardware() -> dict[str, object]:
 
 def main() -> None:
     own = (sysconfig.get_path("stdlib"), sys.path[0], sysconfig.get_config_var("DESTSHARED"))
-    folders = [
-        Path(each).absolute() for each in sys.path if each not in own and Path(each).is_dir()
-    ]
+    path = [each for each in sys.path if each not in own]
+    folders = [Path(each).absolute() for each in path if Path(each).is_dir()]
     libc, libc_version = platform.libc_ver()
     about = {
         "format": 1,
@@ -73,7 +75,7 @@ def main() -> None:
     }
     lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in about.items()]
     lines += ["", "[packages]"]
-    lines += [f'"{name}" = "{version}"' for name, version in sorted(packages(folders).items())]
+    lines += [" = ".join(map(json.dumps, each)) for each in sorted(packages(path).items())]
     sys.stdout.buffer.write("\n".join([*lines, ""]).encode(errors="replace"))
 
 
