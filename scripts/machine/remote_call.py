@@ -84,13 +84,26 @@ def take(lock: int) -> None:
 
 def remove(names: list[str]) -> None:
     for file in (Path("files" + name) for name in names):
+        if any(map(os.path.islink, file.parents)):
+            continue  # What a link leads to is another file.
         with contextlib.suppress(OSError):
             file.rmdir() if file.is_dir() and not file.is_symlink() else file.unlink()
             os.removedirs(file.parent)
 
 
+def make_way(folders: list[str]) -> None:
+    """Remove each file or link that stands where a folder must be, from the top down."""
+    for path in sorted(Path("files" + name) for name in folders):
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+
+
 def run(call: dict[str, Any]) -> dict[str, Any]:
     before = set(Path().glob("work/runs/*"))
+
+    def new_runs() -> list[str]:
+        return sorted(each.name for each in set(Path().glob("work/runs/*")) - before)
+
     Path(call["cwd"]).mkdir(parents=True, exist_ok=True)
     env = {**os.environ, **call["env"]}
     try:
@@ -98,7 +111,7 @@ def run(call: dict[str, Any]) -> dict[str, Any]:
             call["argv"],
             cwd=call["cwd"],
             env=env,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if call["stoppable"] else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -117,14 +130,20 @@ def run(call: dict[str, Any]) -> dict[str, Any]:
     reader.start()
     while reader.is_alive() and connected() and not stop.is_set():
         reader.join(0.1)
+    if child.stdin and reader.is_alive():
+        with contextlib.suppress(OSError):
+            os.write(child.stdin.fileno(), b"stop\n")
+        reader.join(2)
+        if new_runs():  # A job that is still in the queue has no record to finish.
+            reader.join(GRACE_S)
     for number in (signal.SIGTERM, signal.SIGKILL):
         if reader.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, number)
             reader.join(GRACE_S)
-    status = child.wait()
-    new = set(Path().glob("work/runs/*")) - before
-    return {"status": status, "runs": sorted(each.name for each in new)}
+    if child.stdin:
+        child.stdin.close()
+    return {"status": child.wait(), "runs": new_runs()}
 
 
 def main() -> None:
@@ -143,6 +162,7 @@ def main() -> None:
         message = hear()
         if "files" in message:
             remove(message["gone"])
+            make_way(message["parents"])
             SENT.with_suffix(".new").write_text(json.dumps(message["files"]))
             SENT.with_suffix(".new").replace(SENT)
             for folder in message["folders"]:

@@ -64,7 +64,23 @@ def token(plan, cfg):
     plan.note(f"It has {len(token)} letters; in argv: {token in str(sys.argv)}")
     plan.run("nothing", "true")
 
-register(job, token, tools, "runs", "doctor", "smoke")
+@pipeline()
+def listing(plan):
+    tree = plan.checkout(CheckoutKind("tree", "Tree", ("a.txt",)))
+    script = "cd kinds; find . -type l -print -o -type f -exec grep -H . {} + | sort"
+    reads = [tree / "kinds/generated", tree / "kinds/alias"]
+    step = plan.run("list", "sh", "-c", script, cwd=tree, reads=reads, stdout="list")
+    plan.artifact("list", step.out)
+
+register(job, token, tools, listing, "runs", "doctor", "smoke")
+"""
+
+# Like srun, it runs its task out of a signal's reach, and answers SIGTERM by killing it.
+SRUN = """
+import os, signal, subprocess, sys
+task = subprocess.Popen(sys.argv[1:], start_new_session=True)
+signal.signal(signal.SIGTERM, lambda *_: os.killpg(task.pid, signal.SIGKILL))
+sys.exit(task.wait())
 """
 
 
@@ -166,6 +182,59 @@ def test_a_call_runs_there_and_a_second_sends_only_what_changed(box, laptop):
     assert laptop.record("job")["origin"]["dirty"]
 
 
+def test_the_tree_there_has_named_ignored_files_and_follows_changes_of_kind(laptop):
+    def after(script):
+        run("sh", "-ec", script, cwd=kinds)
+        laptop.passes("listing", "--on", "gpu")
+        return set((laptop.artifact("list") / "list").read_text().replace("./", "").split())
+
+    kinds = laptop.write("kinds/.gitignore", "generated\ntarget\n").parent
+    always = {".gitignore:generated", ".gitignore:target", "common/a:common"}
+    always |= {"generated/case:named", "alias", "target/b:linked"}
+    try:
+        assert after(
+            "mkdir common dir generated target; echo common > common/a; echo old > dir/a;"
+            "echo one > file; echo one > later; ln -s common link; ln -s target alias;"
+            "echo named > generated/case; echo linked > target/b; echo A=1 > generated/.env;"
+            "git add dir link file"
+        ) == always | {"dir/a:old", "file:one", "later:one", "link"}
+        assert after(
+            "rm -r dir link file; ln -s common dir; mkdir link file; echo own > link/a;"
+            "echo two > file/a; echo later >> .gitignore; echo two > later"
+        ) == always | {"dir", "link/a:own", "file/a:two", ".gitignore:later"}
+    finally:
+        shutil.rmtree(kinds)
+        run("git", "-C", laptop.folder, "reset")
+
+
+def test_an_ssh_configuration_for_logins_and_tunnels_works(box, laptop):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        config = laptop.write(
+            "../login_config",
+            f"{(box / 'ssh_config').read_text()}RequestTTY force\nRemoteCommand sh -l\n"
+            "SessionType none\nStdinNull yes\nForkAfterAuthentication yes\nLogLevel DEBUG\n"
+            "PermitLocalCommand yes\nLocalCommand echo hello\nExitOnForwardFailure yes\n"
+            f"LocalForward 127.0.0.1:{port} 127.0.0.1:{port}\n"
+            f"ControlMaster yes\nControlPath {box}/socket\nControlPersist 5\n",
+        )
+        result = laptop.passes("job", "--on", "gpu", "--set", f"machines.gpu.ssh=ssh -F '{config}'")
+    assert seen(laptop)[0] == box.owner()
+    assert "debug1" not in result.output
+    eventually(lambda: not (box / "socket").exists(), 60)  # The connection ends by itself.
+
+
+def test_a_login_shell_that_prints_is_named_as_the_cause(box, laptop):
+    (start_up := box / ".bashrc").write_text("echo Loaded cuda\n")
+    run("usermod", "--shell=/bin/bash", box.owner())
+    try:
+        output = " ".join(laptop.fails("job", "--on", "gpu").output.split())
+    finally:
+        start_up.unlink()
+    assert "Loaded cuda" in output
+    assert "~/.bashrc" in output
+
+
 def test_an_edit_to_an_artifact_is_kept(laptop):
     laptop.passes("job", "--on", "gpu")
     (laptop.artifact("seen") / "seen.json").write_text("my edit")
@@ -212,15 +281,18 @@ def test_a_failure_there_is_one_here(laptop):
     assert "ssh cannot reach box" in laptop.fails("job", "--on", "gpu", "--set", no_server).output
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "closed", "silent"])
+@pytest.mark.parametrize("how", ["Ctrl-C", "srun", "closed", "silent"])
 def test_the_run_stops_there(box, laptop, how):
     options = ("--on", "gpu", "--set", f"job.pid_file={box}/{how}")
     options += ("--set", "machines.gpu.patience_s=8") if how == "silent" else ()
+    if how == "srun":
+        (box / "srun.py").write_text(SRUN)
+        options += ("--set", f"machines.gpu.launcher=/usr/bin/python3 {box}/srun.py")
     with laptop.start("job", *options, start_new_session=True) as call:
         try:
             assert "it is running\n" in call.stdout, "it is shown live"
             step = int((box / how).read_text())
-            if how == "Ctrl-C":
+            if how in ("Ctrl-C", "srun"):
                 os.killpg(call.pid, signal.SIGINT)
             elif how == "closed":
                 (ssh,) = psutil.Process(call.pid).children()
@@ -232,7 +304,7 @@ def test_the_run_stops_there(box, laptop, how):
             call.send_signal(signal.SIGCONT)
             output = "".join(call.communicate(timeout=120))
     assert call.returncode
-    if how == "Ctrl-C":
+    if how in ("Ctrl-C", "srun"):
         assert laptop.record("job")["error"] == "The run was cancelled by SIGTERM."
     else:
         assert "The connection to box was lost" in output

@@ -20,7 +20,7 @@ from noxyard.core.config import Config, load_table, normal
 from noxyard.core.engine.offline import fetching_plan, own_wheel
 from noxyard.core.engine.run import make_workdir, run_plan, save_record
 from noxyard.core.facts import DescribedFacts, Machine, probe_script
-from noxyard.core.files import GIB, lock_beside, remove_tree, sha256_file, walk
+from noxyard.core.files import GIB, lock_beside, remove_tree, sha256_file, shipped_folder, walk
 from noxyard.core.network import lockfile
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
@@ -63,6 +63,7 @@ from noxyard.tools.remote.connection import (
 )
 
 _TOOLS = ("doctor", "runs", "clean")
+_STOPPABLE = "stoppable.py"
 
 
 def run_on(call: Invocation, target: Pipeline | Tool) -> bool:
@@ -190,12 +191,18 @@ class _RemoteCall:
                 f"{', '.join(map(call.request.shown, to_send.held_back))}. "
                 "To send one, name it in a step; or `git add` it, if it holds no secret."
             )
+        if to_send.outside:
+            self._say(
+                "not sent, since they are outside the project, so that machine's own are read: "
+                f"{', '.join(map(str, to_send.outside))}. To send one, name it in a setting."
+            )
         now, gone = to_send.in_trees | to_send.in_inputs, sorted(to_send.to_remove)
         listed = sorted(now.union(ready["sent"]).difference(gone))
         # A folder that a step reads must be there, even if all of its files are held back.
         parents = {folder for file in to_send.held_back for folder in file.parents}
         folders = [*to_send.trees, *parents.intersection(to_send.inputs)]
-        talk.say(files=listed, gone=gone, folders=["bundle", *map(self._there, folders)])
+        there = ["bundle", *map(self._there, folders)]
+        talk.say(files=listed, gone=gone, parents=sorted(files.parents_of(now)), folders=there)
         talk.until("cleared", self.output.relay)
         top = Path("/")
         count = line.send(top, to_send.in_trees, "files", "--links")
@@ -205,6 +212,8 @@ class _RemoteCall:
                 if files.commit_only(tree, staged := Path(scratch, "top", *tree.parts[1:])):
                     names = [f"{tree}/.git/{name}" for name in walk(staged / ".git")]
                     line.send(Path(scratch, "top"), names, "files")
+        if self.machine.launcher:
+            line.send(shipped_folder("scripts") / "machine", [_STOPPABLE], ".")
         packed = line.send(bundle, walk(bundle), "bundle")
         more = f", and {plural(packed, 'file')} of the bundle" if packed else ""
         self._say(f"sent {count} of {plural(len(now), 'file')}{more}; {len(gone)} removed")
@@ -248,9 +257,10 @@ class _RemoteCall:
             bundle=folder / "bundle" if asked.offline else None,
         )
 
-    def _argv(self, request: Request) -> list[str]:
+    def _argv(self, request: Request, *, stoppable: bool = False) -> list[str]:
         """Return the command to run there. The bundle's start.py takes the place of nox."""
-        start = (request.python or self.machine.python, f"{self.folder}/bundle/start.py")
+        scripts = [*([_STOPPABLE] if stoppable else []), "bundle/start.py"]
+        start = (request.python or self.machine.python, *(f"{self.folder}/{e}" for e in scripts))
         launcher = words_of(self.machine.launcher)
         return [*launcher, *start, "--script-mode", "none", *request.argv()[1:]]
 
@@ -282,7 +292,9 @@ class _RemoteCall:
             talk.say(stop=True)
 
         with on_signals(stop):
-            talk.say(argv=self._argv(request), cwd=cwd, env=self._variables() | secret_variables)
+            stoppable, env = bool(self.machine.launcher), self._variables() | secret_variables
+            argv = self._argv(request, stoppable=stoppable)
+            talk.say(argv=argv, cwd=cwd, env=env, stoppable=stoppable)
             ended = talk.until("ended", self.output.relay)
         back = [_bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
         for record in back:

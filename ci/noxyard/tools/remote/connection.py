@@ -74,6 +74,17 @@ def words_of(command: str | tuple[str, ...]) -> list[str]:
 # One ssh connection, which commands and rsync share, so that a password is asked for once.
 
 _SSH_FAILED = 255
+_FOR_COMMANDS = {
+    "remotecommand": "none",
+    "requesttty": "no",
+    "sessiontype": "default",
+    "stdinnull": "no",
+    "forkafterauthentication": "no",
+    "permitlocalcommand": "no",  # Its output would mix with the command's.
+    "exitonforwardfailure": "no",  # The user's own login may hold the port.
+    "loglevel": "ERROR",
+}
+"""What replaces the options that suit a login or a tunnel, but not a command with pipes."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +129,11 @@ class Connection:
         done = subprocess.run(argv, input=stdin, capture_output=True, check=False)
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()[-1000:]
-            raise NoxyardError(f"rsync with {self.host} failed: {said}", "Check the room on both.")
+            full = re.search("No space left|quota exceeded", said)
+            raise NoxyardError(
+                f"rsync with {self.host} failed: {said}",
+                "Make room." if full else "Both machines need rsync, and access to those files.",
+            )
         return sum(line[:2] in (b"<f", b"cL") for line in done.stdout.splitlines())
 
 
@@ -131,8 +146,14 @@ def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
                 f"--on needs {program}, on Linux or macOS.", "Install it, or use WSL."
             )
     folder = shlex.quote(_folder_of(machine, project))
+    configured = _configuration(ssh, machine.host)
+    # Only the options that this ssh lists, since an older one refuses those that it does not know.
+    ssh += [f"-o{name}={value}" for name, value in _FOR_COMMANDS.items() if name in configured]
     with contextlib.ExitStack() as held:
-        if not _shares_connections(ssh, machine.host):
+        if _shares_connections(configured):
+            # With `yes`, each command would log in anew.
+            ssh += ["-oControlMaster=auto"] if configured["controlmaster"] == "true" else []
+        else:
             # A socket's path is short, and macOS's own folder for temporary files is not.
             sockets = held.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
             ssh += ["-oControlMaster=auto", f"-oControlPath={sockets}/s", "-oControlPersist=600"]
@@ -142,14 +163,22 @@ def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
         make = shlex.quote(f"mkdir -p -m 700 {folder}")
         # It may ask for a password, so it keeps the terminal.
         argv = [*ssh, "-T", machine.host, f"sh -c {make}"]
-        status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-        if status == _SSH_FAILED:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+        if done.returncode == _SSH_FAILED:
             raise NoxyardError(f"ssh cannot reach {machine.host}.", f"Try `ssh {machine.host}`.")
-        if status:
+        if done.stdout:
+            raise NoxyardError(
+                f"The login shell on {machine.host} prints before every command, which breaks "
+                f"rsync: {done.stdout.decode(errors='replace')[:200]!r}",
+                "In its start-up file, such as ~/.bashrc, print only if the shell is interactive, "
+                "or add >&2.",
+            )
+        if done.returncode:
             raise NoxyardError(
                 f"Cannot make {machine.folder} on {machine.host}.", "Set `folder` in [machines]."
             )
-        yield Connection(machine.host, ssh, folder)
+        # The first login has set up the forwarded ports, which last as long as the connection.
+        yield Connection(machine.host, [*ssh, "-oClearAllForwardings=yes"], folder)
 
 
 def _folder_of(machine: RemoteMachine, project: str) -> str:
@@ -158,10 +187,14 @@ def _folder_of(machine: RemoteMachine, project: str) -> str:
     return os.path.join(".", folder, project)  # noqa: PTH118 (it keeps the dot before a dash)
 
 
-def _shares_connections(ssh: list[str], host: str) -> bool:
-    """Whether the user's own configuration already keeps a connection open."""
+def _configuration(ssh: list[str], host: str) -> dict[str, str]:
+    """Return the options that ssh would use for that host, by their names in lower case."""
     lines = subprocess.run([*ssh, "-G", host], capture_output=True, text=True, check=False).stdout
-    found = dict(line.partition(" ")[::2] for line in lines.splitlines())
+    return dict(line.partition(" ")[::2] for line in lines.splitlines())
+
+
+def _shares_connections(found: Mapping[str, str]) -> bool:
+    """Whether the user's own configuration already keeps a connection open."""
     kept = found.get("controlpersist", "no") != "no" and found.get("controlmaster") != "false"
     return kept and "controlpath" in found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from noxyard.core.network import lockfile
 from noxyard.core.network.git import OWN_NAMES, Git, checkout_files, checkout_origin
 from noxyard.core.plan import Inputs, Plan
 from noxyard.core.provenance import TrackedFiles, looks_secret
-from noxyard.core.references import Match, Ref, UserFolder
+from noxyard.core.references import Match, Ref, SourceTree, UserFolder
 from noxyard.core.secrets import Secrets
 from noxyard.core.store import ownership
 
@@ -31,8 +31,10 @@ class FilesToSend:
     in_inputs: set[str] = field(default_factory=set)
     held_back: list[Path] = field(default_factory=list)
     """The untracked files among them that stay here, since they look secret."""
+    outside: list[Path] = field(default_factory=list)
+    """The steps' inputs that stay here, since the noxfile names them outside the project."""
     to_remove: set[str] = field(default_factory=set)
-    """What an earlier call sent, and has since been deleted here or would now be held back."""
+    """What an earlier call sent, and is now deleted, held back, or left out of its folder."""
 
     def holds(self, path: Path) -> bool:
         tops = (*self.trees, *self.inputs)
@@ -68,19 +70,25 @@ def gather(
         for ref in refs
         if isinstance(ref.root, UserFolder) and ref.root.path and not ref.root.writable
     }
-    near = [root, *(path if path.is_dir() else path.parent for path in named)]
+    near = [root, *trees, *(path if path.is_dir() else path.parent for path in named)]
     ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"), Path(sys.prefix))
-    read = {
-        path
-        for path in read
-        if any(map(path.is_relative_to, near))
-        and not any(map(path.is_relative_to, (*ours, *map(Path, own))))
-    }
+    read = {e for e in read if not any(map(e.is_relative_to, (*ours, *map(Path, own))))}
+    far = {path for path in read if not any(map(path.is_relative_to, near))}
+    keyed = {ref.root.input_path for ref in refs}
+    to_send.outside = sorted(e for e in far if e in keyed and e not in named and e.exists())
+    read -= far
+    # A step reads the whole of a path that it names in a checkout, whatever git ignores there.
+    read.update(path for ref in refs if ref.root.path in trees for path in _named_in_tree(ref))
     wanted = {*(read if plans else named), *_project_files(root, ours), *filter(None, [wheel])}
     to_send.inputs = sorted(path for path in wanted - set(to_send.trees) if path.exists())
     for top in to_send.inputs:
         to_send.in_inputs.update(_through_links(top, own))
-    to_send.in_inputs -= to_send.in_trees
+    # Nothing is sent through a link. git lists such files if the link has replaced their folder.
+    links = {e for e in parents_of(to_send.in_trees) if Path(e).is_symlink()}
+    below = tuple(f"{e}/" for e in links if not any(t.is_relative_to(e) for t in to_send.trees))
+    to_send.in_trees = {name for name in to_send.in_trees if not name.startswith(below)}
+    links = set(filter(os.path.islink, to_send.in_trees))
+    to_send.in_inputs = {_past_links(name, links) for name in to_send.in_inputs} - to_send.in_trees
 
     # With no plan to ask, a file that a setting names is taken for one that a step reads.
     by_name = [path for ref in refs for path in _paths_of(ref)] if plans else named
@@ -100,8 +108,28 @@ def gather(
     to_send.in_trees -= held
     to_send.in_inputs -= held
     to_send.held_back = sorted(map(Path, (held & now) - {str(settings)}))
-    to_send.to_remove = {e for e in sent_before if e in held or not os.path.lexists(e)}
+    # A copy that is no longer kept up to date must not stay where a step may come upon it.
+    tops = tuple(f"{top}/" for top in (*to_send.trees, *to_send.inputs)) if plans else ()
+    stale = {e for e in sent_before if e not in now and e.startswith(tops)}
+    to_send.to_remove = stale | {e for e in sent_before if e in held or not os.path.lexists(e)}
     return to_send
+
+
+def parents_of(names: Iterable[str]) -> set[str]:
+    """Return every folder above these files."""
+    folders = {Path(each) for each in {name.rpartition("/")[0] or "/" for name in names}}
+    return {str(each) for folder in folders for each in (folder, *folder.parents)}
+
+
+def _past_links(name: str, links: Collection[str]) -> str:
+    """Return where a file must be put, to be found by `name` through links that stay links."""
+    path = Path(name)
+    for link in (*reversed(path.parents), path) if links else ():
+        if str(link) in links:
+            target = os.path.normpath(link.parent / link.readlink() / path.relative_to(link))
+            real = os.path.realpath(name)
+            return _past_links(target, links) if os.path.realpath(target) == real else real
+    return name
 
 
 def _paths_of(ref: Ref) -> list[Path]:
@@ -110,6 +138,16 @@ def _paths_of(ref: Ref) -> list[Path]:
         return [ref.root.path] if ref.root.path else []
     parts = (each.pattern if isinstance(each, Match) else glob.escape(each) for each in ref.parts)
     return list(ref.root.path.glob("/".join(parts)))
+
+
+def _named_in_tree(ref: Ref) -> Iterator[Path]:
+    """Yield the inputs that a reference names in a checkout. In a writable one they are outputs."""
+    root = ref.root
+    if isinstance(root, SourceTree) and root.path and (ref.scope or not root.writable):
+        for path in _paths_of(ref):
+            name = path.relative_to(root.path)
+            if {"..", ".git"}.isdisjoint(name.parts) and not root.excludes(name.as_posix()):
+                yield path
 
 
 def _leads_out(link: Path, tree: Path) -> bool:
