@@ -79,7 +79,11 @@ def soak(session: nox.Session) -> None:
     session.run("pytest", "-q", "--slow", "tests/soak", env={**env, "CI": "true"})
 
 
-def quick_job(name: str, session: str, pool: str, python: str = "") -> noxyard.Job:
+# Azure's hosted Macs are Intel's, for which ONNX Runtime has no current wheel.
+MACS = noxyard.Pool(github=["macos-15"], azure="macos-arm64")
+
+
+def quick_job(name: str, session: str, pool: str | noxyard.Pool, python: str = "") -> noxyard.Job:
     # The tests that need a Docker engine or the real source are for .ci/run, which sets those up.
     without = ["--without", "all"]
     return noxyard.Job(
@@ -87,7 +91,7 @@ def quick_job(name: str, session: str, pool: str, python: str = "") -> noxyard.J
     )
 
 
-def jobs_on(system: str, pool: str, *more: str) -> list[noxyard.Job]:
+def jobs_on(system: str, pool: str | noxyard.Pool, *more: str) -> list[noxyard.Job]:
     lite = ["smoke", "whisper", "llama2", "stable_diffusion", "migraphx_bench", *more]
     return [
         quick_job(f"tests_{system}", "tests", pool),
@@ -106,7 +110,7 @@ noxyard.add_workflow(
             noxyard.Job("lint", "lint", pool="ubuntu-24.04", profile=None, reports=False),
             quick_job("tests_lowest", "tests_lowest", "ubuntu-24.04", python="3.10"),
             *jobs_on("linux", "ubuntu-24.04", "webgpu_native"),
-            *jobs_on("macos", "macos-15"),
+            *jobs_on("macos", MACS),
             *jobs_on("windows", "windows-2022"),
         ],
     )

@@ -8,3 +8,7 @@ self-hosted-runner:
     - Onnxruntime-Linux-GPU-A100-WUS3
     - onnxruntime-Ubuntu2204-AMD-CPU
     - performance
+    # The builders of the CUDA wheels.
+    - linux-arm64-cuda
+    - linux-x86_64-cuda
+    - windows-x86_64-cuda

@@ -59,6 +59,8 @@ jobs:
         with:
           run: nox -s smoke whisper llama2 stable_diffusion migraphx_bench webgpu_native -- --profile lite --wheel pypi
           results: noxyard-lite_linux
+        env:
+          CI_RESULTS_MIB: "307"
 
   tests_macos:
     runs-on: macos-15
@@ -81,6 +83,8 @@ jobs:
         with:
           run: nox -s smoke whisper llama2 stable_diffusion migraphx_bench -- --profile lite --wheel pypi
           results: noxyard-lite_macos
+        env:
+          CI_RESULTS_MIB: "307"
 
   tests_windows:
     runs-on: windows-2022
@@ -103,3 +107,5 @@ jobs:
         with:
           run: nox -s smoke whisper llama2 stable_diffusion migraphx_bench -- --profile lite --wheel pypi
           results: noxyard-lite_windows
+        env:
+          CI_RESULTS_MIB: "307"

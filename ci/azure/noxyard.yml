@@ -50,7 +50,7 @@ jobs:
           reports: reports-lite_linux
 
   - job: tests_macos
-    pool: {vmImage: macos-15}
+    pool: {name: macos-arm64}
     timeoutInMinutes: "60"
     workspace: {clean: all}
     steps:
@@ -59,7 +59,7 @@ jobs:
           run: nox -s tests -- --without all
 
   - job: lite_macos
-    pool: {vmImage: macos-15}
+    pool: {name: macos-arm64}
     timeoutInMinutes: "60"
     workspace: {clean: all}
     steps:

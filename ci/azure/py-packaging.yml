@@ -166,8 +166,74 @@ jobs:
             NOXYARD_PACKAGE_LEGS: $(leg_id)
             NOXYARD_PACKAGE_BUILD_NUMBER: $(leg_build_number)
 
+  - job: linux_x86_64_cuda
+    dependsOn: [legs]
+    condition: and(succeeded(), ne(dependencies.legs.outputs['nox.legs_linux_x86_64_cuda'], ''))
+    strategy:
+      matrix: $[ dependencies.legs.outputs['nox.legs_linux_x86_64_cuda'] ]
+    pool: {name: linux-x86_64-cuda}
+    timeoutInMinutes: "480"
+    workspace: {clean: all}
+    steps:
+      - template: noxyard/steps.yml
+        parameters:
+          run: nox -s package -- --profile full
+          gives: wheel-$(leg_id)
+          reports: reports-linux_x86_64_cuda-$(leg_id)
+          submodules: recursive
+          env:
+            NOXYARD_PACKAGE_LEGS: $(leg_id)
+            NOXYARD_PACKAGE_BUILD_NUMBER: $(leg_build_number)
+
+  - job: linux_arm64_cuda
+    dependsOn: [legs]
+    condition: and(succeeded(), ne(dependencies.legs.outputs['nox.legs_linux_arm64_cuda'], ''))
+    strategy:
+      matrix: $[ dependencies.legs.outputs['nox.legs_linux_arm64_cuda'] ]
+    pool: {name: linux-arm64-cuda}
+    timeoutInMinutes: "480"
+    workspace: {clean: all}
+    steps:
+      - template: noxyard/steps.yml
+        parameters:
+          run: nox -s package -- --profile full
+          gives: wheel-$(leg_id)
+          reports: reports-linux_arm64_cuda-$(leg_id)
+          submodules: recursive
+          env:
+            NOXYARD_PACKAGE_LEGS: $(leg_id)
+            NOXYARD_PACKAGE_BUILD_NUMBER: $(leg_build_number)
+
+  - job: windows_x86_64_cuda
+    dependsOn: [legs]
+    condition: and(succeeded(), ne(dependencies.legs.outputs['nox.legs_windows_x86_64_cuda'], ''))
+    strategy:
+      matrix: $[ dependencies.legs.outputs['nox.legs_windows_x86_64_cuda'] ]
+    pool: {name: windows-x86_64-cuda}
+    timeoutInMinutes: "480"
+    workspace: {clean: all}
+    steps:
+      - template: noxyard/steps.yml
+        parameters:
+          run: nox -s package -- --profile full
+          gives: wheel-$(leg_id)
+          reports: reports-windows_x86_64_cuda-$(leg_id)
+          submodules: recursive
+          env:
+            NOXYARD_PACKAGE_LEGS: $(leg_id)
+            NOXYARD_PACKAGE_BUILD_NUMBER: $(leg_build_number)
+
   - job: release_check
-    dependsOn: [linux_x86_64, linux_arm64, windows_x86_64, windows_arm64, macos_arm64, macos_x86_64]
+    dependsOn:
+      - linux_x86_64
+      - linux_arm64
+      - windows_x86_64
+      - windows_arm64
+      - macos_arm64
+      - macos_x86_64
+      - linux_x86_64_cuda
+      - linux_arm64_cuda
+      - windows_x86_64_cuda
     condition: not(canceled())
     pool: {vmImage: ubuntu-24.04}
     timeoutInMinutes: "60"

@@ -63,6 +63,7 @@ jobs:
           results: big-models-build
           gives: drop-ort-linux-gpu
         env:
+          CI_RESULTS_MIB: "307"
           NOXYARD_BUILD_CCACHE_GIB: "4"
       - uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         if: always()
@@ -90,6 +91,8 @@ jobs:
           takes: drop-ort-linux-gpu
           from_run: ${{ inputs.specificArtifact && format('{0}', inputs.BuildId) || '' }}
           results: big-models-stable_diffusion
+        env:
+          CI_RESULTS_MIB: "307"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         if: always()
         with:
@@ -115,6 +118,7 @@ jobs:
           results: big-models-llama2
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          CI_RESULTS_MIB: "307"
 
   whisper:
     needs: [build]
@@ -131,3 +135,5 @@ jobs:
           takes: drop-ort-linux-gpu
           from_run: ${{ inputs.specificArtifact && format('{0}', inputs.BuildId) || '' }}
           results: big-models-whisper
+        env:
+          CI_RESULTS_MIB: "307"

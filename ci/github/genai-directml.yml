@@ -26,3 +26,5 @@ jobs:
           run: nox -s directml -- --profile full
           python: "3.11"
           results: genai-directml-directml
+        env:
+          CI_RESULTS_MIB: "307"

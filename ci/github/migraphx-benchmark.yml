@@ -33,6 +33,7 @@ jobs:
           results: migraphx-benchmark-benchmark
         env:
           BENCH_GIT_TOKEN: ${{ secrets.gh_token }}
+          CI_RESULTS_MIB: "307"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         if: always()
         with:

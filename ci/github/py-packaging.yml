@@ -54,6 +54,9 @@ jobs:
       legs_windows_arm64: ${{ fromJSON(steps.nox.outputs.json).legs_windows_arm64 }}
       legs_macos_arm64: ${{ fromJSON(steps.nox.outputs.json).legs_macos_arm64 }}
       legs_macos_x86_64: ${{ fromJSON(steps.nox.outputs.json).legs_macos_x86_64 }}
+      legs_linux_x86_64_cuda: ${{ fromJSON(steps.nox.outputs.json).legs_linux_x86_64_cuda }}
+      legs_linux_arm64_cuda: ${{ fromJSON(steps.nox.outputs.json).legs_linux_arm64_cuda }}
+      legs_windows_x86_64_cuda: ${{ fromJSON(steps.nox.outputs.json).legs_windows_x86_64_cuda }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with: {persist-credentials: false}
@@ -189,8 +192,80 @@ jobs:
           NOXYARD_PACKAGE_LEGS: ${{ matrix.id }}
           NOXYARD_PACKAGE_BUILD_NUMBER: ${{ matrix.build_number }}
 
+  linux_x86_64_cuda:
+    name: linux_x86_64_cuda (${{ matrix.id }})
+    needs: [legs]
+    if: ${{ needs.legs.outputs.legs_linux_x86_64_cuda != '' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.legs.outputs.legs_linux_x86_64_cuda || '[{"id":"none"}]') }}
+    runs-on: [self-hosted, linux-x86_64-cuda]
+    timeout-minutes: 480
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with: {persist-credentials: false, submodules: recursive}
+      - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
+        with:
+          run: nox -s package -- --profile full
+          gives: wheel-${{ matrix.id }}
+        env:
+          NOXYARD_PACKAGE_LEGS: ${{ matrix.id }}
+          NOXYARD_PACKAGE_BUILD_NUMBER: ${{ matrix.build_number }}
+
+  linux_arm64_cuda:
+    name: linux_arm64_cuda (${{ matrix.id }})
+    needs: [legs]
+    if: ${{ needs.legs.outputs.legs_linux_arm64_cuda != '' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.legs.outputs.legs_linux_arm64_cuda || '[{"id":"none"}]') }}
+    runs-on: [self-hosted, linux-arm64-cuda]
+    timeout-minutes: 480
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with: {persist-credentials: false, submodules: recursive}
+      - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
+        with:
+          run: nox -s package -- --profile full
+          gives: wheel-${{ matrix.id }}
+        env:
+          NOXYARD_PACKAGE_LEGS: ${{ matrix.id }}
+          NOXYARD_PACKAGE_BUILD_NUMBER: ${{ matrix.build_number }}
+
+  windows_x86_64_cuda:
+    name: windows_x86_64_cuda (${{ matrix.id }})
+    needs: [legs]
+    if: ${{ needs.legs.outputs.legs_windows_x86_64_cuda != '' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.legs.outputs.legs_windows_x86_64_cuda || '[{"id":"none"}]') }}
+    runs-on: [self-hosted, windows-x86_64-cuda]
+    timeout-minutes: 480
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with: {persist-credentials: false, submodules: recursive}
+      - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
+        with:
+          run: nox -s package -- --profile full
+          gives: wheel-${{ matrix.id }}
+        env:
+          NOXYARD_PACKAGE_LEGS: ${{ matrix.id }}
+          NOXYARD_PACKAGE_BUILD_NUMBER: ${{ matrix.build_number }}
+
   release_check:
-    needs: [linux_x86_64, linux_arm64, windows_x86_64, windows_arm64, macos_arm64, macos_x86_64]
+    needs:
+      - linux_x86_64
+      - linux_arm64
+      - windows_x86_64
+      - windows_arm64
+      - macos_arm64
+      - macos_x86_64
+      - linux_x86_64_cuda
+      - linux_arm64_cuda
+      - windows_x86_64_cuda
     if: ${{ !cancelled() }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60

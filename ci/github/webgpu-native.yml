@@ -32,3 +32,5 @@ jobs:
         with:
           run: nox -s webgpu_native -- --profile full
           results: webgpu-native-webgpu_native
+        env:
+          CI_RESULTS_MIB: "307"

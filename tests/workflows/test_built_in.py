@@ -34,7 +34,7 @@ def working_jobs(document):
 def test_the_five_workflows_and_their_shared_steps_stay_short(folder, system):
     texts = [path.read_text() for path in (folder / "ci" / system).rglob("*.*")]
     assert len(texts) == 6
-    assert sum(text.count("\n") for text in texts) <= 560
+    assert sum(text.count("\n") for text in texts) <= 650
 
 
 def test_every_job_makes_one_call_with_no_expression_through_the_shared_steps(files):
@@ -185,7 +185,13 @@ def test_every_builder_in_the_release_matrix_has_a_job(files):
     jobs = files["github/py-packaging"]["jobs"]
     names = {machine.replace("-", "_") for machine in matrix.machines(Package())}
     assert set(jobs["legs"]["outputs"]) == {f"legs_{name}" for name in names}
-    assert all(isinstance(jobs[name]["runs-on"], str) for name in names)  # Hosted images.
+    own = {
+        name: jobs[name]["timeout-minutes"]
+        for name in names
+        if "self-hosted" in jobs[name]["runs-on"]
+    }
+    assert own == {"linux_x86_64_cuda": 480, "linux_arm64_cuda": 480, "windows_x86_64_cuda": 480}
+    assert jobs_of(files["azure/py-packaging"])["macos_arm64"]["pool"] == {"name": "macos-arm64"}
 
 
 def test_a_team_s_target_on_a_new_machine_gets_a_builder(tmp_path):

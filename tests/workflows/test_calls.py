@@ -36,7 +36,8 @@ def evaluated(text, document, job):
         if context == "inputs":
             return str(TYPED.get(name) or inputs[name]["default"])  # Azure too writes `True`.
         if name == "id":
-            own = (t for t in TARGETS if t.machine.replace("-", "_") == job and t.is_in((1, 23)))
+            release = (1, 29) if job == "linux_arm64_cuda" else (1, 23)
+            own = (t for t in TARGETS if t.machine.replace("-", "_") == job and t.is_in(release))
             return f"{next(own).name}_cp311"
         return {"tool_cache": "tools", "build_number": "20250306.7"}.get(name, "made-up")
 
@@ -49,7 +50,8 @@ def test_a_job_s_call(file, name, yard):
     job, fill = document["jobs"][name], functools.partial(evaluated, document=document, job=name)
     step = nox_step(job)
     variables = document.get("env", {}) | step["env"]
-    variables.pop("NOXYARD_BUILD_CCACHE_GIB", None)  # Only GitHub's cache has a limit.
+    for size in ("NOXYARD_BUILD_CCACHE_GIB", "CI_RESULTS_MIB"):
+        variables.pop(size, None)  # Only GitHub's cache has a limit.
     azure = load(ROOT / "ci/azure" / file.name)
     twin = nox_step(jobs_of(azure)[name])
     assert (twin["run"], {*azure.get("variables", ()), *twin["env"]}) == (step["run"], {*variables})
@@ -65,7 +67,7 @@ def test_a_job_s_call(file, name, yard):
     yard.write(".noxyard/incoming/release/SHA256SUMS", f"{'0' * 64}  approved.whl")
     env = {key: fill(value) for key, value in variables.items()}
     if "NOXYARD_PACKAGE_LEGS" in env:
-        env["NOXYARD_RELEASE_VERSION"] = "1.23.0"  # The one release with a leg for every builder.
+        env["NOXYARD_RELEASE_VERSION"] = "1.29.0" if name == "linux_arm64_cuda" else "1.23.0"
     options = [*shlex.split(options), "--dry-run", "--json"]
     printed = yard.passes(" ".join(shlex.split(sessions)), *options, env=env).stdout
     plans = [json.loads(line) for line in printed.splitlines()]

@@ -68,6 +68,7 @@ def test_ccaches_share_their_part_of_github_s_cache(tmp_path, toml, size):
     files = generate(tmp_path, OURS + toml, workflows)
     env = nox_step(files["github/ours"]["jobs"]["one"])["env"]
     assert env.get("NOXYARD_BUILD_CCACHE_GIB") == size
+    assert env["CI_RESULTS_MIB"] == "1536"
     assert ["folders/models" in str(files[f"{s}/ours"]) for s in ("github", "azure")] == [
         False,
         True,

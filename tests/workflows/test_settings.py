@@ -94,6 +94,7 @@ def test_other_keys_of_jobs_and_files(tmp_path):
     assert (build["runs-on"], build["timeout-minutes"]) == (["three", "big"], 7)
     assert build["permissions"] == {"contents": "read", "id-token": "write"}
     assert nox_step(build)["env"] == {
+        "CI_RESULTS_MIB": "768",
         "NOXYARD_BUILD_CCACHE_GIB": "4",
         "NOXYARD_CACHE_DIR": "/fast",
         "NIGHTLY_BUILD": "1",

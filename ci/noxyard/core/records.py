@@ -20,6 +20,8 @@ from noxyard.errors import NoxyardError
 FORMAT = 1
 
 # The variables by which a generated CI job tells noxyard about itself.
+RESULTS_MIB = "CI_RESULTS_MIB"
+"""How much the folder that the CI system carries may hold."""
 RESULTS_FOLDER = "CI_RESULTS_FOLDER"
 REPORTS_ARTIFACT = "CI_REPORTS_ARTIFACT"
 FETCHED = "CI_FETCHED_ARTIFACTS"

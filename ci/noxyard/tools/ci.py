@@ -133,6 +133,7 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
         actions=cfg.actions,
         cache_remote=_committed(config).apply(CacheSettings()).remote,
         cache_secrets=cfg.cache_secrets,
+        results_mib=github.results_share(chosen),
         ccache_gib=None if sized else github.ccache_share(chosen),
     )
     wanted = {root / project.installer_lock: uv_install.INSTALLER_LOCK.read_text("utf-8")}

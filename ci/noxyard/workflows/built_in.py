@@ -143,7 +143,8 @@ def _py_packaging(machines: Iterable[str], can_publish: bool) -> Workflow:
             legs=("legs", machine),
             settings={"package.legs": "{leg.id}", "package.build_number": "{leg.build_number}"},
             submodules="recursive",
-            timeout_minutes=360,
+            # A hosted runner stops after six hours, so the CUDA builders are self-hosted.
+            timeout_minutes=480 if machine.endswith("-cuda") else 360,
             shared_cache=False,
             gives=["wheel-{leg.id}"],
         )

@@ -12,12 +12,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ruamel.yaml.scalarstring import FoldedScalarString
 
-from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RESULTS_FOLDER
+from noxyard.core.records import (
+    FETCHED,
+    FETCHED_FROM,
+    REPORTS_ARTIFACT,
+    RESULTS_FOLDER,
+    RESULTS_MIB,
+)
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows import jobs
 from noxyard.workflows.declaration import Artifact, Job, Parameter, Trigger, Workflow
 from noxyard.workflows.jobs import as_text, filled_in, fixed_legs, has_legs, output_name
-from noxyard.workflows.project import CACHE_DIR, CACHE_PUSH, SHARED_INPUTS, JobCall, Project
+from noxyard.workflows.project import (
+    CACHE_DIR,
+    CACHE_PUSH,
+    SHARED_INPUTS,
+    JobCall,
+    Project,
+    keeps_results,
+)
 from noxyard.workflows.site import (
     Native,
     OneLine,
@@ -42,7 +55,13 @@ THIS_ATTEMPT = "${{ github.run_id }}-${{ github.run_attempt }}"
 
 
 # A repository has 10 GB of cache. What these parts leave is for folders with no size limit.
-_CCACHES_GIB = 4
+_CCACHES_GIB, _RESULTS_MIB = 4, 3072
+
+
+def results_share(workflows: Sequence[Workflow]) -> int:
+    """Return how many MiB each of a repository's carried results folders may hold."""
+    legs = (leg for each in workflows for job in each.jobs for leg in jobs.expanded_legs(job))
+    return _RESULTS_MIB // max(1, sum(map(keeps_results, legs)))
 
 
 def ccache_share(workflows: Sequence[Workflow]) -> int:
@@ -354,7 +373,7 @@ class GithubJob:
 
     def _cache_sizes(self) -> dict[str, str]:
         """Return the variables that keep the job's caches within their part of the 10 GB."""
-        found = {}
+        found = {RESULTS_MIB: str(self.project.results_mib)} if self.call.results else {}
         if self.project.ccache_gib and self.site.caches and _carries_ccache(self.job):
             found["NOXYARD_BUILD_CCACHE_GIB"] = str(self.project.ccache_gib)
         return found

@@ -108,6 +108,8 @@ class Project:
     actions: Mapping[str, str]
     cache_remote: str
     cache_secrets: Sequence[str] | None
+    results_mib: int
+    """Each carried results folder's part of GitHub's cache."""
     ccache_gib: int | None = None
     """Each ccache's part of GitHub's cache. None where the settings choose the size."""
 
@@ -172,7 +174,7 @@ class Project:
 
     def remote(self, job: Job, site: SiteAdditions) -> str:
         """Return the shared cache that the job uses, if one is set."""
-        if not _keeps_results(job):
+        if not keeps_results(job):
             return ""
         own = job.settings.get("cache.remote", self.cache_remote)
         return str(site.variables.get(CACHE_REMOTE, own))
@@ -186,7 +188,7 @@ class Project:
         return ("CACHE_SIGNING_KEY", *_CACHE_LOGINS.get(remote.partition("://")[0].lower(), ()))
 
 
-def _keeps_results(job: Job) -> bool:
+def keeps_results(job: Job) -> bool:
     return job.shared_cache and job.reports  # Only a pipeline has reports, or step results.
 
 
@@ -218,7 +220,7 @@ class JobCall:
         for each in expanded_legs(job):
             project.nox_command(each)  # It refuses a leg's value that a shell would interpret.
         label = f"{job.name}-{{leg.id}}" if has_legs(job) else job.name
-        carried = _keeps_results(job) and site.caches and not project.remote(job, site)
+        carried = keeps_results(job) and site.caches and not project.remote(job, site)
         call = cls(
             run=project.nox_command(job),
             python=project.python and (job.python or project.python),

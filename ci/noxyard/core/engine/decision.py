@@ -23,7 +23,7 @@ from noxyard.core.engine.keys import key_of
 from noxyard.core.files import MIB, size_text, write_atomically
 from noxyard.core.network.access import file_url_path
 from noxyard.core.plan import Inputs, Plan
-from noxyard.core.records import RESULTS_FOLDER, SkipReason
+from noxyard.core.records import RESULTS_FOLDER, RESULTS_MIB, SkipReason
 from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
 from noxyard.core.steps import Step
@@ -56,7 +56,9 @@ def configured_cache(
     cfg = inputs.config.apply(CacheSettings())
     if not (cfg.remote or inputs.replay) and (folder := os.environ.get(RESULTS_FOLDER)):
         remote = Location(absolute(folder, inputs.invoked_from))
-        cfg = CacheSettings(remote=remote, push=True, remote_max_gib=cfg.remote_max_gib or 2)
+        mib = os.environ.get(RESULTS_MIB, "")
+        gib = cfg.remote_max_gib or (int(mib) / 1024 if mib.isdecimal() else 2)
+        cfg = CacheSettings(remote=remote, push=True, remote_max_gib=gib)
     if inputs.replay:
         cfg = dataclasses.replace(cfg, push=False)
     if not cfg.remote:

@@ -232,7 +232,9 @@ def ccache_report(ctx: Context, folder: Path) -> Verdict:
     hits = counts["direct_cache_hit"] + counts["preprocessed_cache_hit"]
     total = hits + counts["cache_miss"]
     if not total:
-        return Verdict(True, "nothing went through ccache")
+        return Verdict(
+            True, "nothing went through ccache, or it is older than 4.4 and uses no remote cache"
+        )
     summary = f"{hits} of {total} objects came from ccache"
     if remote := min(hits, counts["remote_storage_hit"]):
         summary += f", {remote} of them from the remote cache"

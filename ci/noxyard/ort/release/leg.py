@@ -98,7 +98,8 @@ def _settings(
     plan: Plan, leg: Leg, cfg: Package, sdks: dict[str, str], cuda: str, gpus: str
 ) -> Build:
     """Return the user's `[build]` table, with the values that the matrix decides replaced."""
-    target, user = leg.target, plan.settings(Build(timeout_minutes=360, nvcc_threads=1))
+    minutes = 480 if leg.target.provider == "cuda" else 360
+    target, user = leg.target, plan.settings(Build(timeout_minutes=minutes, nvcc_threads=1))
     image, python = user.image, leg.python
     if target.os == "linux" and plan.runner == "docker":
         if user.deps != "system":

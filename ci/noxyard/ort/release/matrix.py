@@ -73,7 +73,8 @@ class Target:
     @property
     def machine(self) -> str:
         """The builder that it asks CI for. Either kind of Mac can make a universal wheel."""
-        return self.builder or f"{self.os}-{'arm64' if self.arch == 'universal2' else self.arch}"
+        usual = f"{self.os}-{'arm64' if self.arch == 'universal2' else self.arch}"
+        return self.builder or (f"{usual}-cuda" if self.provider == "cuda" else usual)
 
     def is_in(self, release: tuple[int, int]) -> bool:
         return SpecifierSet(self.releases).contains("{}.{}".format(*release))
