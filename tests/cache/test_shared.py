@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -328,6 +329,10 @@ def test_a_ci_jobs_folder_serves_when_no_remote_is_set_and_stays_within_its_size
     team.desk.run(job, f"--set=cache.remote_max_gib={1.2 * size / 2**30}")
     assert sum(each.stat().st_size for each in team.files.glob("*/*")) <= 1.2 * size
     assert team.entry("two ")
+    monkeypatch.setenv("CI_RESULTS_MIB", "1")  # The share that a generated job is given.
+    team.desk.write("main.c", random.Random(0).randbytes(2**21).hex())
+    team.desk.run(job)
+    assert sum(each.stat().st_size for each in team.files.glob("*/*")) <= 2**20
 
 
 def test_a_cache_that_is_set_up_wrongly_is_not_silent(team):

@@ -1,12 +1,18 @@
 """The plans of `package`, and the matrix that CI reads."""
 
 import json
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from noxyard.core.run import problems
 from noxyard.ort.release.matrix import TARGETS
+from noxyard.pipelines.release import package
+from tests.ort.build.support import standin
+from tests.ort.planning import plan_of
 from tests.support.yard import Yard
 
 SETTINGS = """
@@ -190,3 +196,11 @@ def test_the_distributions_libraries_come_with_one_python(yard):
     assert "Set package.python=3.13" in str(plan["missing"])
     assert plan["steps"]["linux_cpu_cp313:pack"]["argv"][0] == "python3.13"
     assert "These settings change what the matrix builds: build.deps." in plan["notes"]
+
+
+def test_a_leg_checks_its_disk_before_it_starts(tmp_path, monkeypatch):
+    plan = plan_of(
+        package, tmp_path, "package.legs=linux_cpu_cp311", source=standin(tmp_path / "s")
+    )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 2**30))
+    assert any("5 GiB of disk are needed" in each.message for each in problems(plan))
