@@ -140,6 +140,20 @@ def test_each_layout_has_only_its_builds_requirements_installed(tmp_path, layout
     assert ["/".join(file.parts).removeprefix("test/python/") for file in files] == expected
 
 
+@pytest.mark.parametrize("layout", ["early", "head"])
+def test_telemetry_is_left_out_unless_the_user_asks_for_it(tmp_path, layout):
+    source = genai.checkout(tmp_path / "genai", layout)
+
+    def values(*settings):
+        argv = plan_of(directml, tmp_path, *settings, source=source).steps["configure"].action.argv
+        return [e.partition("=")[2] for e in argv if isinstance(e, str) and "TELEMETRY=" in e]
+
+    assert values() == []
+    write_files(source, {"cmake/options.cmake": 'option(ENABLE_TELEMETRY "" ON)'})
+    assert values() == ["OFF"]
+    assert values("directml.cmake_args=-DENABLE_TELEMETRY=ON") == ["OFF", "ON"]
+
+
 def test_what_an_earlier_build_left_is_passed_over(tmp_path, context):
     tree = tmp_path / "build"
     older = ["test/Release/unit_tests.exe", "wheel/onnxruntime_genai-0.9.whl"]

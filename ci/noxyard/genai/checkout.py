@@ -180,7 +180,8 @@ def build_requirements(source: Checkout) -> tuple[str, ...]:
 def with_presets(
     source: Checkout, python: Ref, ort_home: Ref, cmake_args: Sequence[str]
 ) -> BuildCommands:
-    defines = ("-DTEST_PHI2=False", join("-DORT_HOME=", ort_home), *_python_defines("-D", python))
+    ours = (f"-D{each}" for each in _switches(source))
+    defines = (*ours, join("-DORT_HOME=", ort_home), *_python_defines("-D", python))
     build = ("cmake", "--build", "--preset", PRESET, "--parallel")
     return BuildCommands(
         source / BUILD_FOLDER,
@@ -203,12 +204,18 @@ def with_build_py(
     # It would build them after every phase, against an ort folder in the checkout.
     if "--skip_examples" in (source.read_text("build.py") or ""):
         common.append("--skip_examples")
-    defines = ("TEST_PHI2=False", *_python_defines("", python), *(a[2:] for a in cmake_args))
+    defines = (*_switches(source), *_python_defines("", python), *(a[2:] for a in cmake_args))
     return BuildCommands(
         source / BUILD_FOLDER / "Release",
         (*common, "--update", "--cmake_extra_defines", *defines),
         {"build": (*common, "--build")},
     )
+
+
+def _switches(source: Checkout) -> list[str]:
+    """Return what is turned off, unless a later define of the user's turns it on."""
+    has_telemetry = "ENABLE_TELEMETRY" in (source.read_text("cmake/options.cmake") or "")
+    return ["TEST_PHI2=False", *(["ENABLE_TELEMETRY=OFF"] if has_telemetry else [])]
 
 
 def _python_defines(prefix: str, python: Ref) -> tuple[Arg, ...]:
