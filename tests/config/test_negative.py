@@ -8,7 +8,16 @@ from noxyard.core.config import Config, load_table
 
 @pytest.mark.parametrize(
     "setting",
-    ["cache.max_gib", "cache.remote_max_gib", "runs.keep", "docker.shm_gib", "build.jobs"],
+    [
+        "cache.max_gib",
+        "cache.remote_max_gib",
+        "runs.keep",
+        "docker.shm_gib",
+        "build.jobs",
+        "compare.threads",
+        "run_model.seed",
+        "run_model.rtol",
+    ],
 )
 def test_a_negative_number_is_refused_by_name(tmp_path, setting):
     (file := tmp_path / "noxyard.toml").write_text(f"{setting} = -1")

@@ -57,9 +57,6 @@ class Compare(Settings, table="compare", shorthand="base"):
             raise NoxyardError(
                 f"compare.min_change is {self.min_change}.", "Give a fraction: 0.05 for 5%."
             )
-        for name in ("threads", "max_seconds"):
-            if getattr(self, name) < 0:
-                raise NoxyardError(f"compare.{name} is negative.", "Use 0 or more.")
 
     def threads_for(self, model: RunModel) -> int:
         """Return the threads to time a model with. Its own session option wins."""

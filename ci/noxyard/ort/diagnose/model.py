@@ -75,11 +75,8 @@ class RunModel(Settings, table="run_model", shorthand="file"):
 
     def __post_init__(self) -> None:
         numbers: dict[str, list[float]] = {
-            "seed": [self.seed or 0],
             "dims": [*self.dims.values()],
             "shapes": [size for shape in self.shapes.values() for size in shape],
-            "rtol": [self.rtol or 0],
-            "atol": [self.atol or 0],
         }
         for name, values in numbers.items():
             if any(value < 0 for value in values):
