@@ -204,3 +204,8 @@ def test_a_leg_checks_its_disk_before_it_starts(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 2**30))
     assert any("5 GiB of disk are needed" in each.message for each in problems(plan))
+
+    build = plan.steps["linux_cpu_cp311:pack"].cwd
+    build.root.path.joinpath(*build.parts).mkdir(parents=True)
+    again = plan_of(package, tmp_path, "package.legs=linux_cpu_cp311", source=tmp_path / "s")
+    assert not any("of disk" in each.message for each in problems(again))

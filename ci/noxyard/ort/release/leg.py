@@ -32,7 +32,7 @@ from noxyard.ort.suites import python_tests
 from noxyard.ort.wheel.choice import WheelName
 
 AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
-_LEAST_DISK_GIB, _LEAST_CUDA_DISK_GIB = 5, 20
+_LEAST_DISK_GIB, _LEAST_CUDA_DISK_GIB, _REBUILD_DISK_GIB = 5, 20, 1
 DELOCATE = ("delocate==0.13.0",)
 
 # Each setting's title, the variable that stands in for it, and its flag.
@@ -69,9 +69,12 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
 
         signing = _sign(plan, leg, cfg, built, here) if cfg.sign else None
         signed = None if plan.inputs.replay else signing  # A replay goes on without it.
+        # Preflight checks the whole leg's disk with `pack`, which is never skipped.
+        gib = _LEAST_CUDA_DISK_GIB if recipe.cuda else _LEAST_DISK_GIB
+        tree = built.folder.root.path
+        has_its_room = tree and (tree / settings.config).exists()
+        room = replace(here, disk_gib=_REBUILD_DISK_GIB if has_its_room else gib)
         # The binaries were just compiled and signed in the tree, which no key covers.
-        # Preflight checks the whole leg's disk with this step, which is never skipped.
-        room = replace(here, disk_gib=_LEAST_CUDA_DISK_GIB if recipe.cuda else _LEAST_DISK_GIB)
         packing = StepOptions(
             cwd=built.binaries, env=env, after=[signed or built.step], needs=room, remember=False
         )
