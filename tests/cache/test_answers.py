@@ -5,6 +5,7 @@ import errno
 import http.server
 import io
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +58,18 @@ def test_a_write_once_server_fails_no_run_and_gets_each_archive_once(team, monke
     assert (again.status, again.record.warnings) == ("passed", [])
     requests = (team.folder / "server/requests").read_text()
     assert (requests.count("PUT /team/cas/"), requests.count("PUT /team/ac/")) == (1, 2)
+
+
+def test_a_withdrawn_pass_that_the_server_keeps_serves_no_new_reader(team):
+    team.push(body=small)
+    (file,) = Path(team.remote).rglob("ac/*")
+    kept, store = (
+        file.read_bytes(),
+        shared.RemoteStore(backend_for(str(team.remote), "", Network())),
+    )
+    store.withdraw(store.look_up(file.name), lambda: None)
+    file.write_bytes(kept)
+    assert "small" in team.run(body=small).ran
 
 
 def test_a_pusher_puts_an_expired_archive_back_whether_it_made_or_fetched_it(served):

@@ -157,6 +157,9 @@ class Outputs(msgspec.Struct):
         entry = (
             self.shared.look_up(key, step.name) if self.shared and self.may_share(step) else None
         )
+        # A write-once server keeps a withdrawn pass, so only its notice tells.
+        if entry and self.shared and self.shared.is_withdrawn(entry, step.name):
+            return None
         return entry and dataclasses.replace(entry, attempt=os.urandom(6).hex())
 
     def damage(self, step: Step, entry: CacheEntry) -> str:

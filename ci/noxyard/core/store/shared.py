@@ -83,7 +83,7 @@ class SharedCache:
             secrets.add(each)
         check_keys(cfg.public_key, private_key, pushing=self.pushing)
         for name in [n for n in os.environ if n.startswith("AWS_") and not _credential(n)]:
-            del os.environ[name]  # boto3 would take the placeholder for a credential.
+            del os.environ[name]  # boto3 would take an empty one for a value.
         try:
             backend = backend_for(cfg.remote, token, network)
         except (Unreachable, Refused) as error:
@@ -261,8 +261,7 @@ class SharedCache:
 
 
 def _credential(name: str) -> str:
-    value = os.environ.get(name, "").strip()
-    return "" if re.fullmatch(r"\$\([\w.]+\)", value) else value  # Azure's undefined secret.
+    return os.environ.get(name, "").strip()
 
 
 def _is_forks_pull_request() -> bool:
@@ -403,9 +402,9 @@ class RemoteStore:
 
         A second notice, under a name of the pass's own, outlasts later pushes of the key.
         """
-        with contextlib.suppress(WrittenOnce):
-            self._put_entry(notice_of(entry), {"withdrawn": notice_of(entry)}, tick)
-        self._put_entry(entry.key, {"withdrawn": entry.key}, tick)
+        for key in (notice_of(entry), entry.key):
+            with contextlib.suppress(WrittenOnce):
+                self._put_entry(key, {"withdrawn": key}, tick)
 
     def _put_entry(self, key: str, data: object, tick: Callable[[], None]) -> None:
         signed = _canonical(data)
