@@ -45,7 +45,7 @@ SESSIONS = {
     "smoke": Entry("pipelines.smoke", "Run a small model on a wheel, in a clean environment."),
     "run_model": Entry("pipelines.run_model", "Run an ONNX model on a wheel, and check it."),
     "compare": Entry("pipelines.compare", "Time a wheel against another, operator by operator."),
-    "bisect": Entry("tools.bisect.session", "Find the release or commit where a session changes."),
+    "bisect": Entry("tools.bisect", "Find the release or commit where a session changes."),
     "triage": Entry("tools.triage.session", "Find a model's faulty nodes, optimizer and release."),
     "whisper": Entry("pipelines.whisper", "Convert Whisper, transcribe speech, check the words."),
     "llama2": Entry(
@@ -66,7 +66,7 @@ SESSIONS = {
     "ci": Entry("tools.ci", "Write the GitHub Actions and Azure Pipelines wrappers."),
     "ci_check": Entry("tools.ci", "Fail if the CI wrappers are stale."),
     "doctor": Entry("tools.doctor", "Say what this machine can run, and how to get the rest."),
-    "reproduce": Entry("tools.reproduce.session", "Run a red CI job again, from its reports."),
+    "reproduce": Entry("tools.reproduce", "Run a red CI job again, from its reports."),
     "runs": Entry("tools.runs", "List recent runs, or show one's logs or report."),
     "clean": Entry("tools.clean", "Show what noxyard keeps, and remove it on request."),
 }
@@ -79,7 +79,7 @@ PARALLEL = {
 
 TABLES = {
     "bench": "pipelines.migraphx_bench",
-    "bisect": "tools.bisect.session",
+    "bisect": "tools.bisect",
     "build": "ort.builds.settings",
     "builds": "ort.builds.settings",
     "ci": "tools.ci",
@@ -92,7 +92,7 @@ TABLES = {
     "ort_tests": "pipelines.ort_tests",
     "package": "pipelines.release",
     "release": "pipelines.release",
-    "reproduce": "tools.reproduce.replay",
+    "reproduce": "tools.reproduce",
     "run_model": "ort.diagnose.model",
     "smoke": "pipelines.smoke",
     "stable_diffusion": "pipelines.stable_diffusion",

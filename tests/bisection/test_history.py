@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from noxyard.tools.bisect.search import Ancestry, CommitRange
+from noxyard.tools.search import Ancestry, CommitRange
 from tests.bisection.repositories import Repository
 
 

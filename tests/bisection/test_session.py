@@ -14,8 +14,8 @@ from noxyard.cli import sessions
 from noxyard.core.network.download import Downloads
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.pipelines.compare import compare
-from noxyard.tools.bisect.search import ReleaseRange
-from noxyard.tools.bisect.session import bisect
+from noxyard.tools.bisect import bisect
+from noxyard.tools.search import ReleaseRange
 from tests.bisection.repositories import Repository, snapshot
 from tests.ort import standins
 from tests.ort.build.support import set_answer, standin

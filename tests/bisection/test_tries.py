@@ -8,7 +8,7 @@ import pytest
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.verdict import Case, Verdict, judge_junit
 from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
-from noxyard.tools.bisect.tries import Question, Try, faults
+from noxyard.tools.search import Question, Try, faults
 
 
 def step(name, outcome):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.diagnose.folder import holds_tests, judge_tests
+from noxyard.ort.diagnose.model import holds_tests, judge_tests
 from tests.diagnose.real import SCRIPTS, install
 from tests.diagnose.test_run_model import planned
 

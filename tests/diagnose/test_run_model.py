@@ -11,7 +11,7 @@ from noxyard.core.config import field_types
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.pipelines.run_model import run_model
-from noxyard.tools.reproduce import replay
+from noxyard.tools.reproduce import _takes_input_files, is_plain
 from tests.ort.planning import plan_of
 
 ROOT = Path(__file__).parents[2]
@@ -67,8 +67,8 @@ def test_a_name_may_hold_dots(tmp_path, name):
 @pytest.mark.parametrize("name", ["script", "reference", "packages", "session_options"])
 def test_a_strangers_record_cannot_set_these_unasked(name):
     key, kind = f"run_model.{name}", field_types(RunModel)[name]
-    assert not replay.is_plain(key, kind, "word")
-    assert not replay._takes_input_files(key, kind)
+    assert not is_plain(key, kind, "word")
+    assert not _takes_input_files(key, kind)
 
 
 def test_with_no_model_preflight_fails(tmp_path):

@@ -17,7 +17,7 @@ from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.runtime import judge_provider
 from noxyard.pipelines.run_model import run_model
 from noxyard.pipelines.smoke import Smoke, smoke
-from noxyard.tools.reproduce import replay
+from noxyard.tools.reproduce import is_plain
 from tests.ort.planning import plan_of
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -60,7 +60,7 @@ def test_a_mistake_is_named_before_anything_is_installed(tmp_path, settings, mes
 @pytest.mark.parametrize("table", [RunModel, Smoke])
 def test_a_strangers_record_may_name_a_provider_but_nothing_that_loads_code(table):
     def applies(name, value):
-        return replay.is_plain(f"{table._table}.{name}", field_types(table)[name], value)
+        return is_plain(f"{table._table}.{name}", field_types(table)[name], value)
 
     assert applies("provider", "openvino")
     assert not applies("provider", "./libx.so")
@@ -106,5 +106,5 @@ def test_openvinos_wheel_runs_a_model_and_gets_its_options(warm_yard):
 
 
 def test_a_record_may_set_a_teams_own_provider():
-    assert replay.is_plain("detector.provider", ort.Provider, "openvino")
-    assert not replay.is_plain("detector.provider", ort.Provider, "../library.so")
+    assert is_plain("detector.provider", ort.Provider, "openvino")
+    assert not is_plain("detector.provider", ort.Provider, "../library.so")

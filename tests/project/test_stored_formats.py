@@ -24,7 +24,7 @@ from noxyard.core.verdict import Subject
 from noxyard.ml import hub
 from noxyard.ort.bench import history
 from noxyard.pipelines.smoke import smoke
-from noxyard.tools.reproduce.session import recorded_wheel
+from noxyard.tools.reproduce import recorded_wheel
 from tests.ort.planning import plan_of
 from tests.support import packages
 

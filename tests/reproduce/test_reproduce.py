@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import zipfile
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
@@ -14,8 +15,7 @@ from noxyard.core.config import leaves, load_table
 from noxyard.core.files import remove_tree, sha256_file
 from noxyard.core.runners.host import HostRunner
 from noxyard.core.verdict import Subject
-from noxyard.tools.reproduce import replay
-from noxyard.tools.reproduce.session import reproduce
+from noxyard.tools.reproduce import is_plain, kinds_in, reproduce
 from tests.support.desk import PYTHON, Desk
 
 
@@ -137,7 +137,7 @@ def test_what_chooses_code_is_listed_and_needs_trust(desk, red_job, setting):
 def test_no_built_in_text_applies_unasked_if_it_can_name_code():
     for name in catalog.TABLES:
         for key, kind in leaves(load_table(name), name):
-            if replay.kinds_in(kind) <= {bool, int, float, replay.Literal}:
+            if kinds_in(kind) <= {bool, int, float, Literal}:
                 continue
             for value in (
                 "../a;b",
@@ -146,7 +146,7 @@ def test_no_built_in_text_applies_unasked_if_it_can_name_code():
                 "pypi:onnxruntime-a==1",
             ):
                 prompt = key == "stable_diffusion.prompt" and value[0].isalpha()
-                assert replay.is_plain(key, kind, value) == prompt, (key, value)
+                assert is_plain(key, kind, value) == prompt, (key, value)
 
 
 def test_the_reports_hold_no_secret(red_job):

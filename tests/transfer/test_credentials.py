@@ -15,7 +15,7 @@ from noxyard.core.network.git import Git, fetch_checkout
 from noxyard.core.store.backends import Refused, backend_for
 from noxyard.ort.bench.history import Clone, Remote
 from noxyard.ort.release.settings import Release
-from noxyard.tools.bisect import search
+from noxyard.tools import search
 from tests.ort.planning import plan_of
 from tests.support import packages
 from tests.support.desk import PYTHON

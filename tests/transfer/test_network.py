@@ -15,7 +15,7 @@ from noxyard.core.network.access import CA_VARIABLES, Network
 from noxyard.core.store import backends
 from noxyard.core.store.backends import Silent, Unreachable, backend_for
 from noxyard.ml import hub
-from noxyard.tools.bisect import search
+from noxyard.tools import search
 from tests.transfer.servers import serving
 
 

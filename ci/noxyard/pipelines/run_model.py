@@ -8,10 +8,11 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
 from noxyard.core.steps import Hint, call
 from noxyard.errors import NoxyardError
-from noxyard.ort.diagnose.folder import holds_tests, judge_tests
 from noxyard.ort.diagnose.model import (
     READS_PROTOBUFS,
     RunModel,
+    holds_tests,
+    judge_tests,
     model_ran,
     outputs_match,
     reference_model,

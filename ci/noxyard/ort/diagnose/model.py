@@ -15,7 +15,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import Arg, Ref
 from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.text import plural
-from noxyard.core.verdict import Measure, Table, Verdict, read_findings
+from noxyard.core.verdict import Case, Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
 # Earlier releases give the bits of bfloat16 and the float8 types, not their values.
@@ -438,4 +438,32 @@ def compared_outputs(
         tuple(measures),
         table=Table(("data", "output", "difference"), rows),
         symptom="wrong",
+    )
+
+
+# A folder of ONNX's tests runs as one step, with a case for each test.
+
+
+def holds_tests(path: Path) -> bool:
+    """Return whether `path` is a folder with no model of its own, but with models' folders."""
+    return path.is_dir() and not any(path.glob("*.[oO][nN][nN][xX]")) and any(path.glob("*/*.onnx"))
+
+
+def judge_tests(results: Path) -> Verdict:
+    """Pass if each test of scripts/run_model/folder.py passes the gates of a single model."""
+    cases = tuple(map(_case, sorted(results.glob("*.json"))))
+    failed = sum(case.status == "failed" for case in cases)
+    summary = f"{failed or 'None'} of {plural(len(cases), 'test')} failed."
+    return Verdict(bool(cases) and not failed, summary, cases=cases)
+
+
+def _case(result: Path) -> Case:
+    verdict, seconds = model_ran(result), read_findings(result).get("seconds", 0.0)
+    if verdict.passed:
+        verdict = outputs_match(result)
+    if verdict.passed:
+        return Case(result.stem, "passed", seconds)
+    rows = (": ".join(row) for row in (verdict.table.rows if verdict.table else ()))
+    return Case(
+        result.stem, "failed", seconds, "\n".join((verdict.summary, *rows)), verdict.symptom
     )

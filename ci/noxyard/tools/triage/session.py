@@ -41,18 +41,14 @@ from noxyard.core.text import printable
 from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import Compare
-from noxyard.ort.diagnose.folder import holds_tests
-from noxyard.ort.diagnose.model import RunModel
+from noxyard.ort.diagnose.model import RunModel, holds_tests
 from noxyard.ort.diagnose.study import Findings, study
 from noxyard.ort.providers import full_name
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.wheel.choice import WheelName
 from noxyard.pipelines.run_model import run_model
-from noxyard.tools.bisect.search import listed_releases
-from noxyard.tools.bisect.tries import Question, Side, Try
-from noxyard.tools.reproduce.replay import Reproduce
-from noxyard.tools.reproduce.session import from_reports, recorded_wheel
-from noxyard.tools.triage.releases import OLDEST, Releases
+from noxyard.tools.reproduce import Reproduce, from_reports, recorded_wheel
+from noxyard.tools.search import OLDEST, Question, Releases, Side, Try, listed_releases
 from noxyard.tools.triage.report import Outcome
 from noxyard.tools.triage.suspects import find_suspects
 

@@ -39,14 +39,21 @@ from noxyard.core.text import plural, printable, shorten
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
-from noxyard.ort.diagnose.folder import holds_tests
-from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
+from noxyard.ort.diagnose.model import RunModel, holds_tests, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.wheel.choice import WheelName
-from noxyard.tools.bisect.search import CommitRange, Neighbours, Range, ReleaseRange, Search
-from noxyard.tools.bisect.tries import Breakage, Question, Try, faults
-from noxyard.tools.reproduce.replay import Reproduce
-from noxyard.tools.reproduce.session import from_reports, only_prepares, recorded_wheel
+from noxyard.tools.reproduce import Reproduce, from_reports, only_prepares, recorded_wheel
+from noxyard.tools.search import (
+    Breakage,
+    CommitRange,
+    Neighbours,
+    Question,
+    Range,
+    ReleaseRange,
+    Search,
+    Try,
+    faults,
+)
 
 
 class Bisect(Settings, table="bisect", shorthand="session"):

@@ -1,1 +1,0 @@
-"""Searches for the release or the commit at which a session's result changes."""

@@ -1,1 +1,0 @@
-"""Runs a recorded run again, which may be a stranger's."""
