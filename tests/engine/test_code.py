@@ -30,7 +30,7 @@ def test_a_build_runs_again_only_for_code_that_it_reaches(yard, tmp_path):
     unreached = [file for folder in folders for file in (copy / folder).rglob("*.py")]
     assert any("azure" in file.name for file in unreached)
     assert set(build_after_editing(*unreached).values()) == {"skipped"}
-    for reached in ("ort/build/tree.py", "core/files.py"):
+    for reached in ("ort/builds/tree.py", "core/files.py"):
         assert build_after_editing(copy / reached)["build:compile"] == "ran"
 
 
@@ -89,6 +89,6 @@ def test_every_import_that_python_sees_is_found():
 
 
 def test_what_the_catalog_adds_to_every_step_is_reached():
-    reached = code.reachable_files(["noxyard.core.actions.command"])
+    reached = code.reachable_files(["noxyard.core.actions.base"])
     assert {"ml/torch.py", "ort/__init__.py", "genai/__init__.py"} <= reached
     assert not {"ort/runtime.py", "tools/ci.py", "pipelines/whisper.py"} & reached

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from noxyard import Measure, Secret, Settings, Verdict
 from noxyard.core import settings
 from noxyard.core.config import Config
-from noxyard.core.network.lockfile import entry_name
+from noxyard.core.network.access import entry_name
 from noxyard.core.secrets import Secrets, StreamMask
 from tests.support import steps
 from tests.support.desk import PYTHON

@@ -6,14 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from noxyard.core.network.lockfile import (
-    entry_name,
-    known_revision,
-    known_sha256,
-    record,
-    record_revision,
-    shown,
-)
+from noxyard.core.network.access import entry_name, shown
+from noxyard.core.network.lockfile import known_revision, known_sha256, record, record_revision
 from noxyard.errors import NoxyardError
 
 URL = "https://example.org/a.zip"

@@ -399,18 +399,18 @@ class Plan:
         """A verified file, from a URL or an absolute path. `file` names it, if the URL does not."""
         from urllib.parse import unquote
 
-        from noxyard.core.network import download, lockfile
+        from noxyard.core.network import access, download, lockfile
         from noxyard.core.network.download import Downloads
 
         local = file_url_path(url) or Location(url).path
-        file = file or (local or Path(unquote(lockfile.split_url(url).path))).name or name
+        file = file or (local or Path(unquote(access.split_url(url).path))).name or name
         lock = Unkeyed(self.inputs.root / lockfile.NAME)
         options = StepOptions(shared=True, background=True, timeout_s=6 * 3600)
         if not sha256 and not local:
             options["recheck"] = call(download.lock_changed, OUT / download.LOCKED_FILE, url, lock)
         if not local:  # The same file, when a token in the URL is renewed.
-            options["reads"] = [lockfile.entry_name(url)]
-            options["fetches"] = lockfile.shown(url)
+            options["reads"] = [access.entry_name(url)]
+            options["fetches"] = access.shown(url)
         transport = Unkeyed(self.settings(Downloads))
         arguments = (local or Unkeyed(url), file, sha256 or None, lock, transport)
         return self.call(name, download.download, *arguments, **options).out / file

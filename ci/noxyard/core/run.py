@@ -30,7 +30,7 @@ from noxyard.core.report.summary import command_line
 from noxyard.core.request import Request, Siblings, setting_variables
 from noxyard.core.secrets import MASK, Secrets
 from noxyard.core.settings import Settings, Source, Sources, absolute
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Store
 from noxyard.errors import NotReplayable, NoxyardError
@@ -641,4 +641,4 @@ class Checkouts:
             print(f"Waiting for another run to finish with {folder}.", file=sys.stderr, flush=True)
             lock.wait()
         self._locks[folder] = lock
-        ownership.reap(Store(self._call.inputs.cache_dir), self._call.facts)
+        local.reap(Store(self._call.inputs.cache_dir), self._call.facts)

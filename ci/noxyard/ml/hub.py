@@ -14,7 +14,7 @@ from typing import Any
 
 from noxyard.core.files import MIB, read_own_json, size_text, write_json
 from noxyard.core.network import lockfile
-from noxyard.core.network.access import Network, refuse_exposure
+from noxyard.core.network.access import Network, refuse_exposure, shown
 from noxyard.core.network.download import Downloads
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Ref, Unkeyed, input_ref
@@ -59,7 +59,7 @@ def fetch_model(plan: Plan, name: str, model: Location, patterns: Sequence[str] 
 
     if not (parsed := _ID.fullmatch(model.strip())):
         raise NoxyardError(
-            f"{lockfile.shown(model)!r} is neither a model's id on the hub nor a folder.",
+            f"{shown(model)!r} is neither a model's id on the hub nor a folder.",
             "Write it as OWNER/NAME, OWNER/NAME@REVISION or ./FOLDER.",
         )
     model_id = parsed["id"]

@@ -21,9 +21,9 @@ from noxyard.core.files import (
     write_atomically,
     write_json,
 )
+from noxyard.core.network.access import is_remote
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import commit_of
-from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline, pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord

@@ -17,7 +17,7 @@ from noxyard.core.records import EDITED_FOLDER, MANIFEST_NAME, Manifest, rescue_
 from noxyard.core.run import Invocation, tool
 from noxyard.core.runners import images
 from noxyard.core.settings import Settings
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import is_cache_file
 from noxyard.core.store.local import Store
 from noxyard.errors import NoxyardError, did_you_mean
@@ -70,7 +70,7 @@ def clean(call: Invocation) -> None:
     work, cache = Store(call.inputs.workdir), Store(call.inputs.cache_dir)
     if not dry_run:
         for store in (work, cache):
-            ownership.reap(store, call.facts)
+            local.reap(store, call.facts)
     items = [*_in_workdir(work), *_in_cache(cache), *_images(call, cache)]
     if not cfg.name:
         _show_kinds(items, work, cache, call)
@@ -93,7 +93,7 @@ def clean(call: Invocation) -> None:
                 raise NoxyardError(f"{item.name} was not removed.", "Try when no run is live.")
     if not dry_run:
         for store in (work, cache):
-            ownership.forget_missing(store)
+            local.forget_missing(store)
     print(f"{'That would free' if dry_run else 'Freed'} {size_text(freed)}.")
 
 
@@ -164,24 +164,24 @@ def _folder(kind: Kind, store: Store, folder: Path, in_use: Callable[[], bool] =
         if in_use() or (lock and not lock.take()):
             return False
         try:
-            return bool(ownership.remove_unclaimed(store, [folder]))
+            return bool(local.remove_unclaimed(store, [folder]))
         finally:
             if lock:
                 lock.release()
 
-    return Item(kind, _name(store, folder), str(folder), *ownership.measure(folder), remove)
+    return Item(kind, _name(store, folder), str(folder), *local.measure(folder), remove)
 
 
 def _in_workdir(work: Store) -> Iterator[Item]:
-    yield from (_folder("runs", work, each) for each in ownership.run_folders(work))
-    yield from (_folder("outputs", work, each) for each in ownership.output_folders(work))
+    yield from (_folder("runs", work, each) for each in local.run_folders(work))
+    yield from (_folder("outputs", work, each) for each in local.output_folders(work))
     for file in work.base.glob(f"artifacts/*/{MANIFEST_NAME}"):
         try:
             if not file.parent.is_symlink():
                 yield _artifact(work, file.parent)
         except NoxyardError as error:
             print(f"Warning: {error.message} Its folder is left alone.")
-    yield from (_folder("state", work, each) for each in ownership.locked_folders(work, "state"))
+    yield from (_folder("state", work, each) for each in local.locked_folders(work, "state"))
 
 
 def _artifact(work: Store, folder: Path) -> Item:
@@ -189,7 +189,7 @@ def _artifact(work: Store, folder: Path) -> Item:
     item = _files("artifacts", work, folder, {MANIFEST_NAME, *made}.__contains__)
 
     def remove() -> bool:
-        if ownership.any_live(work):
+        if local.any_live(work):
             return False
         if rescued := rescue_edits(folder, made):
             print(f"Warning: {rescued}")
@@ -200,13 +200,13 @@ def _artifact(work: Store, folder: Path) -> Item:
 
 def _in_cache(cache: Store) -> Iterator[Item]:
     # Tools use these without telling noxyard, so they stay while any run lives.
-    live = partial(ownership.any_live, cache)
-    yield from (_folder("caches", cache, each) for each in ownership.output_folders(cache))
+    live = partial(local.any_live, cache)
+    yield from (_folder("caches", cache, each) for each in local.output_folders(cache))
     if (cache.base / "live" / "guard").exists() and (cache.base / "hashes").is_dir():
         yield _files(
             "caches", cache, cache.base / "hashes", partial(is_cache_file, cache.base / "hashes")
         )
-    for folder in (*ownership.tool_folders(cache), *ownership.locked_folders(cache, "sources")):
+    for folder in (*local.tool_folders(cache), *local.locked_folders(cache, "sources")):
         if folder.name == "pythons":  # Containers' environments need these, so they go last.
             item = _folder("caches", cache, folder, partial(_has_environments, cache))
             yield dataclasses.replace(item, used=time.time())
@@ -219,7 +219,7 @@ def _files(kind: Kind, store: Store, folder: Path, is_own: Callable[[str], bool]
     files = [folder / name for name in walk(folder) if is_own(name)]
 
     def remove() -> bool:
-        if ownership.any_live(store):
+        if local.any_live(store):
             return False
         for file in files:
             file.unlink(missing_ok=True)
@@ -239,7 +239,7 @@ def _name(store: Store, folder: Path) -> str:
 
 
 def _has_environments(cache: Store) -> bool:
-    return ownership.any_live(cache) or any(cache.base.glob("steps/*/*/pyvenv.cfg"))
+    return local.any_live(cache) or any(cache.base.glob("steps/*/*/pyvenv.cfg"))
 
 
 def _images(call: Invocation, cache: Store) -> Iterator[Item]:
@@ -247,7 +247,7 @@ def _images(call: Invocation, cache: Store) -> Iterator[Item]:
         for image in images.own_images(call.facts):
 
             def remove(image: dict[str, object] = image) -> bool:
-                return not ownership.any_live(cache) and images.remove(call.facts, image)
+                return not local.any_live(cache) and images.remove(call.facts, image)
 
             tag = images.own_tags(image)[0]
             yield Item("images", tag, tag, image["Size"], image["Created"], remove)

@@ -21,8 +21,8 @@ from noxyard.core.environments import indexes
 from noxyard.core.facts import Facts
 from noxyard.core.files import size_text
 from noxyard.core.gpus import VISIBLE, Gpu
+from noxyard.core.network.access import is_remote
 from noxyard.core.network.download import Downloads
-from noxyard.core.network.lockfile import is_remote
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Inputs, Plan
 from noxyard.core.report import console, summary

@@ -55,7 +55,7 @@ from noxyard.core.run import Invocation, Shared, find_session, passed, problems,
 from noxyard.core.secrets import MASK, changed_variables
 from noxyard.core.settings import Location, Settings, absolute
 from noxyard.core.steps import Step
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import decode, plural, printable, shorten
 from noxyard.core.verdict import Subject
@@ -363,7 +363,7 @@ class Replay:
             / "state"
             / f"reproduce-{digest_of(list(map(msgspec.structs.asdict, members)))[:10]}"
         )
-        ownership.mark_as_ours(folder)
+        local.mark_as_ours(folder)
         for name, data in contents.items():
             write_atomically(folder / name, data or b"")
         self._copies[place] = folder / PurePosixPath(place).name

@@ -20,10 +20,9 @@ from packaging.version import Version
 
 from noxyard.core.environments.indexes import package_network
 from noxyard.core.files import read_own_json, write_json
-from noxyard.core.network.access import Network, NetworkError, file_url_path
+from noxyard.core.network.access import Network, NetworkError, file_url_path, shown
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import Git, GitError, commit_of
-from noxyard.core.network.lockfile import shown
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.text import plural, shorten, tail_of
 from noxyard.errors import NoxyardError

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from noxyard.core.network.access import file_url_path
-from noxyard.core.network.lockfile import shown
+from noxyard.core.network.access import file_url_path, shown
 from noxyard.errors import NoxyardError
 from noxyard.workflows import jobs
 from noxyard.workflows.declaration import Artifact, Job, Workflow

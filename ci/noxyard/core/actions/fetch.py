@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from noxyard.core.actions.base import Source, action_of
-from noxyard.core.actions.command import FunctionAction
+from noxyard.core.actions.base import FunctionAction, Source, action_of
 from noxyard.core.actions.execution import Execution
 from noxyard.core.actions.paths import Decision, InputFiles, Results, StepPaths
 from noxyard.core.facts import Facts
 from noxyard.core.files import move, remove_tree, walk
 from noxyard.core.network import lockfile
+from noxyard.core.network.access import is_remote
 from noxyard.core.plan import Inputs, Plan
 from noxyard.core.references import UV, Content, Joined, Ref, Unkeyed, stand_ins, substitute
 from noxyard.core.steps import Fetch, Needs, Step, StepOptions
@@ -44,7 +44,7 @@ class FetchAction(FunctionAction):
     def source(self) -> Source:
         if UV in self.step.refs:
             return "index"
-        return "web" if lockfile.is_remote(self.what) else "hub"
+        return "web" if is_remote(self.what) else "hub"
 
     def lacks_offline(self, forecast: Forecast) -> str:
         if forecast.pending.intersection(self.step.uses):

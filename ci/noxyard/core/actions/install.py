@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from noxyard.core.actions.base import Source, StepAction
-from noxyard.core.actions.command import fetch_uv, runner_part
+from noxyard.core.actions.base import Source, StepAction, fetch_uv, runner_part
 from noxyard.core.actions.execution import Execution, runner_for
 from noxyard.core.actions.fetch import Forecast, Prefetch, entry_of
 from noxyard.core.actions.paths import StepPaths

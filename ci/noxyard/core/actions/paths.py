@@ -38,7 +38,7 @@ from noxyard.core.references import (
 )
 from noxyard.core.secrets import asked_variable
 from noxyard.core.steps import Step
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import Hasher, Snapshot, digest_of
 from noxyard.core.store.local import CacheEntry, Key, StateLog, Store
 from noxyard.errors import NoxyardError
@@ -165,7 +165,7 @@ class InputFiles:
         inputs = self._plan.inputs
         projects = [inputs.root, *(each.path for each in self._plan.checkouts if each.path)]
         return self._once(
-            "own", lambda: ownership.own_paths(inputs.workdir, inputs.cache_dir, projects)
+            "own", lambda: local.own_paths(inputs.workdir, inputs.cache_dir, projects)
         )
 
     def snapshot(self, paths: StepPaths, ref: Ref) -> Snapshot:

@@ -28,8 +28,15 @@ from noxyard.core.references import OUT, input_paths, refs_in
 from noxyard.core.settings import CacheSettings, Location, absolute
 from noxyard.core.steps import Step
 from noxyard.core.store.hashing import MISSING
-from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, Store, pictures_of
-from noxyard.core.store.ownership import Lease
+from noxyard.core.store.local import (
+    CacheEntry,
+    Key,
+    LastOutputs,
+    Lease,
+    StateLog,
+    Store,
+    pictures_of,
+)
 from noxyard.errors import NoxyardError, did_you_mean
 
 if TYPE_CHECKING:

@@ -37,10 +37,9 @@ from noxyard.core.engine.watch import Watch, unseen_by
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
 from noxyard.core.records import Failure, Listener, StepRecord
 from noxyard.core.steps import Step
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import MISSING, digest_of
-from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, pictures_of
-from noxyard.core.store.ownership import measure
+from noxyard.core.store.local import CacheEntry, Key, LastOutputs, StateLog, measure, pictures_of
 from noxyard.core.verdict import Picture, Verdict
 from noxyard.errors import Cancelled, NoxyardError, OutOfMemory, ProgramFailed, ProgramKilled
 
@@ -234,7 +233,7 @@ class Executor:
         with lock.held(cancel, lambda: listener.step_waiting(step, what)):
             # The last holder may have been killed, with its compiler still writing.
             for lease in (self.active.work_lease, self.active.cache_lease):
-                ownership.reap(lease.store, self.results.plan.facts, lease.run_id)
+                local.reap(lease.store, self.results.plan.facts, lease.run_id)
             self.inputs.forget()
             yield
 
@@ -486,7 +485,7 @@ class Attempts:
         """Mark the tools' folders that are yet to be made. An unmarked one is the user's."""
         for folder in list(self.results.plan.cache_folders):
             if not os.path.lexists(folder):
-                ownership.mark_as_ours(folder)
+                local.mark_as_ours(folder)
 
     def _verdict(self, step: Step, execution: Execution) -> Verdict | None:
         """Do the work. The verdict is as it is remembered: masked, with its own pictures."""

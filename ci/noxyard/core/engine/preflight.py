@@ -9,8 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from noxyard.core.actions.base import action_of
-from noxyard.core.actions.command import missing_programs
+from noxyard.core.actions.base import action_of, missing_programs
 from noxyard.core.actions.paths import Decision
 from noxyard.core.facts import Facts
 from noxyard.core.files import GIB, size_text

@@ -30,10 +30,9 @@ from noxyard.core.report.files import write_reports
 from noxyard.core.runners.host import contained_run
 from noxyard.core.secrets import Secrets, narrowed_variables, withheld_variables
 from noxyard.core.settings import CacheSettings, Runs
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.store.local import Store
-from noxyard.core.store.ownership import Lease, prune_outputs, prune_runs
+from noxyard.core.store.local import Lease, Store, prune_outputs, prune_runs
 from noxyard.errors import Cancelled, NoxyardError
 
 
@@ -90,12 +89,12 @@ def _open(
 ) -> ActiveRun:
     """Take a lease on the work folder and on the cache, and clear up after killed runs."""
     opened: dict[Path, Lease] = {}
-    ownership.make_areas(plan.inputs.cache_dir, ownership.CACHE_AREAS, "--cache-dir")
+    local.make_areas(plan.inputs.cache_dir, local.CACHE_AREAS, "--cache-dir")
     for base in dict.fromkeys((plan.inputs.workdir, plan.inputs.cache_dir)):
         lease = opened[base] = Lease(Store(base), record.id)
         lease.open()
         held.callback(lease.close, plan.facts)
-        ownership.reap(lease.store, plan.facts, record.id)
+        local.reap(lease.store, plan.facts, record.id)
     # Under a git hook, no git that a step starts may reach the user's index, unless it asks to.
     asked = {name for step in plan.steps.values() for name in step.pass_env}
     held.enter_context(contained_run(record.id, set(git.hook_variables()) - asked))
@@ -247,7 +246,7 @@ _WORST_FIRST = ("failed", "cancelled", "passed")
 
 
 def make_workdir(workdir: Path) -> None:
-    ownership.make_areas(workdir, ownership.WORK_AREAS, "--workdir")
+    local.make_areas(workdir, local.WORK_AREAS, "--workdir")
 
 
 def id_ending(session: str, variant: str | None) -> str:

@@ -18,8 +18,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from noxyard.core.files import parse_toml, read_own_json, read_text, shipped_folder, write_json
-from noxyard.core.network.access import Network, file_url_path, login_of, refuse_exposure
-from noxyard.core.network.lockfile import entry_name, is_remote, split_url
+from noxyard.core.network.access import (
+    Network,
+    entry_name,
+    file_url_path,
+    is_remote,
+    login_of,
+    refuse_exposure,
+    split_url,
+)
 from noxyard.core.settings import Location, Packages, absolute
 from noxyard.errors import NoxyardError
 

@@ -19,9 +19,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import SplitResult, urlsplit
 
-from noxyard.core.network.lockfile import shown, split_url
-from noxyard.core.secrets import SECRET_WORDS, changed_variables, silence_libraries
+from noxyard.core.secrets import SECRET_WORDS, changed_variables, grants_access, silence_libraries
 from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError
 
@@ -281,11 +281,46 @@ def _temporary_folder() -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="noxyard-")
 
 
+# Reading URLs, and showing them without their secrets.
+
+
+def is_remote(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def shown(url: str) -> str:
+    """Return `url` without its credentials, query and fragment. No other form may be printed."""
+    if "://" not in url:
+        return url
+    scheme, _, rest = url.partition("://")
+    # A password that was not escaped may hold any separator; a port is only digits.
+    unescaped = re.match(r"[^/?#@:\[]*:(?!\d*(?:[/?#]|$)).*?@", rest)
+    rest = rest[unescaped.end() :] if unescaped else rest
+    host, slash, path = re.split("[?#]", rest)[0].partition("/")
+    return f"{scheme.lower()}://{host.rpartition('@')[2].lower()}{slash}{path}"
+
+
+def split_url(url: str) -> SplitResult:
+    try:
+        return urlsplit(url)
+    except ValueError:  # Its text may quote the password.
+        remedy = "Check its host, and percent-encode a password."
+        raise NoxyardError(f"{shown(url)} is not a valid URL.", remedy) from None
+
+
+def entry_name(url: str) -> str:
+    """Return the lock's name for `url`. It holds no secret, and survives a token's renewal."""
+    query = url.partition("#")[0].partition("?")[2].split("&")
+    naming = sorted(each for each in query if each and not grants_access(each.split("=")[0]))
+    if not naming:
+        return shown(url)
+    return f"{shown(url)} (query {hashlib.sha256('&'.join(naming).encode()).hexdigest()[:12]})"
+
+
 def file_url_path(url: str) -> Path | None:
     """Return the path that a `file:` URL names, or None for any other text."""
     if not url.lower().startswith("file:"):
         return None
-    from urllib.parse import urlsplit
     from urllib.request import url2pathname
 
     try:

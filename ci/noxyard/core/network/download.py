@@ -21,9 +21,10 @@ from noxyard.core.network.access import (
     NetworkError,
     TransientError,
     file_url_path,
+    is_remote,
     login_of,
+    shown,
 )
-from noxyard.core.network.lockfile import shown
 from noxyard.core.settings import Settings
 from noxyard.core.verdict import Context
 from noxyard.errors import NoxyardError
@@ -68,7 +69,7 @@ def fetch(
     if sha256 and not lockfile.SHA256.fullmatch(sha256):
         raise NoxyardError(f"{sha256!r} is not a SHA-256.", "Give 64 hexadecimal digits.")
     network = options.network()
-    remote = lockfile.is_remote(url)
+    remote = is_remote(url)
     expected = sha256.lower() if sha256 else lockfile.known_sha256(lock_file, url)
     if remote and not expected and options.require_checksum:
         raise NoxyardError(

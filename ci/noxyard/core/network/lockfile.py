@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -11,49 +10,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
 
 from noxyard.core.files import MIB, read_text, write_json
-from noxyard.core.secrets import grants_access
+from noxyard.core.network.access import entry_name, is_remote, shown
 from noxyard.errors import NoxyardError
 
 FORMAT = 1
 NAME = "noxyard.lock"
 SHA256 = re.compile("[0-9a-fA-F]{64}")
 _SECTIONS = {"downloads": ("sha256", SHA256), "models": ("revision", re.compile("[0-9a-fA-F]{40}"))}
-
-
-def is_remote(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
-def shown(url: str) -> str:
-    """Return `url` without its credentials, query and fragment. No other form may be printed."""
-    if "://" not in url:
-        return url
-    scheme, _, rest = url.partition("://")
-    # A password that was not escaped may hold any separator; a port is only digits.
-    unescaped = re.match(r"[^/?#@:\[]*:(?!\d*(?:[/?#]|$)).*?@", rest)
-    rest = rest[unescaped.end() :] if unescaped else rest
-    host, slash, path = re.split("[?#]", rest)[0].partition("/")
-    return f"{scheme.lower()}://{host.rpartition('@')[2].lower()}{slash}{path}"
-
-
-def split_url(url: str) -> SplitResult:
-    try:
-        return urlsplit(url)
-    except ValueError:  # Its text may quote the password.
-        remedy = "Check its host, and percent-encode a password."
-        raise NoxyardError(f"{shown(url)} is not a valid URL.", remedy) from None
-
-
-def entry_name(url: str) -> str:
-    """Return the lock's name for `url`. It holds no secret, and survives a token's renewal."""
-    query = url.partition("#")[0].partition("?")[2].split("&")
-    naming = sorted(each for each in query if each and not grants_access(each.split("=")[0]))
-    if not naming:
-        return shown(url)
-    return f"{shown(url)} (query {hashlib.sha256('&'.join(naming).encode()).hexdigest()[:12]})"
 
 
 def known_sha256(lock_file: Path, url: str) -> str | None:

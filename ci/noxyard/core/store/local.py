@@ -6,10 +6,11 @@ read it while another makes the next. An entry, committed by rename, says which 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +19,13 @@ from typing import Any
 import msgspec
 
 from noxyard.core import frozen
-from noxyard.core.files import Lock, file_name, read_own_json, write_json
-from noxyard.core.store.hashing import digest_of
+from noxyard.core.facts import Facts
+from noxyard.core.files import GIB, Lock, file_name, read_own_json, remove_tree, write_json
+from noxyard.core.records import MANIFEST_NAME, readable_runs
+from noxyard.core.store.hashing import Hasher, digest_of
 from noxyard.core.text import decode, field_values
 from noxyard.core.verdict import Verdict, prepare_verdict
+from noxyard.errors import NoxyardError
 
 RUNNER = "the runner"
 
@@ -234,3 +238,331 @@ class StateLog:
 
     def add(self, step: str, lineage: str) -> None:
         write_json(self._file, {**read_own_json(self._file), step: lineage})
+
+
+# Which folders are noxyard's own.
+
+WORK_AREAS = ("artifacts", "last", "latest", "live", "runs", "state", "steps")
+CACHE_AREAS = ("folders", "hashes", "live", "sources", "steps")
+RUN_ID = r"\d{8}-\d{6}-\d{6}-.+"
+
+_OWN_NAMES = re.compile(
+    r"steps/.+/(\.?[0-9a-f]{12}(\.\w+)?|[0-9a-f]{24}\.json|(\w{8}\.)?lock|publish(ing|ed))"
+    rf"|(runs|live)/{RUN_ID}|live/(guard|reaper|adopted|seen-\w+)|hashes/[0-9a-f]{{32}}"
+    r"|(state|sources)/\.?.+-[0-9a-f]{10}(\.lock)?|folders/\..+\.own"
+)
+
+
+def make_areas(base: Path, areas: Sequence[str], option: str) -> None:
+    """Make noxyard's folders in `base`. A `.gitignore` marks each, and hides it from git too."""
+    try:
+        if not (base / "live").exists():
+            base.mkdir(parents=True, exist_ok=True)
+            empty = not {each.name for each in base.iterdir()} - {"incoming", "results"}
+            for folder in [base] if empty else [base / name for name in areas]:
+                if empty or not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                    (folder / ".gitignore").write_text("*\n")
+    except OSError as error:
+        cause = f"Cannot write to {base}: {error.strerror}."
+        raise NoxyardError(cause, f"Choose another {option}.") from None
+
+
+def own_paths(workdir: Path, cache_dir: Path, projects: Sequence[Path]) -> tuple[str, ...]:
+    """Return noxyard's own paths, which are no step's input. A project's folder is never one."""
+    found: list[Path] = []
+    for base, areas in ((workdir, WORK_AREAS), (cache_dir, CACHE_AREAS)):
+        if _is_marked_area(base) and not any(each.is_relative_to(base) for each in projects):
+            found.append(base)
+        else:
+            found += (each for name in areas for each in _own_in_area(base, name))
+    return tuple(map(str, found))
+
+
+def mark_as_ours(path: Path) -> None:
+    """Say that noxyard made this folder. The mark lies beside it, since a tool may empty it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _mark_of(path).touch()
+
+
+def _mark_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.own")
+
+
+def run_folders(store: Store) -> list[Path]:
+    """Return the runs' folders, oldest first."""
+    folders = (file.parent for file in store.base.glob("runs/*/run.json"))
+    return sorted(each for each in folders if re.fullmatch(RUN_ID, each.name) and _is_real(each))
+
+
+def output_folders(store: Store) -> Iterator[Path]:
+    """Yield the folders of steps' outputs. Their pictures lie beside them, and go with them."""
+    for file in store.base.glob("steps/*/.*.own"):
+        if ATTEMPT.fullmatch(name := file.stem[1:]):
+            yield file.with_name(name)
+
+
+def locked_folders(store: Store, area: str) -> Iterator[Path]:
+    """Yield the build trees or clones. The lock beside each shows that a run made it."""
+    for lock in store.base.glob(f"{area}/.*-??????????.lock"):
+        if _is_real(folder := lock.with_name(lock.stem[1:])):
+            yield folder
+
+
+def tool_folders(cache: Store) -> Iterator[Path]:
+    marked = (file.with_name(file.stem[1:]) for file in cache.base.glob("folders/.*.own"))
+    return filter(_is_real, marked)
+
+
+def _is_real(folder: Path) -> bool:
+    """A link leads to someone else's folder, whoever made the link."""
+    return folder.is_dir() and not folder.is_symlink()
+
+
+def _is_marked_area(folder: Path) -> bool:
+    ignore = folder / ".gitignore"
+    return os.path.isfile(ignore) and ignore.read_bytes().strip() == b"*"  # noqa: PTH113
+
+
+def _own_in_area(base: Path, name: str) -> Iterator[Path]:
+    area = base / name
+    if _is_marked_area(area) or not area.exists():
+        yield area
+        return
+    for path in area.glob("*/*" if name == "steps" else "*"):
+        recorded = path.suffix == ".json" and name in ("last", "latest") and _is_record(path)
+        marked = _mark_of(path).exists() or os.path.isfile(path / MANIFEST_NAME)  # noqa: PTH113
+        if recorded or marked or _OWN_NAMES.fullmatch(path.relative_to(base).as_posix()):
+            yield path
+
+
+def _is_record(file: Path) -> bool:
+    data = read_own_json(file)
+    steps = [each for each in data.values() if isinstance(each, dict)]
+    return {"session", "steps"} <= data.keys() or any(
+        {"last", "failed"} & each.keys() for each in steps
+    )
+
+
+# Leases: what each live run uses and has started, so that others spare it or clear up after it.
+
+
+class Lease:
+    """A lock that a run holds while it lives, and beside it a list that it adds lines to."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store = store
+        self.run_id = run_id
+        self.file = store.base / "live" / f"{run_id}.lease"
+        self._lock_file = self.file.with_suffix(".lock")
+        self._lock = Lock(self._lock_file)
+
+    def open(self) -> None:
+        with self.store.guard().held():
+            self._lock.take()
+            self.file.touch()
+
+    def use(self, *folders: Path) -> None:
+        """Claim folders before reading them: once this returns, no other run removes them."""
+        with self.store.guard().held():
+            self._add("use", *folders)
+
+    def make(self, *folders: Path) -> None:
+        """Claim new folders, which are removed when the run ends or dies, unless it keeps them."""
+        self.use(*folders)
+        self._add("make", *folders)
+
+    def keep(self, output: Path) -> None:
+        """Let a step's output, and its pictures, outlive the run."""
+        mark_as_ours(output)
+        self._add("keep", output, pictures_of(output))
+
+    @contextlib.contextmanager
+    def container(self) -> Iterator[None]:
+        """Unless this ends normally, the run's containers are looked for when the lease closes."""
+        self._add("started")
+        yield
+        self._add("removed")
+
+    def close(self, facts: Facts, *, killed: bool = False) -> None:
+        """Clear up. If Docker cannot be asked, the lease stays for a later run to finish."""
+        lines = _read(self.file)
+        try:
+            if killed:
+                from noxyard.core.runners.host import end_marked
+
+                end_marked(f"{self.run_id}/")
+            verbs = [verb for verb, _ in lines]
+            if verbs.count("started") > verbs.count("removed"):
+                from noxyard.core.runners import containers
+
+                containers.remove_all(facts, self.run_id)
+        except NoxyardError:
+            self._lock.release()
+            return
+        kept = {path for verb, path in lines if verb == "keep"}
+        for verb, path in lines:
+            if verb == "make" and path not in kept and _inside(path, self.store):
+                with contextlib.suppress(OSError):  # Another user's files; pruning tries again.
+                    remove_tree(Path(path))
+        with self.store.guard().held():
+            self.file.unlink(missing_ok=True)
+            self._lock.release()
+            self._lock_file.unlink(missing_ok=True)
+
+    def _add(self, verb: str, *paths: Path) -> None:
+        with self.file.open("a", encoding="utf-8", errors="surrogateescape") as file:
+            file.writelines([f"{verb} {path}\n" for path in paths] or [f"{verb} -\n"])
+
+
+def _read(lease: Path) -> list[tuple[str, str]]:
+    try:
+        # The last line of a killed run may be cut short, and so name a parent folder.
+        lines = lease.read_text("utf-8", "surrogateescape").split("\n")[:-1]
+    except FileNotFoundError:
+        return []
+    return [line.partition(" ")[::2] for line in lines]
+
+
+def _inside(path: str, store: Store) -> bool:
+    """A work folder may have been copied, with its leases, from another place."""
+    return store.base in Path(path).parents
+
+
+def _claimed_paths(store: Store) -> set[str]:
+    """Return the folders that live runs use. Call this while holding the store's guard."""
+    return {path for lease in store.base.glob("live/*.lease") for _, path in _read(lease)}
+
+
+def any_live(store: Store) -> bool:
+    return any(store.base.glob("live/*.lease"))
+
+
+def reap(store: Store, facts: Facts, own_id: str = "") -> None:
+    """Stop and remove what killed runs left behind."""
+    if not any(file.stem != own_id for file in store.base.glob("live/*.lock")):
+        return
+    # Whoever comes second must not go on while the first is still stopping processes.
+    with Lock(store.base / "live" / "reaper").held():
+        for lease in list(_dead(store, own_id)):
+            lease.close(facts, killed=True)
+            _remove_partial_files(store)
+
+
+def _dead(store: Store, own_id: str) -> Iterator[Lease]:
+    with store.guard().held():
+        for file in store.base.glob("live/*.lock"):
+            if file.stem != own_id and (lease := Lease(store, file.stem))._lock.take():
+                yield lease
+
+
+def _remove_partial_files(store: Store) -> None:
+    import psutil
+
+    for pattern in ("last", "latest", "hashes", "runs/*", "steps/*", "state/*"):
+        for file in store.base.glob(f"{pattern}/.*.partial"):
+            writer = file.stem.rpartition(".")[2].partition("-")[0]
+            if writer.isdigit() and not psutil.pid_exists(int(writer)):
+                with contextlib.suppress(OSError):
+                    file.unlink()
+
+
+# Pruning: old runs go, and the outputs that were used longest ago.
+
+_KEPT_ARTIFACT = GIB
+"""An artifact up to this size is kept as long as its run, for `--wheel run:ID`."""
+
+
+def measure(folder: Path) -> tuple[int, float]:
+    """Return a folder's size, and when it or anything in it last changed."""
+    size, newest = 0, 0.0
+    for parent, _, names in os.walk(folder):
+        for name in (os.curdir, *names):
+            with contextlib.suppress(OSError):
+                found = Path(parent, name).lstat()
+                size += found.st_size if name != os.curdir else 0
+                newest = max(newest, found.st_mtime)
+    return size, newest
+
+
+def remove_unclaimed(store: Store, folders: list[Path]) -> list[Path]:
+    """Remove those of noxyard's own folders that no live run uses, and return them."""
+    removed, trash = [], store.new_attempt("removed")
+    if not folders:
+        return []
+    with store.guard().held():
+        claimed = _claimed_paths(store)
+        mark_as_ours(trash)  # If this run is killed, a later one removes it.
+        trash.mkdir()
+        for number, folder in enumerate(each for each in folders if str(each) not in claimed):
+            with contextlib.suppress(OSError):  # Renamed, so that no run finds it half removed.
+                if folder.exists():
+                    folder.rename(trash / str(number))
+                removed.append(folder)
+                if (mark := _mark_of(folder)).exists():
+                    mark.unlink()
+                    if folder.parent.parent.name == "steps":
+                        pictures_of(folder).rename(trash / f"{number}.pictures")
+    with contextlib.suppress(OSError):
+        remove_tree(trash)
+        _mark_of(trash).unlink()
+    return removed
+
+
+def forget_missing(store: Store) -> None:
+    """Remove the entries that have no output here."""
+    for file in store.entry_files():
+        entry = CacheEntry.from_json(read_own_json(file))
+        if entry and not file.with_name(entry.attempt).is_dir():
+            file.unlink(missing_ok=True)
+
+
+def prune_runs(store: Store, run_id: str, keep: int) -> None:
+    """Keep the newest runs of this run's session."""
+    session = run_id.split("-", 3)[3]
+    runs = [each for each in run_folders(store) if each.name.split("-", 3)[3] == session]
+    remove_unclaimed(store, runs[: -max(1, keep)])
+
+
+def prune_outputs(store: Store, hasher: Hasher, limit: float, warn: Callable[[str], None]) -> None:
+    """Keep outputs within `limit` bytes, and beyond it only those that are still wanted.
+
+    Those are each session's last outputs, and the small artifacts of the runs that are kept.
+    """
+    # Listed first: an output that appears after this is in no list of what to remove.
+    with store.guard().held():
+        claimed = _claimed_paths(store)
+        outputs = [each for each in output_folders(store) if str(each) not in claimed]
+    sessions = (LastOutputs(store, file.stem) for file in store.base.glob("last/*.json"))
+    last = {name for each in sessions for name in each.attempts()}
+    records = readable_runs((run / "run.json" for run in run_folders(store)), warn)
+    artifacts = {Path(path).name for each in records for path in each.artifacts.values()}
+    entries = {file: CacheEntry.from_json(read_own_json(file)) for file in store.entry_files()}
+    keyed = {entry.attempt: (file, entry) for file, entry in entries.items() if entry}
+
+    def size(output: Path) -> int:
+        return (keyed[output.name][1].size if output.name in keyed else 0) or measure(output)[0]
+
+    spare = [
+        each
+        for each in outputs
+        if each.name not in last and (each.name not in artifacts or size(each) > _KEPT_ARTIFACT)
+    ]
+    going = [each for each in spare if each.name not in keyed]
+    excess = sum(map(size, set(outputs) - set(going))) - limit
+    for output in sorted((each for each in spare if each.name in keyed), key=_last_used):
+        if excess > 0:
+            excess -= size(output)
+            going.append(output)
+    gone = {each.name for each in remove_unclaimed(store, going)}
+    for output in (each for each in going if each.name in gone):
+        hasher.cache_file(output).unlink(missing_ok=True)
+    for name, (file, entry) in keyed.items():
+        if name in gone or not (entry.fetched or name in last):
+            file.unlink(missing_ok=True)
+
+
+def _last_used(output: Path) -> float:
+    with contextlib.suppress(OSError):
+        return output.stat().st_mtime_ns
+    return 0

@@ -13,8 +13,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.version import Version
 
 from noxyard.core.network import lockfile
-from noxyard.core.network.access import file_url_path
-from noxyard.core.network.lockfile import is_remote, shown
+from noxyard.core.network.access import file_url_path, is_remote, shown
 from noxyard.core.network.zips import Archive, open_zip
 from noxyard.core.plan import Plan
 from noxyard.core.references import UV, Arg, Ref, Unkeyed

@@ -44,11 +44,10 @@ from noxyard.core.run import (
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import Location, Runs, Settings, absolute
 from noxyard.core.steps import Step
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 from noxyard.core.store.bundle import Bundle
 from noxyard.core.store.hashing import digest_of
-from noxyard.core.store.local import Store
-from noxyard.core.store.ownership import prune_runs
+from noxyard.core.store.local import Store, prune_runs
 from noxyard.core.text import plural, printable
 from noxyard.errors import NoxyardError
 from noxyard.tools.remote import files
@@ -149,7 +148,7 @@ class _RemoteCall:
         make_workdir(call.inputs.workdir)
         ours = call.inputs.workdir / "state" / f"on-{digest_of(self.machine.host)[:10]}"
         if (bundle := call.request.bundle) is None:
-            ownership.mark_as_ours(bundle := ours)
+            local.mark_as_ours(bundle := ours)
         here = self._as_there(prefetch=True, offline=False, bundle=bundle, dry_run=False)
         if call.request.offline and self.pipeline and not call.request.dry_run:
             record = here.prefetch(self.pipeline)
@@ -430,7 +429,7 @@ def split_off_secrets(request: Request, secrets: Secrets) -> tuple[Request, dict
 
 def _bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:
     """Copy a run here, and return its record with this machine's paths. The caller saves it."""
-    if not re.fullmatch(ownership.RUN_ID, run_id) or "/" in run_id:
+    if not re.fullmatch(local.RUN_ID, run_id) or "/" in run_id:
         raise NoxyardError(f"{connection.host} names a run {run_id!r}.", "Check its work folder.")
     folder = workdir / "runs" / run_id
     connection.fetch(f"work/runs/{run_id}", folder)

@@ -16,7 +16,7 @@ from noxyard.core.plan import Inputs, Plan
 from noxyard.core.provenance import TrackedFiles, looks_secret
 from noxyard.core.references import Match, Ref, SourceTree, UserFolder
 from noxyard.core.secrets import Secrets
-from noxyard.core.store import ownership
+from noxyard.core.store import local
 
 
 @dataclass
@@ -56,7 +56,7 @@ def gather(
     # The other machine makes its own clones.
     trees = {tree for tree in trees if not tree.is_relative_to(inputs.cache_dir)}
     to_send.trees = sorted(trees | ({root} if (root / ".git").exists() else set()))
-    own = ownership.own_paths(inputs.workdir, inputs.cache_dir, [root, *trees])
+    own = local.own_paths(inputs.workdir, inputs.cache_dir, [root, *trees])
     for tree in to_send.trees:
         for path in (tree / name for name in checkout_files(tree, own)):
             if path.is_symlink() and _leads_out(path, tree):
