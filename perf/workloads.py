@@ -18,7 +18,7 @@ from typing import Any
 
 from noxyard.core.files import sha256_file
 from noxyard.ort import releases
-from noxyard.ort.models.python import lite_pins
+from noxyard.ort.model_tools import lite_pins
 from perf.timing import Cost, Ratio, in_turn, run
 
 NOX = Path(sys.executable).with_name("nox")

@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).parents[1] / "project/stored/1/wheel-run/run.json"
 NOXFILE = """
 import sys
 import noxyard
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import under_test
 
 @noxyard.pipeline()
 def job(plan):

@@ -15,7 +15,7 @@ import pytest
 
 from noxyard.core import files
 from noxyard.errors import NoxyardError
-from noxyard.executorch import prerequisites, webgpu
+from noxyard.executorch import webgpu
 from noxyard.pipelines.webgpu_native import webgpu_native
 from tests.executorch import standin as executorch
 from tests.ort.planning import plan_of
@@ -104,11 +104,11 @@ def test_the_host_is_checked_for_what_dawn_needs(tmp_path, source, monkeypatch):
         return [each.message.partition(",")[0] for each in plan.problems]
 
     edit(source / executorch.DEPS_SCRIPT, "set -ex", "set -ex  # libvulkan1, GLIBCXX_3.4.99")
-    monkeypatch.setattr(prerequisites, "VULKAN_LOADER", "libabsent.so")
+    monkeypatch.setattr(webgpu, "VULKAN_LOADER", "libabsent.so")
     assert lacking() == ["Dawn needs libabsent.so", "Dawn needs GLIBCXX_3.4.99"]
     assert lacking("docker") == []
     edit(source / executorch.DEPS_SCRIPT, "3.4.99", "3.4.21")
-    monkeypatch.setattr(prerequisites, "VULKAN_LOADER", "libc.so.6")
+    monkeypatch.setattr(webgpu, "VULKAN_LOADER", "libc.so.6")
     assert lacking() == []
 
 

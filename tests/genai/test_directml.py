@@ -13,7 +13,6 @@ from noxyard.core.files import sha256_file, shipped_folder
 from noxyard.core.plan import FoundCheckout
 from noxyard.errors import NoxyardError
 from noxyard.genai import checkout as build
-from noxyard.genai import generation
 from noxyard.pipelines.directml import directml, directml_deps
 from tests.genai import standin as genai
 from tests.ort.planning import inputs_in, plan_of
@@ -228,7 +227,7 @@ def test_preflight_names_each_missing_prerequisite(tmp_path, monkeypatch):
 def test_the_right_tokens_must_come_from_the_right_device(tmp_path, device, tokens, passes):
     file = tmp_path / "tokens.json"
     file.write_text(json.dumps({"device": device, "tokens": tokens, "expected": [1, 2]}))
-    assert generation.judge(file, "DirectML").passed == passes
+    assert build.judge_generation(file, "DirectML").passed == passes
 
 
 @pytest.mark.slow
@@ -240,7 +239,7 @@ def test_generation_on_the_published_cpu_wheel(tmp_path, context):
     subprocess.run([*install, "--target", site, *packages], check=True)
     # As in the session, the only runtime is the one that was packaged from its libraries.
     moved = (site / "onnxruntime").rename(tmp_path / "moved")
-    generation.package_runtime(context, moved / "capi")
+    build.package_runtime(context, moved / "capi")
 
     def generate(provider):
         argv = [sys.executable, "-S", shipped_folder("scripts") / "genai/generate.py"]
@@ -252,7 +251,9 @@ def test_generation_on_the_published_cpu_wheel(tmp_path, context):
     assert not file.exists()
     ran = generate("cpu")
     assert ran.returncode == 0, ran.stderr
-    assert generation.judge(file, "CPU").summary == "CPU generated the same 8 tokens as NumPy."
-    assert not generation.judge(file, "DirectML").passed
+    assert (
+        build.judge_generation(file, "CPU").summary == "CPU generated the same 8 tokens as NumPy."
+    )
+    assert not build.judge_generation(file, "DirectML").passed
     # No rounding in float16 can change a token.
     assert json.loads(file.read_text())["lead"] > 0.2

@@ -18,7 +18,7 @@ from noxyard.core.environments import venvs
 from noxyard.core.facts import Machine
 from noxyard.core.records import RunRecord
 from noxyard.core.store.hashing import digest_of
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import under_test
 from noxyard.tools.doctor import Reach
 from tests.support import packages
 from tests.support.desk import call_in

@@ -25,7 +25,7 @@ NOXFILE = """
     from pathlib import Path
     import noxyard
     from noxyard.core.settings import Image
-    from noxyard.ort.models.python import install_for_models
+    from noxyard.ort.model_tools import install_for_models
     from noxyard import OUT, pipeline
 
     @pipeline()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from noxyard.ort.release import architectures
+from noxyard.ml.gpu_code import compiled_for
+from noxyard.ort.release import matrix
 from noxyard.ort.release.matrix import Target
 
 
@@ -22,8 +23,8 @@ from noxyard.ort.release.matrix import Target
     ],
 )
 def test_our_wheels_get_the_published_code(system, arch, minor, machine_code, ptx):
-    listed = architectures.of(Target("t", "t", system, arch), (1, minor))
-    ours = architectures.compiled_for(listed.split(";"), adds_ptx=False)
+    listed = matrix.architectures_of(Target("t", "t", system, arch), (1, minor))
+    ours = compiled_for(listed.split(";"), adds_ptx=False)
     assert sorted(ours[0]) == sorted(machine_code.split())
     assert [each for each in ours[1] if not each.endswith("f")] == ptx.split()
-    assert architectures.unserved((machine_code.split(), ptx.split()), listed, (1, minor)) == []
+    assert matrix.unserved_gpus((machine_code.split(), ptx.split()), listed, (1, minor)) == []

@@ -3,7 +3,7 @@
 import pytest
 
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from tests.release.wheels import CAPI, MODULE, elf, mach_o, make_wheel, marks, pe
 
 INIT, INFO = "onnxruntime/__init__.py", f"{CAPI}/build_and_package_info.py"

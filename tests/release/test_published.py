@@ -10,7 +10,7 @@ from noxyard.core.files import sha256_file
 from noxyard.ort import releases
 from noxyard.ort.release.matrix import TARGETS, minor
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from tests.release.published import published
 from tests.release.wheels import pack, unpack
 

@@ -14,7 +14,7 @@ from noxyard.ort import releases
 from noxyard.ort.release import leg, matrix
 from noxyard.ort.release.matrix import machines
 from noxyard.ort.release.settings import Package
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from tests.release.wheels import make_wheel
 from tests.support.desk import call_in
 from tests.support.yard import write_files

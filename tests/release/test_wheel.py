@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from noxyard.ort.release import binaries
 from noxyard.ort.release.wheel import WheelRules, inspect_wheel
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from tests.release.wheels import (
     CAPI,
     LINUX,

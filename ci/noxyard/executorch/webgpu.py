@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import re
+import shlex
+import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from noxyard.core.facts import DescribedFacts
 from noxyard.core.files import read_own_json, refuse_characters
 from noxyard.core.plan import CheckoutKind, Plan
 from noxyard.core.references import Checkout, Ref, input_ref
@@ -32,6 +36,7 @@ SWIFTSHADER_PINS = ("SWIFTSHADER_REV",)
 TEST_SWITCHES = ("GTEST_FILTER", "WEBGPU_TEST_HEAVY", "WEBGPU_TIMESTAMP_QUERY")
 """The user's variables that choose which cases run."""
 
+VULKAN_LOADER = "libvulkan.so.1"
 GET_LIBSTDCXX = "Install the libstdc++ of GCC 13 or newer, or use --runner docker."
 GET_LOADER = "Install the Vulkan loader (libvulkan1 on Debian and Ubuntu), or use --runner docker."
 HINTS = (
@@ -70,6 +75,36 @@ def check_checkout(plan: Plan, source: Checkout) -> None:
             f"These submodules of {source.path} are not checked out: {', '.join(empty)}.",
             "Run `git submodule update --init --recursive` there.",
         )
+
+
+def check_host(plan: Plan, source: Checkout, *, own_dawn: bool) -> None:
+    """Fail preflight if the host lacks what the checkout's script would install as root."""
+    if plan.facts.system != "linux" or isinstance(plan.facts, DescribedFacts):
+        return
+    script = source.read_text(DEPS) or ""
+    if "libvulkan" in script:
+        try:
+            ctypes.CDLL(VULKAN_LOADER)
+        except OSError:
+            plan.lack(f"Dawn needs {VULKAN_LOADER}, which does not load here.", GET_LOADER)
+    needed = re.search(r"GLIBCXX_[\d.]*\d", script)
+    if needed and not own_dawn:
+        library = _libstdcxx(plan.facts.variable("CXX") or "c++")
+        if library and needed[0].encode() not in library.read_bytes():
+            plan.lack(f"Dawn needs {needed[0]}, which {library} lacks.", GET_LIBSTDCXX)
+
+
+def _libstdcxx(compiler: str) -> Path | None:
+    """Return the library that `compiler` links with, or None if it does not say."""
+    try:
+        argv = [*shlex.split(compiler), "-print-file-name=libstdc++.so"]
+        file = Path(subprocess.check_output(argv, text=True, timeout=60).strip())
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+    if not file.is_absolute() or not file.is_file():
+        return None
+    with file.open("rb") as stream:  # Red Hat's toolsets have a linker script there.
+        return file.resolve() if stream.read(4) == b"\x7fELF" else None
 
 
 def torch_requirement(source: Checkout) -> str:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from noxyard.core.facts import DescribedFacts
 from noxyard.core.files import GIB
 from noxyard.core.network.zips import Archive, open_zip
-from noxyard.core.plan import CheckoutKind
+from noxyard.core.plan import CheckoutKind, Plan
 from noxyard.core.references import Arg, Checkout, Ref, join
 from noxyard.core.steps import Hint
-from noxyard.core.verdict import Context, Verdict
+from noxyard.core.verdict import Context, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
 # The three NuGet packages that the DirectML build needs: which versions, and which files.
@@ -119,6 +121,59 @@ def _members(archive: Archive, package: BuildPackage) -> dict[str, str]:
             if name.startswith(beside):
                 members.setdefault(name, f"{folder}/{name.removeprefix(beside)}")
     return members
+
+
+# What a Windows machine needs for the build: CMake, NuGet and the Spectre libraries.
+
+_BUILD_FILES = ("CMakeLists.txt", "cmake/presets/CMakeWinConfigPresets.json")
+_GET_CMAKE = "Put CMake 3.31 first on the PATH: `uv tool install cmake==3.31.6` installs it."
+
+
+def check_machine(plan: Plan, source: Checkout, cmake_args: Sequence[str]) -> None:
+    """Fail preflight for each prerequisite that the checkout has and this machine lacks."""
+    facts = plan.facts
+    if facts.system != "windows" or isinstance(facts, DescribedFacts):
+        return
+    text = "\n".join([*(source.read_text(name) or "" for name in _BUILD_FILES), *cmake_args])
+    wants_nuget = "find_program(NUGET_PATH" in text and "-DNUGET_PATH" not in text
+    if wants_nuget and not facts.which("nuget"):
+        plan.lack(
+            "This checkout's build needs nuget.exe, which is not on the PATH.",
+            "Install it with `winget install Microsoft.NuGet`.",
+        )
+    if "/Qspectre" in text and not _has_spectre_libraries(plan):
+        plan.lack(
+            "No Visual Studio here has the Spectre-mitigated libraries for x64.",
+            "In the Visual Studio Installer, add the component"
+            " Microsoft.VisualStudio.Component.VC.Runtimes.x86.x64.Spectre.",
+        )
+    cmake = facts.which("cmake")
+    found = re.search(r"version (\d+)\.(\d+)", _output(cmake, "--version")) if cmake else None
+    if found is None:
+        return
+    version = int(found[1]), int(found[2])
+    if version < (3, 26):
+        plan.lack(f"The build needs CMake 3.26, and {cmake} is {found[0]}.", _GET_CMAKE)
+    # pybind11 2.10 asks for the policies of CMake 3.4, which CMake 4 has dropped.
+    old = re.search(r"(?m)^pybind11;.*/v2\.10\.", source.read_text("cmake/deps.txt") or "")
+    policy = "CMAKE_POLICY_VERSION_MINIMUM"
+    if version >= (4, 0) and old and policy not in text:
+        plan.lack(f"This checkout needs a CMake below 4, and {cmake} is {found[0]}.", _GET_CMAKE)
+
+
+def _has_spectre_libraries(plan: Plan) -> bool:
+    programs = plan.facts.variable("ProgramFiles(x86)")
+    vswhere = Path(programs, "Microsoft Visual Studio/Installer/vswhere.exe")
+    said = _output(vswhere, "-products", "*", "-utf8", "-property", "installationPath")
+    folders = map(Path, said.splitlines())
+    return any(any(folder.glob("VC/Tools/MSVC/*/lib/spectre/x64")) for folder in folders)
+
+
+def _output(*argv: str | Path) -> str:
+    try:
+        return subprocess.check_output(argv, timeout=60).decode("utf-8", "replace")
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 # The build itself: its commands, and where it leaves the wheel and the test program.
@@ -299,3 +354,37 @@ def _newest(build: Path, patterns: tuple[str, ...]) -> Path | None:
     """Return the newest matching file, as a build of another version may have left one too."""
     found = [file for pattern in patterns for file in build.glob(pattern)]
     return max(found, key=lambda file: file.stat().st_mtime_ns, default=None)
+
+
+# The test of the built wheel, which generates tokens from a tiny model.
+
+GENERATION_HINTS = (
+    Hint(
+        r"(?i)887A0004|DXGI_ERROR_UNSUPPORTED|no .*adapters?\b",
+        "DirectML found no device. It needs a GPU with a Direct3D 12 driver.",
+    ),
+)
+
+
+def package_runtime(ctx: Context, libraries: Path) -> None:
+    """Lay the libraries out as the package `onnxruntime`, which is where the wheel looks."""
+    shutil.copytree(libraries, ctx.out / "onnxruntime/capi")
+    (ctx.out / "onnxruntime/__init__.py").touch()
+
+
+def judge_generation(file: Path, device: str) -> Verdict:
+    """Pass if the model was on `device`, and generated the same tokens as NumPy."""
+    found = read_findings(file, "device", "tokens", "expected")
+    tokens, expected = found["tokens"], found["expected"]
+    if found["device"] != device:
+        return Verdict(
+            False,
+            f"The model ran on {found['device']}, not on {device}. Check the build's options.",
+        )
+    if not tokens or tokens != expected:
+        return Verdict(
+            False,
+            f"{device} generated {tokens}, and NumPy {expected}. Try another driver or"
+            " directml.ort.version, to tell their faults from the checkout's.",
+        )
+    return Verdict(True, f"{device} generated the same {len(tokens)} tokens as NumPy.")

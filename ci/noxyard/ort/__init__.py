@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from noxyard import catalog
 
 if TYPE_CHECKING:
-    from noxyard.ort.builds.configuration import Built as Built
-    from noxyard.ort.builds.configuration import build as build
+    from noxyard.ort.builds.steps import Built as Built
+    from noxyard.ort.builds.steps import build as build
     from noxyard.ort.runtime import Provider as Provider
     from noxyard.ort.runtime import Runtime as Runtime
     from noxyard.ort.runtime import install as install
     from noxyard.ort.runtime import wheel_under_test as wheel_under_test
-    from noxyard.ort.wheel.under_test import Wheel as Wheel
+    from noxyard.ort.under_test import Wheel as Wheel
 
 __all__ = ["Built", "Provider", "Runtime", "Wheel", "build", "install", "wheel_under_test"]
 
@@ -34,7 +34,7 @@ _UPSTREAM = catalog.Upstream(
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'noxyard.ort' has no attribute {name!r}")
-    module = "builds.configuration" if name in ("Built", "build") else "runtime"
+    module = "builds.steps" if name in ("Built", "build") else "runtime"
     return getattr(import_module(f"noxyard.ort.{module}"), name)
 
 

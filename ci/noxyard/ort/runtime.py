@@ -30,8 +30,8 @@ from noxyard.ort.providers import (
 )
 from noxyard.ort.providers import Provider as Provider
 from noxyard.ort.releases import toolkit_for
-from noxyard.ort.wheel.under_test import Wheel as Wheel
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import Wheel as Wheel
+from noxyard.ort.under_test import under_test
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

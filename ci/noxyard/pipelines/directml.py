@@ -9,7 +9,6 @@ from noxyard.core.references import EXIT_CODE, LOG, OUT, UV, Arg, Checkout, Ref,
 from noxyard.core.settings import TEST_FILTER, VERSION, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.genai import checkout as genai
-from noxyard.genai import generation, prerequisites
 from noxyard.genai.checkout import PACKAGES, pinned_version, stage_packages
 from noxyard.ml import gtest
 
@@ -59,7 +58,7 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     """Build onnxruntime-genai for DirectML, import its wheel and run its unit tests."""
     source = plan.checkout(genai.GENAI).writable("build")  # The preset builds inside it.
     refuse_characters(";", "CMake would split it there", source.path, plan.inputs.workdir)
-    prerequisites.check_machine(plan, source, cfg.cmake_args)
+    genai.check_machine(plan, source, cfg.cmake_args)
     ort_home = _ort_home(plan, cfg, source)
     windows = Needs(system="windows")
     with_cmake = Needs(system="windows", tools=("cmake",))
@@ -115,7 +114,7 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     others = genai.other_test_programs(source)
     built = plan.call("collect", genai.collect, tree, ort_home, others, reads=[venv], after=[build])
 
-    runtime = plan.call("runtime", generation.package_runtime, ort_home / "lib").out
+    runtime = plan.call("runtime", genai.package_runtime, ort_home / "lib").out
     installed = install("onnx", "onnx", after=built)
     wheel = built.out.one("*.whl")
     installed = install("wheel", "--no-deps", "--reinstall", wheel, after=installed)
@@ -147,11 +146,11 @@ def directml(plan: Plan, cfg: DirectML) -> None:
         "generate",
         *(*isolated, script("genai/generate.py"), "--provider", "dml", "--runtime", runtime),
         *("--output", OUT / "tokens.json"),
-        check=call(generation.judge, OUT / "tokens.json", "DirectML"),
+        check=call(genai.judge_generation, OUT / "tokens.json", "DirectML"),
         after=[imported],
         remember=False,
         needs=windows,
-        hints=generation.HINTS,
+        hints=genai.GENERATION_HINTS,
     )
     plan.note(
         "A pass shows that the build passes its test programs, and that its wheel generates the"

@@ -8,8 +8,8 @@ from noxyard.core.references import LOG, OUT, script
 from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models.gates import llama_converted, llama_name, llama_parity, note_missing_patches
-from noxyard.ort.models.python import install_for_models, torch_has_cuda
+from noxyard.ort.model_gates import llama_converted, llama_name, llama_parity, note_missing_patches
+from noxyard.ort.model_tools import install_for_models, torch_has_cuda
 from noxyard.ort.runtime import CpuOrCuda
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.ort.builds import tree as build_tree
-from noxyard.ort.builds.configuration import configured, require_wheel
-from noxyard.ort.builds.settings import Build, Builds
-from noxyard.ort.builds.steps import build
+from noxyard.ort.builds.settings import Build, Builds, configured, require_wheel
+from noxyard.ort.builds.steps import add_build
 
 
 @pipeline(Builds(), runner="any", also_reads=(Build,))
@@ -32,7 +31,7 @@ def build_wheel_cpu(plan: Plan, cfg: Build) -> None:
 
 def _build(plan: Plan, artifact: str, *, cuda: bool) -> None:
     recipe, cfg = configured(plan, cuda=cuda)
-    built = build(plan, recipe, cfg)
+    built = add_build(plan, recipe, cfg)
     about = {"python": built.python, "cuda": built.cuda, "config": cfg.config, "deps": cfg.deps}
     results = [*([built.wheel] if cfg.wheel else []), *([built.outputs] if cfg.outputs else [])]
     if results:

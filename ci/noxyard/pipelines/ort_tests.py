@@ -14,21 +14,20 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Needs
 from noxyard.core.text import plural
 from noxyard.ml import gtest
-from noxyard.ort import packed_tree, suites
-from noxyard.ort.builds.configuration import configured
-from noxyard.ort.builds.settings import Build
+from noxyard.ort import suites
+from noxyard.ort.builds.settings import Build, Recipe, configured
 from noxyard.ort.builds.steps import (
     UNIT_TESTS,
     BuildEnvironment,
     BuildJob,
-    Recipe,
-    build,
+    add_build,
     environment_of,
 )
+from noxyard.ort.builds.tree import find_packed, unpack
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import runtime_image
 from noxyard.ort.suites import OrtTests, Suites, Tree
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import under_test
 
 # Windows allows a command line 32,767 characters.
 _LONGEST_FILTERS = 20_000
@@ -67,7 +66,7 @@ def _on_a_build(plan: Plan, recipe: Recipe, settings: Build, chosen: Suites, nee
         )
     if chosen.named and not chosen.python:
         recipe = replace(recipe, wheel=False, targets=tuple(chosen.programs))
-    built = build(plan, recipe, settings)
+    built = add_build(plan, recipe, settings)
     place = built.environment
     if chosen.python or (chosen.everything and settings.wheel):
         place = suites.with_wheel(place, source, built.wheel, built.python, cfg)
@@ -79,10 +78,10 @@ def _on_a_packed_tree(
 ) -> None:
     """Test a tree from elsewhere, in the image and with the flags of the build that made it."""
     cfg, source = plan.settings(OrtTests), plan.checkout(ONNXRUNTIME)
-    file, wheels = packed_tree.find(path)
+    file, wheels = find_packed(path)
     plan.note(f"Nothing is built. The tree is {file}, and its test data is the checkout's.")
     kept = plan.state("packed-tree")
-    step = plan.call("unpack", packed_tree.unpack, file, kept, settings.config, recipe.cuda)
+    step = plan.call("unpack", unpack, file, kept, settings.config, recipe.cuda)
 
     # On the host, only build.py asks for the CUDA toolkit.
     toolkit = recipe.cuda and (plan.runner == "docker" or bool(chosen.everything))

@@ -11,7 +11,7 @@ from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.errors import NoxyardError
 from noxyard.ort.providers import Plugin, Provider, needs_cuda_wheel
 from noxyard.ort.runtime import runtime_image, smoke_steps
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import under_test
 
 
 class Smoke(Settings, table="smoke"):

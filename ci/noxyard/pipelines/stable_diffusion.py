@@ -11,14 +11,14 @@ from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, Step, call
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models.gates import (
+from noxyard.ort.model_gates import (
     collect_images,
     like_expected,
     like_pytorch,
     one_image,
     unlike_known_bad,
 )
-from noxyard.ort.models.python import TOOLS, cut_off_date, install_for_models
+from noxyard.ort.model_tools import TOOLS, cut_off_date, install_for_models
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import CpuOrCuda
 

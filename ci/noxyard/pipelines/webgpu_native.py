@@ -13,7 +13,7 @@ from noxyard.core.plan import Plan
 from noxyard.core.references import EXIT_CODE, LOG, OUT, TMP, UV, Arg, Ref, script
 from noxyard.core.settings import TEST_FILTER, VERSION, Image, Recorded, Settings
 from noxyard.core.steps import Needs, call
-from noxyard.executorch import prerequisites, webgpu
+from noxyard.executorch import webgpu
 
 _MODEL_VARIABLE = "WEBGPU_TEST_UPDATE_CACHE_MODEL"
 
@@ -79,7 +79,7 @@ def _executorch_tests(plan: Plan, cfg: WebGpu) -> None:
     driver = None
     if not image:
         own_dawn = bool(dawn_folder) or "DAWN_REV" in webgpu.overridden_pins(plan)
-        prerequisites.check_host(plan, source, own_dawn=own_dawn)
+        webgpu.check_host(plan, source, own_dawn=own_dawn)
         driver = cfg.vulkan_driver and webgpu.vulkan_driver(plan, cfg.vulkan_driver)
     if driver:
         plan.note(f"The Vulkan driver is {driver}.")

@@ -10,7 +10,7 @@ from noxyard.core.references import OUT, script
 from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import Needs, call
 from noxyard.ml.hub import fetch_model
-from noxyard.ort.models.gates import (
+from noxyard.ort.model_gates import (
     NO_LIBSNDFILE,
     check_speech,
     same_words,
@@ -18,7 +18,7 @@ from noxyard.ort.models.gates import (
     whisper_inputs,
     whisper_parity,
 )
-from noxyard.ort.models.python import (
+from noxyard.ort.model_tools import (
     AUDIO,
     OPENAI_WHISPER,
     WHISPER_BENCHMARK,

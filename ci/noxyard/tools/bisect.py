@@ -41,7 +41,7 @@ from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.model import RunModel, holds_tests, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from noxyard.tools.reproduce import Reproduce, from_reports, only_prepares, recorded_wheel
 from noxyard.tools.search import (
     Breakage,

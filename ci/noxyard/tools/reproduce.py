@@ -61,7 +61,7 @@ from noxyard.core.text import decode, plural, printable, shorten
 from noxyard.core.verdict import Subject
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.releases import PUBLISHED
-from noxyard.ort.wheel.choice import WheelName, wheels_under
+from noxyard.ort.wheels import WheelName, wheels_under
 
 _LARGEST_RECORD = 64 * MIB
 _MOST_RUNS = 500

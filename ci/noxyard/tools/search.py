@@ -27,7 +27,7 @@ from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.text import plural, shorten, tail_of
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import RESULT_FILE
-from noxyard.ort.wheel.choice import IndexRequest, parse_index_ref
+from noxyard.ort.wheels import IndexRequest, parse_index_ref
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage

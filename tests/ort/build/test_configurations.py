@@ -14,7 +14,7 @@ from noxyard.core import files
 from noxyard.core.config import Config
 from noxyard.core.provenance import assignment
 from noxyard.errors import NoxyardError
-from noxyard.ort.builds import mirror, tree
+from noxyard.ort.builds import toolchain, tree
 from noxyard.ort.builds.settings import Build
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda, ort_build
 from noxyard.pipelines.release import package
@@ -233,7 +233,7 @@ def test_a_release_with_no_flag_for_a_mirror_takes_its_archives_too(ort_source, 
     plan = make_plan(ort_build, ort_source, f"build.deps_mirror={tmp_path}")
     assert "--use_vcpkg" not in arguments_of(plan)
     assert any(e.startswith("onnxruntime_CMAKE_DEPS_MIRROR_DIR=") for e in arguments_of(plan))
-    wanted = mirror.archives(plan.checkouts[0])
+    wanted = toolchain.deps_archives(plan.checkouts[0])
     for address, _ in wanted:
         (tmp_path / address).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / address).touch()
@@ -268,13 +268,14 @@ def test_a_prefetch_fills_the_mirror_and_an_offline_build_takes_it_from_the_bund
         "noxfile.py",
         """
         import noxyard
-        from noxyard.ort.builds import mirror, settings
+        from noxyard.ort.builds import settings, toolchain
         from noxyard.ort.releases import ONNXRUNTIME
 
         @noxyard.pipeline()
         def take(plan):
             folder = plan.settings(settings.Build).deps_mirror
-            plan.artifact("archives", mirror.mirror_for(plan, plan.checkout(ONNXRUNTIME), folder))
+            mirror = toolchain.mirror_for(plan, plan.checkout(ONNXRUNTIME), folder)
+            plan.artifact("archives", mirror)
 
         noxyard.register(take)
         """,

@@ -23,13 +23,13 @@ def test_the_real_source_is_configured_and_compiles_with_no_network(yard, ort_so
 
         import noxyard
         from noxyard.ort.builds.settings import Build
-        from noxyard.ort.builds.configuration import CPU
-        from noxyard.ort.builds.steps import build
+        from noxyard.ort.builds.settings import CPU
+        from noxyard.ort.builds.steps import add_build
         from noxyard import pipeline
 
         @pipeline(Build(args=("--target", "/onnxruntime_src/onnxruntime/core/common/status.cc^")))
         def one_object(plan, cfg):
-            build(plan, replace(CPU, wheel=False), cfg)
+            add_build(plan, replace(CPU, wheel=False), cfg)
 
         noxyard.register(one_object)
         """,

@@ -15,9 +15,9 @@ from noxyard.core.pipelines import pipeline
 from noxyard.core.references import Secret
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.builds import configuration, toolchain
 from noxyard.ort.builds import steps as build
-from noxyard.ort.builds.settings import Build
+from noxyard.ort.builds import toolchain
+from noxyard.ort.builds.settings import Build, Recipe
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda
 from tests.ort.build.support import arguments_of, make_plan, standin
 
@@ -316,7 +316,7 @@ def test_a_remote_caches_login_stays_off_plain_http(source, monkeypatch, stores,
 def test_a_release_build_is_clean_and_takes_nothing_from_a_remote_cache(source):
     @pipeline(Build(), runner="docker")
     def leg(plan, cfg):
-        build.build(plan, build.Recipe(clean=True, remote_cache=False), cfg)
+        build.add_build(plan, Recipe(clean=True, remote_cache=False), cfg)
 
     plan = make_plan(leg, source, "build.ccache_remote=redis://cache")
     assert not plan["build:prepare"].remember
@@ -330,7 +330,7 @@ def test_a_release_build_is_clean_and_takes_nothing_from_a_remote_cache(source):
 def test_a_session_that_tests_the_wheel_shares_the_build_sessions_step(source):
     @pipeline(runner="docker")
     def tester(plan):
-        configuration.wheel(plan, cuda=True)
+        build.build_wheel(plan, cuda=True)
 
     ours, theirs = make_plan(build_wheel_cuda, source), make_plan(tester, source)
     assert arguments_of(ours) == arguments_of(theirs)

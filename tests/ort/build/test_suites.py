@@ -15,7 +15,7 @@ from noxyard.core.pipelines import pipeline
 from noxyard.errors import NoxyardError
 from noxyard.ml import gtest
 from noxyard.ort import suites
-from noxyard.ort.builds import configuration
+from noxyard.ort.builds.steps import build_wheel
 from noxyard.pipelines.ort_build import build_wheel_cpu, ort_build
 from noxyard.pipelines.ort_tests import ort_tests
 from tests.ort.build.support import arguments_of, make_plan, set_answer, standin, text_of
@@ -96,7 +96,7 @@ def test_a_given_wheel_gets_the_python_tests_and_no_build(source, tmp_path):
 def test_a_desks_filter_does_not_narrow_a_releases_tests(source):
     @pipeline(runner="docker")
     def leg(plan):
-        built = configuration.wheel(plan, cuda=False)
+        built = build_wheel(plan, cuda=False)
         suites.python_tests(built, built.wheel, built.python)
 
     plan = make_plan(leg, source, "ort_tests.filter=A", "ort_tests.suites=onnxruntime_test_all")

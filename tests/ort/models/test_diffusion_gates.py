@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import gates
+from noxyard.ort import model_gates as gates
 from scripts.diffusion.compare import squared_error
 
 ALIKE = "similarity Score:  {97.5}\n"

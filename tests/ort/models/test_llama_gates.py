@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import gates
+from noxyard.ort import model_gates as gates
 from scripts.llama.rounding import round_to_int4
 
 CLOSE = "Are PyTorch and ONNX Runtime results close? True\n"

@@ -4,7 +4,7 @@ import pytest
 
 from noxyard.core.actions.base import action_of
 from noxyard.ort import releases
-from noxyard.ort.models.python import TOOLS
+from noxyard.ort.model_tools import TOOLS
 from noxyard.pipelines.llama2 import llama2
 from noxyard.pipelines.stable_diffusion import DEMO, stable_diffusion
 from noxyard.pipelines.whisper import whisper

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.models.gates import align, same_words, word_diff, words
+from noxyard.ort.model_gates import align, same_words, word_diff, words
 
 SAID = "It's late, so we walked home."
 

@@ -7,7 +7,7 @@ import pytest
 
 from noxyard.core.references import OUT
 from noxyard.errors import NoxyardError
-from noxyard.ort.models import gates
+from noxyard.ort import model_gates as gates
 from noxyard.pipelines.whisper import whisper
 from tests.ort import standins
 from tests.ort.planning import plan_of

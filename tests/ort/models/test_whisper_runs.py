@@ -13,7 +13,7 @@ import uv
 from noxyard.core import files
 from noxyard.core.records import Manifest
 from noxyard.ort import releases
-from noxyard.ort.models.python import AUDIO, lite_pins
+from noxyard.ort.model_tools import AUDIO, lite_pins
 from tests.ort import standins
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("network", "posix")]

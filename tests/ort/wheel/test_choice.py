@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noxyard.errors import NoxyardError
-from noxyard.ort.wheel.choice import InstallTarget, WheelName, choose, wheels_under
+from noxyard.ort.wheels import InstallTarget, WheelName, choose, wheels_under
 
 LINUX = InstallTarget("linux", "x86_64", ("3.11", "3.12", "3.10"))
 MANYLINUX = "manylinux_2_27_x86_64.manylinux_2_28_x86_64"

@@ -8,8 +8,7 @@ import zipfile
 import pytest
 
 from noxyard.core.environments.indexes import Indexes
-from noxyard.ort import releases
-from noxyard.ort.models import python
+from noxyard.ort import model_tools, releases
 from noxyard.ort.runtime import same_as_numpy
 from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
@@ -163,8 +162,8 @@ def test_the_pins_follow_what_a_zip_behind_a_url_holds(desk, release):
         options = ("--profile", "lite", "--wheel", server.url)
         outcome = desk.run(whisper, *options, "--only", "wheel*,pins")
     assert ", ".join(release.pins) in outcome["pins"].verdict.summary
-    (pins,) = desk.folder.parent.rglob(python.PINS_FILE)
-    assert pins.read_text().splitlines() == list(python.lite_pins(release.version))
+    (pins,) = desk.folder.parent.rglob(model_tools.PINS_FILE)
+    assert pins.read_text().splitlines() == list(model_tools.lite_pins(release.version))
     assert (
         "pins"
         in plan_of(whisper, desk.folder, profile="lite", wheel=server.url)["environment"].uses

@@ -11,7 +11,7 @@ from noxyard.core.files import sha256_file
 from noxyard.core.records import Manifest, ManifestFile
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.wheel.under_test import under_test
+from noxyard.ort.under_test import under_test
 from noxyard.pipelines.smoke import smoke
 from noxyard.pipelines.whisper import whisper
 from tests.ort import standins

@@ -24,7 +24,7 @@ from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.detail import Reader, to_csv
 from noxyard.ort.bench.history import RESULT, ResultName, commit_of
 from noxyard.ort.bench.settings import Bench, git_url, model_names
-from noxyard.ort.models.python import install_for_models
+from noxyard.ort.model_tools import install_for_models
 from noxyard.ort.runtime import PROVIDERS, PROVIDERS_FILE, Launcher, judge_provider
 
 # Whether a benchmark did its work. The tool logs its errors and exits 0.

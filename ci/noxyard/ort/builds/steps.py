@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from noxyard.core import frozen
-from noxyard.core.facts import System
+from noxyard.core.config import ValueSource, merge
 from noxyard.core.files import shipped_dockerfile, shipped_folder
 from noxyard.core.plan import Environment, Plan
 from noxyard.core.references import OUT, Arg, Checkout, Ref, Secret, Unkeyed, join, script
@@ -21,8 +21,7 @@ from noxyard.errors import NoxyardError
 from noxyard.ml import gpu_code
 from noxyard.ort import releases
 from noxyard.ort.builds import tree as build_tree
-from noxyard.ort.builds.mirror import mirror_for
-from noxyard.ort.builds.settings import Build
+from noxyard.ort.builds.settings import Build, Builds, Recipe, configured, require_wheel
 from noxyard.ort.builds.toolchain import (
     HOST_VARIABLES,
     SOURCE_MOUNT,
@@ -35,6 +34,7 @@ from noxyard.ort.builds.toolchain import (
     host_identity,
     host_linkers,
     jobs_for,
+    mirror_for,
     named_files,
     nvcc_threads_for,
     shortcut_defines,
@@ -60,31 +60,6 @@ _DEPS_FLAGS = {
         "--compile_no_warning_as_error",  # A distribution's compiler is newer than the source.
     ],
 }
-
-
-@frozen
-class Recipe:
-    """What one pipeline's build has of its own. Users' choices are in `Build`, and win."""
-
-    flags: tuple[Arg, ...] = ()
-    defines: Mapping[str, Arg] = field(default_factory=dict)
-    env: Mapping[str, Arg] = field(default_factory=dict)
-    pass_env: tuple[str, ...] = ()
-    cuda: bool = False
-    """Adds the CUDA flags, from the settings."""
-    java: bool = False
-    generator: str = "Ninja"
-    """Empty for build.py's default."""
-    system: System | None = None
-    """Windows and macOS builds always run on the host."""
-    machine: str | None = None
-    wheel: bool = True
-    """False stops before setup.py, for a caller that signs the binaries first."""
-    clean: bool = False
-    """Empty the tree on every run."""
-    remote_cache: bool = True
-    targets: tuple[str, ...] = ()
-    """The CMake targets that are wanted; by default, all. The tree is the same for any."""
 
 
 def usual_python(plan: Plan, release: releases.Minor) -> str:
@@ -407,7 +382,37 @@ class Built(msgspec.Struct, frozen=True):
         return self.step.out / build_tree.OUTPUTS
 
 
-def build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Built:
+def build(plan: Plan, name: str = "", **settings: Any) -> Built:
+    """Add the steps that build ONNX Runtime, as the session `ort_build` does.
+
+    `name` is one of `[builds]`; by default, the one that `--build` chose, if any. Each keyword is
+    a setting of `[build]`, and outranks the user's. For two builds, call it inside `plan.group`.
+    """
+    cfg = plan.settings(Build)
+    if name:
+        cfg = plan.inputs.config.choosing(Builds, name).apply(Build())
+    origin = ValueSource("ort.build", plan.inputs.root, is_text=False)
+    as_in_a_file = json.loads(json.dumps(settings, default=str))
+    cfg = merge(Build, cfg, [(as_in_a_file, origin)], "build")
+    return add_build(plan, *configured(plan, cfg=cfg, name=name))
+
+
+def build_wheel(plan: Plan, *, cuda: bool, python: str = "") -> Built:
+    """Add the build for a session that tests its wheel.
+
+    `python` replaces the release's default, but not the user's setting or the system's Python.
+    """
+    recipe, cfg = configured(plan, cuda=cuda)
+    require_wheel(plan, cfg)
+    if cfg.deps != "system":
+        cfg = replace(cfg, python=cfg.python or python)
+    way_around = " To test a ready wheel instead, pass --wheel."
+    if plan.runner == "host":  # The build sessions prefer a container, which has another tree.
+        way_around += " To use what was built in a container, pass --runner docker."
+    return add_build(plan, recipe, cfg, way_around=way_around)
+
+
+def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Built:
     """Add the steps `build:*`. For several builds in one plan, call it inside `plan.group`."""
     job = BuildJob(plan, recipe, cfg, plan.checkout(ONNXRUNTIME))
     tree, folder, arguments = job.tree, job.tree / cfg.config, job.arguments()

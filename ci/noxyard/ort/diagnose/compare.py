@@ -20,7 +20,7 @@ from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.settings import LITE, model_names
 from noxyard.ort.diagnose.model import ModelCase, RunModel, compared_outputs
-from noxyard.ort.models.python import lite_pins
+from noxyard.ort.model_tools import lite_pins
 from noxyard.ort.providers import needs_cuda_wheel
 from noxyard.ort.releases import PUBLISHED
 from noxyard.ort.runtime import (
@@ -31,7 +31,7 @@ from noxyard.ort.runtime import (
     judge_provider,
     requirements_of,
 )
-from noxyard.ort.wheel.under_test import Wheel, under_test
+from noxyard.ort.under_test import Wheel, under_test
 
 Finding = Literal["regressed", "inconclusive", "outputs", "costs"]
 

@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Any
 
-from noxyard.ort.wheel.choice import Platform
+from noxyard.ort.wheels import Platform
 
 # Which processors a program or library is for, from its first bytes.
 

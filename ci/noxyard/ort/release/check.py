@@ -28,7 +28,7 @@ from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
-from noxyard.ort.release import architectures, previous, sbom
+from noxyard.ort.release import matrix, previous, sbom
 from noxyard.ort.release.findings import Fault, WheelFinding, idle_waivers, table, waive
 from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
 from noxyard.ort.release.settings import is_version
@@ -39,7 +39,7 @@ from noxyard.ort.release.wheel import (
     is_extra,
     requirement_text,
 )
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 
 FORMAT = 1
 
@@ -253,11 +253,11 @@ def _unserved_gpus(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> Iterat
         if not wheel.leg or (code := wheel.inspection.gpu_code) is None:
             continue
         release = wheel.name.version.major, wheel.name.version.minor
-        listed = architectures.of(wheel.leg.target, release, wanted.cuda)
+        listed = matrix.architectures_of(wheel.leg.target, release, wanted.cuda)
         if not listed or not any(code):
             ctx.warn(f"The GPUs that {wheel.path.name} serves are unknown, and were not compared.")
             continue
-        for gpu in architectures.unserved(code, listed, release):
+        for gpu in matrix.unserved_gpus(code, listed, release):
             text = f"has no code that runs on sm_{gpu}, which its target ({listed}) serves"
             yield wheel.finding(Fault("gpus", text, f"sm_{gpu}"))
 

@@ -16,11 +16,9 @@ from noxyard.core.settings import Image
 from noxyard.core.steps import Hint, Needs, Step, StepOptions
 from noxyard.core.verdict import Context, Verdict
 from noxyard.ort import releases
-from noxyard.ort.builds import steps as ort
-from noxyard.ort.builds.configuration import configured, require_wheel
-from noxyard.ort.builds.settings import Build
-from noxyard.ort.builds.steps import SYSTEM_IMAGE_PYTHON
-from noxyard.ort.release import architectures, findings, matrix
+from noxyard.ort.builds.settings import Build, Recipe, configured, require_wheel
+from noxyard.ort.builds.steps import SYSTEM_IMAGE_PYTHON, Built, add_build
+from noxyard.ort.release import findings, matrix
 from noxyard.ort.release.binaries import CUDA_SONAMES
 from noxyard.ort.release.check import SMOKE_TEST
 from noxyard.ort.release.matrix import LTO, Leg, Target, leg_of
@@ -29,7 +27,7 @@ from noxyard.ort.release.wheel import WheelRules, inspect_wheel
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import smoke_steps
 from noxyard.ort.suites import python_tests
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 
 AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
 _LEAST_DISK_GIB, _LEAST_CUDA_DISK_GIB, _REBUILD_DISK_GIB = 5, 20, 1
@@ -63,7 +61,7 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
         recipe = replace(recipe, generator=cmake_generator(year))
 
     with plan.group(leg.id):
-        built = ort.build(plan, recipe, settings)
+        built = add_build(plan, recipe, settings)
         image = built.environment.image
         here = Needs() if image else Needs(system=recipe.system, machine=recipe.machine)
 
@@ -132,14 +130,14 @@ def _settings(
     )
 
 
-def _recipe(leg: Leg, cfg: Package, sdks: dict[str, str], env: dict[str, str]) -> ort.Recipe:
+def _recipe(leg: Leg, cfg: Package, sdks: dict[str, str], env: dict[str, str]) -> Recipe:
     target = leg.target
     debug = target.build_type(cfg.cmake_build_type) == "Debug"
     dropped = {*cfg.without_flags, *([LTO] if debug else [])}
     defines = dict(target.defines)
     if target.os == "macos":
         defines.setdefault("CMAKE_OSX_ARCHITECTURES", ";".join(_mac_processors(target)))
-    return ort.Recipe(
+    return Recipe(
         flags=(
             "--enable_pybind",
             *(flag for flag in target.flags if flag not in dropped),
@@ -168,7 +166,7 @@ def _sdk(plan: Plan, leg: Leg, cfg: Package, setting: str) -> str:
     return folder or f"<package.{setting}>"
 
 
-def _sign(plan: Plan, leg: Leg, cfg: Package, built: ort.Built, here: Needs) -> Step:
+def _sign(plan: Plan, leg: Leg, cfg: Package, built: Built, here: Needs) -> Step:
     return plan.run(
         "sign",
         *cfg.sign,
@@ -183,7 +181,7 @@ def _sign(plan: Plan, leg: Leg, cfg: Package, built: ort.Built, here: Needs) -> 
     )
 
 
-def _pack(leg: Leg, built: ort.Built, nightly: str, options: StepOptions) -> Step:
+def _pack(leg: Leg, built: Built, nightly: str, options: StepOptions) -> Step:
     target = leg.target
     flags = [f"--wheel_name_suffix={target.name_suffix}"] if target.name_suffix else []
     flags += [f"--cuda_version={built.cuda}"] if built.cuda else []
@@ -204,7 +202,7 @@ def _repair(
     plan: Plan,
     leg: Leg,
     cfg: Package,
-    built: ort.Built,
+    built: Built,
     python: str,
     wheel: Ref,
     env: dict[str, str],
@@ -246,7 +244,7 @@ def check_leg(
     return Verdict(True, f"{wheel.name} is sound{', but for what is waived' if faults else ''}")
 
 
-def _choices(cfg: Package, settings: Build, recipe: ort.Recipe) -> dict[str, Any]:
+def _choices(cfg: Package, settings: Build, recipe: Recipe) -> dict[str, Any]:
     """Describe how the wheel was built, for its manifest."""
     return {
         "build_type": settings.config,
@@ -315,7 +313,7 @@ def _mac_processors(target: Target) -> list[str]:
 
 
 def _cuda_architectures(plan: Plan, target: Target, release: releases.Minor, cuda: str) -> str:
-    found = architectures.of(target, release, cuda)
+    found = matrix.architectures_of(target, release, cuda)
     if not found:
         plan.lack(
             f"noxyard knows no GPU architectures for {target.name} with CUDA {cuda}.",

@@ -20,7 +20,7 @@ from noxyard.errors import NoxyardError
 from noxyard.ort.release.findings import Fault, WheelFinding, abridged
 from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
 from noxyard.ort.release.wheel import requirement_text, wheel_requirements
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 
 CHANGES = "changes.json"
 

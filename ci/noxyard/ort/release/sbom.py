@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from noxyard.core.files import read_text
 from noxyard.errors import NoxyardError
 from noxyard.ort.release.wheel import is_extra, requirement_text
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 
 SBOM = "sbom.cdx.json"
 DEPS = "cmake/deps.txt"

@@ -23,7 +23,7 @@ from noxyard.ort.release.matrix import Leg, common_version, find_wheels, leg_of
 from noxyard.ort.release.settings import PYPI, Package, Release, is_version
 from noxyard.ort.release.wheel import WheelRules
 from noxyard.ort.releases import ONNXRUNTIME
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 
 TWINE = "twine==7.0.0"
 OWN_PYTHON = f"3.{sys.version_info.minor}"  # One that is sure to be installed.

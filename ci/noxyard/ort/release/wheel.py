@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import contextlib
 import csv
@@ -9,11 +10,14 @@ import fnmatch
 import functools
 import hashlib
 import io
+import mmap
 import re
+import sys
 import tempfile
+import threading
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from email.parser import BytesHeaderParser
 from email.utils import parseaddr
@@ -25,16 +29,26 @@ from packaging.metadata import Metadata, parse_email
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from noxyard.core.files import MIB, size_text
 from noxyard.core.network.zips import Archive, open_zip
 from noxyard.errors import NoxyardError
 from noxyard.ml.gpu_code import CUDA_LIBRARY, Code, code_in
-from noxyard.ort.release import binaries, contents
-from noxyard.ort.release.binaries import CUDA_FILE, manylinux_breaches, read_needs
-from noxyard.ort.release.contents import C_LIBRARY, MODULE, Member, ModuleMarks, WheelModules
+from noxyard.ort.release import binaries
+from noxyard.ort.release.binaries import (
+    CUDA_FILE,
+    Binary,
+    LibraryNeeds,
+    manylinux_breaches,
+    read_needs,
+    unmet_needs,
+)
 from noxyard.ort.release.findings import Fault, listed
-from noxyard.ort.wheel.choice import Platform, WheelName
+from noxyard.ort.release.settings import is_version
+from noxyard.ort.wheels import Platform, WheelName
+
+PACKAGE = "onnxruntime"
 
 _LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|pyd|dylib|exe)", re.IGNORECASE)
 _MODULE_ABI = re.compile(r"\.(?:cpython-|cp)(\d+t?)-")
@@ -48,6 +62,41 @@ class WheelRules:
     """Apply the rules that only PyPI has."""
     libraries: tuple[str, ...] = ()
     """What the wheel's target says that it must hold."""
+
+
+@dataclass(frozen=True)
+class ModuleMarks:
+    """The text in the native module or the C library that says what it was compiled as."""
+
+    has_entry_point: bool
+    names_bridge: bool
+    """It has the name of the library that loads providers."""
+    pythons: frozenset[str]
+    """pybind11 stores the Python version, to compare it when the module is imported."""
+    releases: frozenset[str]
+    """All that looks like a release of ONNX Runtime, such as `1.21.0`."""
+
+    @classmethod
+    def read(cls, path: Path) -> ModuleMarks:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return cls(
+                data.find(b"PyInit_onnxruntime_pybind11_state") >= 0,
+                any(data.find(_PROVIDER_BRIDGE.encode(c)) >= 0 for c in ("ascii", "utf-16-le")),
+                frozenset(map(bytes.decode, re.findall(rb"(3\.[12]\d)\0", data))),
+                frozenset(map(bytes.decode, re.findall(rb"(1\.\d\d\.\d\d?)\0", data))),
+            )
+
+
+@dataclass(frozen=True)
+class Member:
+    """One file of a wheel, as it was found when unpacked."""
+
+    sha256: str
+    size: int
+    binary: Binary | None = None
+    needs: LibraryNeeds | None = None
+    marks: ModuleMarks | None = None
+    gpu_code: Code | None = None
 
 
 @dataclass
@@ -116,21 +165,21 @@ def _inspect_contents(
             licences = [n.removeprefix(folder) for n in members if n.startswith(folder)]
             found.add("index", _index_faults(data, licences, rules.pypi))
             found.requirements = wheel_requirements(data)
-    found.add("stray", contents.strays(archive.names))
-    found.add("provider", contents.providers(members, name, rules.libraries))
+    found.add("stray", _strays(archive.names))
+    found.add("provider", _providers(members, name, rules.libraries))
     if not archive.matching("*.py"):
-        found.add("package", [contents.NO_PYTHON])
+        found.add("package", [NO_PYTHON])
         return
     modules = WheelModules(archive, name.os)
-    found.add("licence", contents.licences(archive))
-    found.add("version", contents.identity(modules, name))
+    found.add("licence", _licences(archive))
+    found.add("version", _identity(modules, name))
     keys = found.requirements or ()
     required = [Requirement(key).name for key in keys if not is_extra(key)]
     found.add("imports", modules.faults(required))
-    found.add("module", contents.native_module(members, name))
-    found.add("library", contents.libraries(members, name.os))
-    found.add("library", contents.c_libraries(members, name))
-    found.add("system", contents.loading(members, name))
+    found.add("module", _native_module(members, name))
+    found.add("library", _loaded_libraries(members, name.os))
+    found.add("library", _c_libraries(members, name))
+    found.add("system", _loading(members, name))
     known = {fault.subject for fault in found.faults}
     found.gaps = [gap for gap in modules.gaps_in_tools() if gap not in known]
 
@@ -239,7 +288,7 @@ def _architecture(
 ) -> Iterator[Fault | str]:
     if not any(map(MODULE.fullmatch, archive.names)):
         yield "has no onnxruntime_pybind11_state module"
-    wanted = {binaries.Binary(each.format, each.architectures) for each in platforms}
+    wanted = {Binary(each.format, each.architectures) for each in platforms}
     for path, member in members.items():
         if (binary := member.binary) is None:
             if _LIBRARY.fullmatch(path):
@@ -275,6 +324,358 @@ def _manylinux(
 
 def _encoded(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
+# Whether a wheel holds all of ONNX Runtime, and nothing else.
+
+MODULE = re.compile(r"onnxruntime/capi/onnxruntime_pybind11_state\b.*\.(so|pyd)")
+C_LIBRARY = re.compile(r"(?:.*/)?(?:lib)?onnxruntime(?:-[0-9a-f]{8})?\.[\d.]*(so|dll|dylib)[\d.]*")
+NO_PYTHON = Fault("package", "holds no Python file, so it cannot be imported", "python")
+
+_LICENCES = ("LICENSE", "ThirdPartyNotices.txt")
+_BUILD_INFO = f"{PACKAGE}.capi.build_and_package_info"
+# The libraries that a project's name promises.
+_PROMISED = {
+    "onnxruntime-gpu": ("onnxruntime_providers_cuda",),
+    "onnxruntime-directml": ("DirectML",),
+    "onnxruntime-qnn": ("onnxruntime_providers_qnn", "QnnHtp"),
+}
+_PROVIDER_BRIDGE = "onnxruntime_providers_shared"
+_CAPI_LIBRARY = re.compile(r"onnxruntime/capi/(?:lib)?([^/]+?)\.(?:so|dll|dylib)", re.IGNORECASE)
+_OWN_FOLDER = re.compile(r"onnxruntime|onnxruntime[\w.+!-]*\.(dist-info|libs|data)", re.IGNORECASE)
+# Each matches one part of a path.
+_STRAYS = {
+    "debug symbols": r".*\.(pdb|dsym|debug|dbg|dwo|dwp|sym|map)",
+    "what a build leaves": r"build|_deps|dist|debug|release|relwithdebinfo|minsizerel|cmakefiles"
+    r"|cmakecache\.txt|compile_commands\.json|.*\.(o|obj|a|lib|exp|ilk|ninja|tlog|whl|egg-info)",
+    "compiled Python": r"__pycache__|.*\.py[co]",
+    "what a tool or an editor leaves": r"\.(git.*|\w+_cache|vs|vscode|idea)|core\.\d+|thumbs\.db"
+    r"|.*(~|\.(orig|rej|bak|swp|tmp|log))",
+    "a file that may hold a secret": r"\.(env|netrc|pypirc)|id_(rsa|ed25519)|.*\.(key|pfx|p12|snk)",
+}
+
+
+def _licences(archive: Archive) -> Iterator[Fault]:
+    for file in _LICENCES:
+        member = f"{PACKAGE}/{file}"
+        if member not in archive.names or not archive.read(member).strip():
+            yield Fault("licence", f"{member} is missing or empty", file)
+    if archive.matching("Qnn*.dll") and not archive.matching("Qualcomm*licen[cs]e*"):
+        yield Fault("licence", "holds Qualcomm's libraries without their licence", "Qualcomm")
+
+
+def _identity(modules: WheelModules, name: WheelName) -> Iterator[Fault]:
+    """Check that the package reports the project and the version in the wheel's name."""
+    if (package := modules.parsed(PACKAGE)) is None:
+        yield Fault("package", f"has no {PACKAGE}/__init__.py", "__init__.py")
+    elif isinstance(package, ParsedModule):
+        # A nightly's suffix is only in the build's own module, which replaces this at import.
+        stated = package.constants.get("__version__", "missing")
+        if not is_version(stated) or Version(stated).release != name.version.release:
+            yield Fault("version", f"__version__ in __init__.py is {stated}", "__init__.py")
+
+    file = "build_and_package_info.py"
+    if isinstance(info := modules.parsed(_BUILD_INFO), ParsedModule):
+        project, version = (info.constants.get(key, "?") for key in ("package_name", "__version__"))
+        if not name.is_of(project, version):
+            yield Fault("version", f"{file} says {project} {version}", file)
+    elif f"{PACKAGE}.capi.onnxruntime_validation" in modules:  # The module that reads it.
+        yield Fault("version", f"{file} is missing or damaged", file)
+
+
+def _native_module(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Check that the native module is ONNX Runtime's, of this release and for this Python."""
+    python, release = f"3.{name.abi[3:].rstrip('t')}", _release(name)
+    for path, member in members.items():
+        if (marks := member.marks) is None or not MODULE.fullmatch(path):
+            continue
+        if not marks.has_entry_point:
+            yield Fault("module", f"{path} is some other library", "entry-point")
+        if path.endswith(".pyd") != (name.os == "windows"):
+            yield Fault("module", f"{path} has another system's extension", "name")
+        if marks.releases and release not in marks.releases:
+            yield Fault("module", f"{path} was not compiled from {release}", "version")
+        # Only the Windows module names its Python's library, and with it the whole ABI.
+        needs = member.needs.libraries if member.needs else {}
+        linked = [each for each in needs if re.fullmatch(r"python3\d+t?\.dll", each.lower())]
+        if linked and linked[0].lower() != f"python{name.abi[2:]}.dll":
+            yield Fault("module", f"{path} needs {linked[0]}; the tag says {name.abi}", "python")
+        elif marks.pythons and python not in marks.pythons:
+            yield Fault("module", f"{path} was not compiled for Python {python}", "python")
+
+
+def _release(name: WheelName) -> str:
+    return f"{name.version.major}.{name.version.minor}.{name.version.micro}"
+
+
+def _c_libraries(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Check that ONNX Runtime's C library is of this release, by its name and by its text."""
+    for path in filter(C_LIBRARY.fullmatch, members):
+        named, marks = re.findall(r"\d+\.\d+\.\d+", path.rpartition("/")[2]), members[path].marks
+        for found in (named, sorted(marks.releases) if marks else []):
+            if found and _release(name) not in found:
+                yield Fault("library", f"{path} is of {found[-1]}, not {_release(name)}", path)
+                break
+
+
+def _loading(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Yield what a system that the tag promises would refuse to load."""
+    tags = (re.match(r"macosx_(\d+)_(\d+)", tag.platform) for tag in name.tags)
+    promised = min(((int(tag[1]), int(tag[2])) for tag in tags if tag), default=None)
+    for path, needs in ((path, each.needs) for path, each in members.items() if each.needs):
+        if needs.executable_stack and name.os == "linux":
+            text = (
+                f"{path} asks for an executable stack, which glibc 2.41 and later refuse; "
+                "link it with -z noexecstack"
+            )
+            yield Fault("stack", text, path)
+        for processor, (major, minor) in needs.macos.items():
+            # From macOS 11, the first for ARM64, a tag can name only the major version.
+            needed = (major, minor if major < 11 else 0)
+            if promised and needed > max(promised, (11 if processor == "arm64" else 0, 0)):
+                text = (
+                    f"{path} needs macOS {major}.{minor}; the tag says {promised[0]}.{promised[1]}"
+                )
+                yield Fault("system", text, path)
+
+
+def _providers(
+    members: Mapping[str, Member], name: WheelName, more: Collection[str]
+) -> Iterator[Fault]:
+    held = {match[1].lower() for match in map(_CAPI_LIBRARY.fullmatch, members) if match}
+    for library in (*_PROMISED.get(name.project, ()), *more):
+        if library.lower() not in held:
+            text = f"lacks the library {library}, which {name.project} promises"
+            yield Fault("provider", text, library)
+    # No import table shows this need: the module opens the library by name, except on macOS.
+    modules = (members[path].marks for path in filter(MODULE.fullmatch, members))
+    opened = name.os != "macos" and any(marks and marks.names_bridge for marks in modules)
+    has_provider = any(each.startswith("onnxruntime_providers_") for each in held)
+    if (opened or has_provider) and _PROVIDER_BRIDGE not in held:
+        text = f"lacks the library {_PROVIDER_BRIDGE}, which loads providers"
+        yield Fault("provider", text, _PROVIDER_BRIDGE)
+
+
+def _loaded_libraries(members: Mapping[str, Member], system: str) -> Iterator[Fault]:
+    """Check that each library that a Windows or macOS binary loads will be there.
+
+    The manylinux check does this for Linux.
+    """
+    bundled = {path.rpartition("/")[2] for path in members}
+    for path, member in members.items():
+        if member.binary and (member.binary.format, system) in (
+            ("PE", "windows"),
+            ("Mach-O", "macos"),
+        ):
+            if member.needs is None:
+                yield Fault("library", f"{path} is cut short or damaged", path)
+                continue
+            for library in unmet_needs(member.needs, system, bundled):
+                text = f"{path} needs {library}, which is neither in the wheel nor in the system"
+                yield Fault("library", text, library)
+
+
+def _strays(names: Collection[str]) -> Iterator[Fault]:
+    """Return a fault for each stray file, or one for a stray folder as a whole."""
+    found = {}
+    for parts in (name.split("/") for name in names):
+        if not _OWN_FOLDER.fullmatch(parts[0]):
+            found[parts[0]] = "what is outside the package"
+            continue
+        for depth, part in enumerate(parts, 1):
+            kinds = (k for k, form in _STRAYS.items() if re.fullmatch(form, part, re.IGNORECASE))
+            if kind := next(kinds, None):
+                found["/".join(parts[:depth])] = kind
+                break
+    return (Fault("stray", f"holds {kind}: {path}", path) for path, kind in found.items())
+
+
+# Follows a wheel's imports through its source, with none of it run.
+
+# The model tools put this package's folder on sys.path, and import from it by short names.
+_TOOLS_ROOT = "onnxruntime.transformers"
+# Some releases of Python 3.11 and 3.12 fail when two threads parse at once.
+_PARSING = threading.Lock()
+_PROJECTS = {"google": "protobuf"}
+_SYSTEM_NAMES = {
+    "linux": {"Linux", "linux"},
+    "macos": {"Darwin", "darwin"},
+    "windows": {"Windows", "win32", "nt"},
+}
+
+
+@dataclass(frozen=True)
+class Import:
+    """One import statement that runs when its module is imported."""
+
+    module: str
+    level: int
+    names: tuple[str, ...]
+    required: bool
+    """False where the module goes on without it, or where a condition may pass over it."""
+
+
+@dataclass(frozen=True)
+class ParsedModule:
+    imports: tuple[Import, ...]
+    names: frozenset[str] | None
+    """The names that it may define; None when a `*` or `__getattr__` hides them."""
+    constants: dict[str, str]
+    """Its top-level assignments of text."""
+
+
+@functools.lru_cache(2048)  # A release's wheels share nearly all of their source.
+def parse(source: bytes, system: str) -> ParsedModule | str:
+    """Return a module's imports and names, or the error's text if it cannot be parsed."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return str(error)
+    names = set(_bound(tree.body))
+    constants = {
+        target.id: node.value.value
+        for node in tree.body
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+        for target in node.targets
+        if isinstance(target, ast.Name) and isinstance(node.value.value, str)
+    }
+    known = None if names & {"*", "__getattr__"} else frozenset(names)
+    return ParsedModule(tuple(_imports(tree.body, system, True)), known, constants)
+
+
+def _bound(nodes: Sequence[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.partition(".")[0]
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        else:
+            yield from _bound(list(ast.iter_child_nodes(node)))
+
+
+def _imports(body: Sequence[ast.stmt], system: str, required: bool) -> Iterator[Import]:
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from (Import(each.name, 0, (), required) for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield Import(node.module or "", node.level, tuple(n.name for n in node.names), required)
+        elif isinstance(node, ast.If):
+            holds = _holds_on(node.test, system)
+            for branch, taken in (node.body, True), (node.orelse, False):
+                if holds in (None, taken):
+                    yield from _imports(branch, system, required and holds is taken)
+        elif isinstance(node, ast.Try):
+            # `except Exception` does not count: ONNX Runtime raises what it caught there later.
+            optional = any(each.type and _is_import_error(each.type) for each in node.handlers)
+            yield from _imports(node.body, system, required and not optional)
+        elif isinstance(node, ast.With):
+            optional = any(_is_import_error(each.context_expr) for each in node.items)
+            yield from _imports(node.body, system, required and not optional)
+
+
+def _is_import_error(node: ast.expr) -> bool:
+    names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return bool(names & {"ImportError", "ModuleNotFoundError"})
+
+
+def _holds_on(test: ast.expr, system: str) -> bool | None:
+    """Evaluate a test such as `platform.system() == "Windows"`. Return None for any other test."""
+    match test:
+        case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=str(name))]):
+            if any(name in names for names in _SYSTEM_NAMES.values()):
+                return name in _SYSTEM_NAMES.get(system, ())
+    return None
+
+
+class WheelModules:
+    """The Python modules of one wheel, by their dotted names."""
+
+    def __init__(self, archive: Archive, system: str) -> None:
+        self._archive, self._system = archive, system
+        self._files: dict[str, str] = {}
+        self._others: set[str] = set()
+        """Native modules, and folders."""
+        for member in archive.names:
+            *folders, file = member.split("/")
+            stem = file.partition(".")[0]
+            name = ".".join(folders if stem == "__init__" else [*folders, stem])
+            self._others.update(".".join(folders[:n]) for n in range(1, len(folders) + 1))
+            if file == f"{stem}.py":
+                self._files[name] = member
+            elif file.endswith((".so", ".pyd")):
+                self._others.add(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files or name in self._others
+
+    def parsed(self, name: str) -> ParsedModule | str | None:
+        """Parse a module as `parse` does. Return None if it has no source file."""
+        if name not in self._files:
+            return None
+        source = self._archive.read(self._files[name])
+        with _PARSING:
+            return parse(source, self._system)
+
+    def faults(self, requirements: Collection[str]) -> Iterator[Fault]:
+        """Yield what would break `import onnxruntime` with only `requirements` installed."""
+        reached = [PACKAGE]
+        for name in reached:
+            if isinstance(module := self.parsed(name), str):
+                yield Fault("imports", f"{self._files[name]} is no Python: {module}", name)
+                continue
+            for each in module.imports if module else ():
+                target = self._absolute(name, each)
+                top = target.partition(".")[0]
+                if top == PACKAGE:
+                    parts = target.split(".")
+                    parents = (".".join(parts[:n]) for n in range(1, len(parts) + 1))
+                    for found in (*parents, *(f"{target}.{n}" for n in each.names)):
+                        if found in self and found not in reached:
+                            reached.append(found)
+                    for gap in self._gaps(target, each):
+                        yield Fault("imports", f"{name} imports {gap}, which is missing", gap)
+                elif each.required and top not in sys.stdlib_module_names:
+                    project = canonicalize_name(_PROJECTS.get(top, top))
+                    if project not in requirements:
+                        text = f"{name} imports {top}, which METADATA does not require"
+                        yield Fault("imports", text, top)
+
+    def gaps_in_tools(self) -> list[str]:
+        """Return the wheel's own modules and names that are imported, but missing or damaged."""
+        gaps = set()
+        for name in self._files:
+            if isinstance(module := self.parsed(name), str):
+                gaps.add(name)
+                continue
+            for each in module.imports if module else ():
+                target = self._absolute(name, each)
+                if name.startswith(_TOOLS_ROOT) and target.startswith("models."):
+                    target = f"{_TOOLS_ROOT}.{target}"
+                if target.partition(".")[0] == PACKAGE:
+                    gaps.update(self._gaps(target, each))
+        return sorted(gap for gap in gaps if gap.rpartition(".")[0] not in gaps)
+
+    def _absolute(self, importer: str, each: Import) -> str:
+        if not each.level:
+            return each.module
+        folders = self._files[importer].split("/")[: -each.level]
+        return ".".join([*folders, each.module]).rstrip(".")
+
+    def _gaps(self, target: str, each: Import) -> list[str]:
+        if not each.required:
+            return []
+        if target not in self:
+            return [target]
+        module = self.parsed(target)
+        if isinstance(module, ParsedModule):
+            defined = module.names
+        else:  # A folder defines nothing but its modules, and a native module cannot be read.
+            is_folder = module is None and any(n.startswith(f"{target}.") for n in self._files)
+            defined = frozenset() if is_folder else None
+        wanted = (name for name in each.names if name != "*" and f"{target}.{name}" not in self)
+        return [f"{target}.{n}" for n in wanted if defined is not None and n not in defined]
 
 
 # Whether an index will accept a wheel's METADATA, and what the wheel requires.

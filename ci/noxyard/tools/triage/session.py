@@ -45,7 +45,7 @@ from noxyard.ort.diagnose.model import RunModel, holds_tests
 from noxyard.ort.diagnose.study import Findings, study
 from noxyard.ort.providers import full_name
 from noxyard.ort.releases import ONNXRUNTIME
-from noxyard.ort.wheel.choice import WheelName
+from noxyard.ort.wheels import WheelName
 from noxyard.pipelines.run_model import run_model
 from noxyard.tools.reproduce import Reproduce, from_reports, recorded_wheel
 from noxyard.tools.search import OLDEST, Question, Releases, Side, Try, listed_releases

@@ -21,10 +21,9 @@ from noxyard.core.settings import Packages, absolute
 from noxyard.core.steps import Step
 from noxyard.errors import NoxyardError
 from noxyard.ml import gpu_code
-from noxyard.ort import releases
+from noxyard.ort import releases, wheels
 from noxyard.ort.releases import ONNXRUNTIME
-from noxyard.ort.wheel import choice
-from noxyard.ort.wheel.choice import (
+from noxyard.ort.wheels import (
     Expected,
     InstallTarget,
     WheelName,
@@ -137,14 +136,14 @@ class _Finder:
     role: str
 
     def built(self, origin: str = "built from the checkout") -> Wheel:
-        from noxyard.ort.builds import configuration, steps
+        from noxyard.ort.builds import steps
 
         version = checkout_version(self.plan)
         fitting = self._target(version).pythons
         # The build sessions' own Python where it will do, so that their tree is used again.
         usual = steps.usual_python(self.plan, releases.minor_of(version))
         python = usual if usual in fitting else self._known_python(version)
-        built = configuration.wheel(self.plan, cuda=self.cuda, python=python)
+        built = steps.build_wheel(self.plan, cuda=self.cuda, python=python)
         if built.python not in fitting:
             raise NoxyardError(
                 f"The wheel would be built for Python {built.python}, but this session's packages "
@@ -172,15 +171,15 @@ class _Finder:
         if request.moving:
             found = plan.call(
                 "wheel:resolve",
-                choice.resolve,
+                wheels.resolve,
                 *(UV, wanted, expected.target),
                 remember=False,
                 fetches=request.description,
             )
-            wanted = ((found.out / choice.RESOLVED).text(),)
+            wanted = ((found.out / wheels.RESOLVED).text(),)
         step = plan.call(
             "wheel",
-            choice.take,
+            wheels.take,
             *(UV, wanted, expected),
             Unkeyed(plan.inputs.root / lockfile.NAME),
             Unkeyed((plan.settings(Downloads), plan.settings(Packages))),
@@ -191,11 +190,11 @@ class _Finder:
         plan.note(f"{self.role} is {request.description}.")
         return Wheel(step.out.one("*.whl"), version, python, cuda, assumed=request.any_release)
 
-    def _request(self, text: str) -> choice.IndexRequest:
+    def _request(self, text: str) -> wheels.IndexRequest:
         project = "onnxruntime-gpu" if self.cuda else "onnxruntime"
         if not text and self.plan.has_checkout(ONNXRUNTIME):
-            return choice.nearest_release(checkout_version(self.plan), project)
-        request = choice.parse_index_ref(text or str(releases.NEWEST.version), project)
+            return wheels.nearest_release(checkout_version(self.plan), project)
+        request = wheels.parse_index_ref(text or str(releases.NEWEST.version), project)
         if self.cuda and request.project == "onnxruntime":
             raise NoxyardError(
                 "The project onnxruntime has no CUDA provider.",

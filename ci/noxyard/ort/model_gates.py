@@ -20,7 +20,7 @@ from noxyard.core.text import plural, strip_ansi
 from noxyard.core.verdict import Context, Measure, Picture, Verdict, read_findings
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
-from noxyard.ort.models.python import TOOLS
+from noxyard.ort.model_tools import TOOLS
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.runtime import Runtime
 

@@ -29,8 +29,8 @@ from noxyard.ort.runtime import (
     install_over,
     runtime_image,
 )
-from noxyard.ort.wheel.choice import WheelName
-from noxyard.ort.wheel.under_test import Wheel, checkout_version, under_test
+from noxyard.ort.under_test import Wheel, checkout_version, under_test
+from noxyard.ort.wheels import WheelName
 
 PINS_FILE = "pins.txt"
 

@@ -1,1 +1,0 @@
-"""Running models on a wheel, with ONNX Runtime's own tools."""

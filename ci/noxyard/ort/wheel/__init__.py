@@ -1,1 +1,0 @@
-"""Choosing, fetching and smoke-testing the wheel under test."""
