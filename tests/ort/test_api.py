@@ -12,14 +12,14 @@ from noxyard.core import settings
 from tests.ort import standins
 from tests.ort.planning import plan_of
 
-PAGE = (Path(__file__).parents[2] / "docs/diagnosing.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_every_name_is_documented_and_none_is_imported_before_it_is_used():
-    pages = PAGE + (Path(__file__).parents[2] / "docs/configurations.md").read_text("utf-8")
+    page = (DOCS / "reference/api.md").read_text("utf-8")
     for name in dir(ort):
         assert getattr(ort, name)
-        assert re.search(rf"`(noxyard\.)?(ort\.)?{name}\b", pages)
+        assert re.search(rf"`(noxyard\.)?(ort\.)?{name}\b", page)
     lazy = "import sys, noxyard; noxyard.ort; sys.exit('noxyard.plan' in sys.modules)"
     subprocess.run([sys.executable, "-c", lazy], check=True)
 
@@ -30,7 +30,8 @@ def test_the_pages_example_gets_the_wheel_the_hardware_and_the_gate(
 ):
     monkeypatch.setattr(settings, "TABLES", dict(settings.TABLES))
     example = {"__name__": __name__}
-    exec(re.search(r"```python\n(.*?)noxyard.register", PAGE, re.S)[1], example)
+    page = (DOCS / "how-to/pipelines.md").read_text("utf-8").partition("## Test the wheel")[2]
+    exec(re.search(r"```python\n(.*?)noxyard.register", page, re.S)[1], example)
     wheel = standins.wheel(tmp_path, "onnxruntime_gpu")
     plan = plan_of(example["detector"], tmp_path, f"detector.provider={provider}", wheel=wheel)
     assert plan["detect"].python == ("requirements", "install-wheel")

@@ -14,7 +14,13 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/pipelines.md").read_text("utf-8"), re.S)
+    page = (ROOT / "docs/how-to/pipelines.md").read_text("utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 def test_the_example_pipeline_does_what_its_page_says(yard):
@@ -48,8 +54,10 @@ def test_the_settings_page_is_current(monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_sessions_and_settings_in_the_docs_exist(page):
     text = page.read_text("utf-8")
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not heading or heading in anchors(linked), f"{target}#{heading}"
     defined = re.findall(r"def (\w+)\(", text + (ROOT / "noxfile.py").read_text("utf-8"))
     assert set(re.findall(r"nox -s ([a-z_0-9]+)\b", text)) <= {*catalog.SESSIONS, *defined}
     for table, key in re.findall(r"--set '?([a-z_0-9]+)\.([a-z_0-9]+)", text):

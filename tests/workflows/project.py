@@ -62,7 +62,7 @@ def kinds(job):
 
 
 def examples(language):
-    page = (ROOT / "docs/ci.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/ci.md").read_text(encoding="utf-8")
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page)
 
 

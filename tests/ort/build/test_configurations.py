@@ -23,7 +23,8 @@ from noxyard.tools.remote.call import _given_values
 from tests.ort.build.support import arguments_of, make_plan, standin
 from tests.transfer.servers import serving
 
-PAGE = (Path(__file__).parents[3] / "docs/configurations.md").read_text("utf-8")
+HOW_TO = Path(__file__).parents[3] / "docs/how-to"
+PAGE = (HOW_TO / "configurations.md").read_text("utf-8")
 builds_for_real = pytest.mark.needs("posix", "cc", "cmake", "ninja", "ccache")
 
 
@@ -201,7 +202,8 @@ def test_the_checkouts_dockerfile_gets_the_cuda_of_its_own_workflows(source):
 
 @builds_for_real
 def test_a_build_with_no_wheel_leaves_its_outputs_also_in_a_teams_pipeline(yard, source):
-    [example] = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    section = (HOW_TO / "pipelines.md").read_text("utf-8").partition("## Check a build")[2]
+    [example] = re.findall(r"```python\n(.*?)```", section, re.S)
     yard.write("noxfile.py", example.replace("libonnxruntime", "onnxruntime_pybind11_state"))
     with (yard.folder / "noxfile.py").open("a") as file:
         file.write('noxyard.register("ort_build")\n')
