@@ -6,11 +6,12 @@ import base64
 import hashlib
 import html
 import ipaddress
+import json
 import re
 from collections.abc import Callable, Iterable
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import quote, unquote, urldefrag, urljoin, urlsplit
 
 import requests
 from packaging.utils import parse_wheel_filename
@@ -21,8 +22,10 @@ from urllib3.util import parse_url
 TIMEOUT_S = 60
 MOST_REDIRECTS = 5
 LONGEST_REASON = 600
+SHORTEST_TOKEN = 12
 ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or the keyring."
+_JSON_ESCAPES = re.compile(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 class Refused(Exception):
@@ -177,21 +180,32 @@ def explain(error: requests.RequestException) -> str:
         server = _server(error.request.url or "") if error.request else "the index"
         return f"The connection to {server} failed ({type(error).__name__})."
     remedy = f" {CREDENTIALS}" if reply.status_code in (401, 403) else ""
-    return (
-        f"{_server(reply.url)} answered {reply.status_code} {reply.reason}.{_reason(reply)}{remedy}"
-    )
+    reason = _masked(reply.reason or "", reply)
+    return f"{_server(reply.url)} answered {reply.status_code} {reason}.{_body(reply)}{remedy}"
 
 
-def _reason(reply: requests.Response) -> str:
+def _body(reply: requests.Response) -> str:
     """Quote the body of a refused upload, where PyPI says why, without any login that it echoes."""
     if reply.request is None or reply.request.method != "POST":
         return ""
-    text = reply.text[: 1 << 16]
+    # The text is masked after each decoding, since a server may escape a login in any way.
+    text = _masked(reply.text[: 1 << 16], reply)
+    text = _masked(_JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text), reply)
     if "html" in reply.headers.get("Content-Type", ""):
-        text = html.unescape(re.sub(r"(?is)<(head|script|style)\b.*?</\1>|<[^<>]*>", " ", text))
-    scheme, _, login = str(reply.request.headers.get("Authorization", "")).partition(" ")
-    plain = base64.b64decode(login).decode("latin-1") if scheme == "Basic" else ""
-    for secret in filter(None, (login, plain.partition(":")[2])):
-        text = text.replace(secret, "***")
+        text = re.sub(r"(?is)<(head|script|style)\b.*?</\1>|<[^<>]*>", " ", text)
+    text = _masked(html.unescape(text), reply)
     text = "".join(filter(str.isprintable, " ".join(text.split())))
     return f' It says: "{text[:LONGEST_REASON]}"' if text else ""
+
+
+def _masked(text: str, reply: requests.Response) -> str:
+    """Hide the request's login in `text`, and its user name too if that may be a token."""
+    header = reply.request.headers.get("Authorization", "") if reply.request else ""
+    scheme, _, login = str(header).partition(" ")
+    plain = base64.b64decode(login).decode("latin-1") if scheme == "Basic" else ""
+    user, _, password = plain.partition(":")
+    secrets = [login, password, user if len(user) >= SHORTEST_TOKEN or not password else ""]
+    secrets += [quote(each, safe="") for each in secrets]
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text

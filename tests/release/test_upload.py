@@ -246,17 +246,40 @@ def test_a_page_that_is_no_index(call, index, wheels):
         call("upload", index.url)
 
 
-def test_a_refusal_shows_the_index_s_reason_and_no_login(call):
-    def refusing(environ, start_response):
+def refusing(kind, body, reason="Bad Request"):
+    def app(environ, start_response):
         if environ["REQUEST_METHOD"] != "POST":
             start_response("404 Not Found", [])
             return [b""]
         environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
-        start_response("400 Bad Request", [("Content-Type", "text/html")])
-        return [f"<html><body><h1>400</h1>File too large for &#x27;{PASSWORD}&#x27;".encode()]
+        start_response(f"400 {reason}", [("Content-Type", kind)])
+        return [body.encode()]
 
-    said = r"400 File too large for '\*\*\*'"
-    with serve(refusing) as url, pytest.raises(SystemExit, match=said):
+    return serve(app)
+
+
+def test_a_refusal_shows_the_index_s_reason_and_no_login(call):
+    page = f"<html><body><h1>400</h1>Too large for {USER} with &#x27;{PASSWORD}&#x27;"
+    said = rf"400 Not for \*\*\*\. It says: .400 Too large for {USER} with '\*\*\*'"
+    server = refusing("text/html", page, reason=f"Not for {PASSWORD}")
+    with server as url, pytest.raises(SystemExit, match=said):
+        call("upload", url)
+
+
+@pytest.mark.parametrize(
+    ("user", "password", "echoed"),
+    [
+        ("a-token-as-the-name", "x-oauth-basic", "a-token-as-the-name"),
+        (USER, 'pa"ss\\w\xf6rd', r"pa\"ss\\w\u00f6rd"),
+        (USER, "pass/word<1>", r"pass\/word\u003C1\u003E"),
+        (USER, "pass/word&1", "pass%2Fword%261"),
+    ],
+)
+def test_a_refusal_hides_a_login_however_it_is_echoed(call, monkeypatch, user, password, echoed):
+    monkeypatch.setenv("TWINE_USERNAME", user)
+    monkeypatch.setenv("TWINE_PASSWORD", password)
+    server = refusing("application/json", f'{{"error": "{echoed} may not upload"}}')
+    with server as url, pytest.raises(SystemExit, match=r'"error": "\*\*\* may not upload"'):
         call("upload", url)
 
 
