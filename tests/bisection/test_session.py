@@ -106,6 +106,20 @@ def test_a_bug_on_a_merged_branch_is_found_past_a_revision_that_does_not_build(
     assert snapshot(project.folder) == before
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_an_empty_submodule_is_fetched_only_for_a_kind_that_asks(
+    search, project, desk, tmp_path, monkeypatch, capsys, asks
+):
+    monkeypatch.setitem(globals(), "OURS", CheckoutKind("ours", "Ours", ("README",), asks))
+    Repository(tmp_path / "library").commit({"version": "1"})
+    project.git("submodule", "-q", "add", "../library", "lib")
+    good, bad = project.commit({}), project.commit({"bug": ""})
+    project.git("submodule", "-q", "deinit", "lib")
+    assert search("ours", f"git:{good}", "git:HEAD", "--source", project.folder)["bad"][4:] == bad
+    assert any(desk.cache.glob("sources/worktree-*/*/lib/version")) == asks
+    assert capsys.readouterr().err.count("left empty in its revisions too: lib.") == (not asks)
+
+
 def test_the_first_revisions_are_tried_before_halving(search, project):
     innocent, _, parent = (project.commit({}) for _ in range(3))
     culprit = project.commit({"bug": ""})

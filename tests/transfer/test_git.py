@@ -99,3 +99,10 @@ def test_a_password_in_the_url_is_refused_unquoted(tmp_path, server):
     with pytest.raises(NoxyardError, match="holds a password") as caught:
         fetch_checkout(server.url.replace("//", f"//me:{TOKEN}@"), "main", tmp_path / "clone")
     assert TOKEN not in str(caught.value)
+
+
+def test_a_failure_does_not_quote_a_token_given_as_the_user_name(tmp_path, server):
+    commit(server.root / "r", {"a": "1"})
+    with pytest.raises(NoxyardError, match=f"failed for {server.url}/r") as caught:
+        fetch_checkout(f"{server.url}/r".replace("//", "//t0ken@"), "main", tmp_path / "clone")
+    assert "t0ken" not in str(caught.value)

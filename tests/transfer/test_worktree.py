@@ -51,6 +51,24 @@ def test_submodules_follow_the_revision(tmp_path, initialised):
     assert snapshot(theirs) == before
 
 
+def test_a_submodule_that_the_user_left_empty_is_fetched_only_if_all_are_asked_for(tmp_path):
+    library, project = Repository(tmp_path / "library"), Repository(tmp_path / "project")
+    library.commit({"version": "1"})
+    for name in ("used", "unused"):
+        project.git("submodule", "-q", "add", "../library", name)
+    commit, theirs, ours = project.commit({}), tmp_path / "clone", tmp_path / "ours"
+    project.git("clone", "-q", project.folder, theirs)
+    project.git("-C", theirs, "submodule", "-q", "update", "--init", "used")
+
+    assert check_out(theirs, commit, ours, submodules=True) == []
+    assert (ours / "unused/version").read_text() == "1"
+    library.folder.rename(tmp_path / "out of reach")
+    assert check_out(theirs, commit, ours) == ["unused"]
+    assert list((ours / "unused").iterdir()) == []
+    assert (ours / "used/version").read_text() == "1"
+    assert project.git("-C", ours, "status", "--porcelain") == ""
+
+
 def test_a_partial_clone_gets_old_files_from_its_server(tmp_path):
     server = Repository(tmp_path / "server")
     first = server.commit({"file": "1"})

@@ -112,7 +112,7 @@ class Inputs:
     offline: bool = False
     bundle: Path | None = None
     """The folder that `--offline` takes from, or that `--prefetch` fills."""
-    find_revision: Callable[[Path, str, str], tuple[FoundCheckout, str]] | None = None
+    find_revision: Callable[[Path, str, str, bool], tuple[FoundCheckout, str]] | None = None
     """Gives a checkout's revision, in the worktree of that name, and its commit."""
     prefetch_command: Callable[[str, str | None], str] = lambda _session, _profile: "--prefetch"
     """The command that fills a bundle for this call's session and profile."""
@@ -158,6 +158,7 @@ class Plan:
         self.checkouts: list[Checkout] = []
         self._source = inputs.typed_source
         """The path of the checkout that was last asked for."""
+        self.needs_submodules = False
         self.gpu_code: list[GpuCode] = []
         """The CUDA code that it builds or runs, which preflight compares with the GPU."""
         self.tables: dict[str, Settings] = {}
@@ -204,6 +205,7 @@ class Plan:
             )
         found = found or FoundCheckout(None)
         self._source = found.path
+        self.needs_submodules |= kind.submodules
         checkout = Checkout(SourceTree(kind.name, found.path), commit_date=found.commit_date)
         checkout = checkout.without(*self.settings(Sources).of(kind.name).exclude)
         if checkout not in self.checkouts:
@@ -221,7 +223,7 @@ class Plan:
             raise NoxyardError(
                 f"git:{revision} needs a clone of {kind.title}.", "Pass --source DIR."
             )
-        found, commit = outer.find_revision(own.path, revision, self._prefix)
+        found, commit = outer.find_revision(own.path, revision, self._prefix, kind.submodules)
         self.inputs = dataclasses.replace(
             outer, find_checkout=lambda each: found if each == kind else outer.find_checkout(each)
         )

@@ -569,20 +569,23 @@ class Checkouts:
         self._call = call
         self._found: dict[CheckoutKind, FoundCheckout | None] = {}
         self._locks: dict[Path, Lock] = {}
+        self._empty_submodules: set[Path] = set()
 
     def find(self, kind: CheckoutKind) -> FoundCheckout | None:
         if kind not in self._found:
             self._found[kind] = self._locate(kind)
         return self._found[kind]
 
-    def find_revision(self, checkout: Path, revision: str, name: str) -> tuple[FoundCheckout, str]:
+    def find_revision(
+        self, checkout: Path, revision: str, name: str, submodules: bool
+    ) -> tuple[FoundCheckout, str]:
         commit = git.commit_of(checkout, revision)
         if self._call.request.dry_run:
             return FoundCheckout(None), commit
-        path = self.worktree(checkout, commit, name)
+        path = self.worktree(checkout, commit, name, submodules=submodules)
         return FoundCheckout(path, git.commit_date(path)), commit
 
-    def worktree(self, checkout: Path, commit: str, name: str) -> Path:
+    def worktree(self, checkout: Path, commit: str, name: str, *, submodules: bool) -> Path:
         """Put `commit` in our worktree `name` of `checkout`, and lock that until `release`.
 
         Its path stays the same from one commit to the next, and so does its build tree.
@@ -590,7 +593,15 @@ class Checkouts:
         sources = self._call.inputs.cache_dir / "sources"
         self._hold(folder := sources / f"worktree-{digest_of([str(checkout), name])[:10]}")
         into = folder / checkout.name  # Some projects insist on their folder's name.
-        git.check_out(checkout, commit, into)
+        empty = git.check_out(checkout, commit, into, submodules=submodules)
+        if new := [each for each in empty if checkout / each not in self._empty_submodules]:
+            self._empty_submodules.update(checkout / each for each in new)
+            print(
+                f"These submodules are empty in {checkout}, so they are left empty in its "
+                f"revisions too: {', '.join(new)}. If a revision needs one, run "
+                "`git submodule update --init` there.",
+                file=sys.stderr,
+            )
         return into
 
     def release(self) -> None:

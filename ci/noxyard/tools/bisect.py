@@ -219,7 +219,11 @@ class _Runner:
     def _run(self, ref: str, again: str = "") -> RunRecord:
         request = self.request.replace(again=self._leading_to(again) if again else ())
         if self.checkout:
-            source = self.call.checkouts.worktree(self.checkout, ref.removeprefix("git:"), "bisect")
+            commit, whole = (
+                ref.removeprefix("git:"),
+                not self.sample or self.sample.needs_submodules,
+            )
+            source = self.call.checkouts.worktree(self.checkout, commit, "bisect", submodules=whole)
             request = request.replace(source=source)
         else:
             request = request.replace(wheel=ref)

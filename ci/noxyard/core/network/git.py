@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from noxyard.core.files import read_own_json, remove_tree, walk, write_json
 from noxyard.core.network.access import exposed_to, login_of, refuse_exposure
+from noxyard.core.secrets import MASK
 from noxyard.errors import NoxyardError
 
 _TOKEN_VARIABLE = "GIT_TOKEN_FROM_NOXYARD"
@@ -34,6 +35,7 @@ _CONFIG = (
     "maintenance.autoDetach=false",
     "core.longpaths=true",
 )
+_LOGIN = re.compile(r"(?i)(https?://)[^/\s]*@")
 # Set inside a git hook, where they point at the user's own repository.
 _LOCATIONS = re.compile(
     r"GIT_(DIR|COMMON_DIR|(IMPLICIT_)?WORK_TREE|(INDEX|GRAFT|SHALLOW)_FILE|PREFIX|NAMESPACE"
@@ -100,11 +102,13 @@ class Git:
             ) from None
         if done.returncode:
             said = (done.stderr or done.stdout).decode(errors="replace")
-            said = said.replace(token, "***") if token else said
+            said = said.replace(token, MASK) if token else said
             lines = [line.strip() for line in said.splitlines() if not line.startswith("hint:")]
             said = " ".join(filter(None, lines[-6:])).rstrip(".")
             where = f" for {self.url}" if self.url else ""
-            raise GitError(f"git {arguments[0]} failed{where}: {said}.", _remedy(said, exposed))
+            # A token may stand in a URL as the user name.
+            message = _LOGIN.sub(r"\1", f"git {arguments[0]} failed{where}: {said}.")
+            raise GitError(message, _remedy(said, exposed))
         return os.fsdecode(done.stdout).rstrip("\n")
 
 
@@ -339,10 +343,12 @@ def _find(git: Git, revision: str) -> str:
     return ""
 
 
-def check_out(checkout: Path, commit: str, into: Path) -> None:
-    """Make `into` hold `commit` with its submodules. The caller holds the lock of that folder.
+def check_out(checkout: Path, commit: str, into: Path, *, submodules: bool = False) -> list[str]:
+    """Check `commit` out in `into`, and return the paths of the submodules that it leaves empty.
 
-    Files that the last revision there had too keep their times, so a build tree stays current.
+    A submodule stays empty if it is empty in the user's checkout too, unless `submodules` asks
+    for all of them. Files that did not change keep their times, so a build tree stays current.
+    The caller holds the lock of `into`.
     """
     theirs, ours = Git(checkout), Git(into)
     _borrow_objects(theirs, ours)
@@ -356,14 +362,26 @@ def check_out(checkout: Path, commit: str, into: Path) -> None:
 
     paths = _settings(ours, r"^submodule\..*\.path$", "--file", ".gitmodules")
     names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, path in paths}
-    for path in wanted.keys() & names.keys():
-        kept = checkout / theirs("rev-parse", "--git-path", f"modules/{names[path]}")
-        clones = (each for each in (checkout / path, kept) if each.is_dir())
-        if clone := next((each for each in clones if _find(Git(each), wanted[path])), None):
-            check_out(clone, wanted[path], into / path)
+    # A submodule that only this revision has is fetched, since the user never declined it.
+    current = _submodules(theirs, "HEAD") if not submodules and _find(theirs, "HEAD") else {}
+    empty = []
+    for path in sorted(wanted.keys() & names.keys()):
+        own = checkout / path
+        stored = checkout / theirs("rev-parse", "--git-path", f"modules/{names[path]}")
+        clones = (each for each in (own, stored) if each.is_dir())
+        if path in current and not any(own.glob("*")):
+            remove_tree(into / path)  # It may hold another revision's files.
+            (into / path).mkdir()
+            empty.append(path)
+        elif clone := next((each for each in clones if _find(Git(each), wanted[path])), None):
+            # git's stored copy has no working tree to show which submodules the user wants.
+            whole = submodules or clone == stored
+            inner = check_out(clone, wanted[path], into / path, submodules=whole)
+            empty += (f"{path}/{each}" for each in inner)
         else:
             url = _submodule_url(theirs, ours, names[path])
             fetch_checkout(url, wanted[path], into / path, submodules=True)
+    return empty
 
 
 def _borrow_objects(theirs: Git, ours: Git) -> None:
@@ -400,7 +418,7 @@ def _copied_url(theirs: Git, url: str) -> str:
     """Return a URL that works from another folder. Its login stays out of the cache."""
     if os.path.isdir(theirs.folder / url):  # noqa: PTH112 (never raises)
         return str((theirs.folder / url).resolve())
-    return re.sub(r"(?i)^(https?://)[^/]*@", r"\1", url)
+    return _LOGIN.sub(r"\1", url)
 
 
 def _default_remote(git: Git) -> str:
