@@ -75,7 +75,20 @@ def test_the_built_in_sessions_on_a_bare_machine(yard, tmp_path):
     assert "Docker no Docker engine answers" in shown
     assert shown[1].startswith("Try next: nox -s smoke")
     assert "ready whisper lite" in shown
-    assert any(line.startswith("not ready whisper full see ") for line in shown)
+    assert not any(line.startswith("not ready whisper") for line in shown)
+    onnxruntime, executorch, genai = shown[-3:]
+    assert onnxruntime.startswith("ONNX Runtime sources.onnxruntime build_wheel_cuda, ")
+    assert "whisper (full), llama2 (full), " in onnxruntime
+    assert executorch == "ExecuTorch sources.executorch webgpu_native (full)"
+    assert genai == "onnxruntime-genai sources.genai directml"
+    assert not any("Windows" in line for line in shown)
+
+
+def test_a_session_with_no_checkout_is_named_once_without_its_other_lacks(yard):
+    yard.write("noxfile.py", NOXFILE.replace("sized, upload, broken, cloned", "cloned, upload"))
+    shown = lines(yard.passes("doctor", "--offline"))
+    assert shown[0] == "Ready now: upload(open)"
+    assert [line for line in shown if "cloned" in line] == ["GenAI sources.genai cloned"]
 
 
 def test_the_shared_cache_is_tried(desk):

@@ -24,10 +24,11 @@ from noxyard.core.gpus import VISIBLE, Gpu
 from noxyard.core.network.access import is_remote
 from noxyard.core.network.download import Downloads
 from noxyard.core.pipelines import Pipeline
-from noxyard.core.plan import Inputs, Plan
+from noxyard.core.plan import CheckoutKind, FoundCheckout, Inputs, Plan
 from noxyard.core.report import console, summary
 from noxyard.core.report.summary import Line, command_line, labelled
-from noxyard.core.run import Invocation
+from noxyard.core.request import session_title, split_title
+from noxyard.core.run import Checkouts, Invocation
 from noxyard.core.settings import Packages
 from noxyard.errors import NoxyardError
 
@@ -79,17 +80,31 @@ class Diagnosis(NamedTuple):
     session: str
     profile: str | None
     problems: list[NoxyardError]
+    missing_checkout: CheckoutKind | None = None
+
+
+class _WatchedCheckouts(Checkouts):
+    """Remembers the kinds of checkout that plans asked for in vain."""
+
+    def __init__(self, call: Invocation) -> None:
+        super().__init__(call)
+        self.missing: dict[str, CheckoutKind] = {}
+
+    def find(self, kind: CheckoutKind) -> FoundCheckout | None:
+        if (found := super().find(kind)) is None:
+            self.missing[kind.name] = kind
+        return found
 
 
 def doctor(call: Invocation) -> None:
     """Describe this machine, and check each session's plans as preflight would."""
     reach = None if call.inputs.offline else Reach.probe(call.inputs)
-    # A dry run clones nothing.
-    dry_run = Invocation(call.request.replace(dry_run=True), call.shared)
-    findings = [each for pipeline in _pipelines(call) for each in _check(dry_run, pipeline, reach)]
+    examiner = _Examiner(call, reach)
+    findings = [each for pipeline in _pipelines(call) for each in examiner.check(pipeline)]
     console.show([*_verdict(findings, call), Line()])
     console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
-    console.show([Line(), *_sessions(findings, call)])
+    usable = [each for each in findings if not each.missing_checkout]
+    console.show([*_sessions(usable, call), *_without_checkout(findings)])
 
 
 def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
@@ -100,14 +115,10 @@ def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
         counts = Counter(str(problem) for each in findings for problem in each.problems)
         yield from (labelled("first", call.secrets.mask(each)) for each, _ in counts.most_common(1))
         return
-    profiles: dict[str, list[str]] = {}
-    for each in ready:
-        profiles.setdefault(each.session, []).extend(filter(None, [each.profile]))
-    names = (f"{name} ({', '.join(its)})" if its else name for name, its in profiles.items())
-    yield Line([("Ready now: ", "bold green")], [(", ".join(names), "")])
+    yield Line([("Ready now: ", "bold green")], [(_names(ready), "")])
     # A team's own pipeline first: the noxfile is there for it.
-    order = [*catalog.OWN, *_FIRST_TO_TRY, *profiles]
-    best = min(ready, key=lambda each: order.index(each.session))
+    order = [*catalog.OWN, *_FIRST_TO_TRY, *catalog.SESSIONS]
+    best = min(ready, key=lambda each: order.index(split_title(each.session)[0]))
     argv = call.repeat(best.profile).replace(session=best.session).argv()
     yield Line([("Try next:  ", "bold"), (command_line(argv), "")])
 
@@ -172,45 +183,68 @@ def _folder(path: Path) -> str:
     return f"{path} ({size_text(disk.free)} free)"
 
 
-def _pipelines(call: Invocation) -> Iterator[Pipeline]:
-    """Yield this noxfile's pipelines, a team's own among them."""
+def _pipelines(call: Invocation) -> list[Pipeline]:
+    """Return this noxfile's pipelines, with its own first."""
     built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
-    return (
-        catalog.load(name) for name in call.shared.sessions if name in {*built_in, *catalog.OWN}
-    )
+    names = [*catalog.OWN, *(name for name in call.shared.sessions if name in built_in)]
+    return list(map(catalog.load, dict.fromkeys(names)))
 
 
-def _check(call: Invocation, pipeline: Pipeline, reach: Reach | None) -> Iterator[Diagnosis]:
-    """Yield one finding for each profile, or one for each variant where those differ."""
-    asked = call.request.profile
-    for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
-        found = {
-            each: _problems(call, pipeline, profile, each, reach)
-            for each in pipeline.variants or [None]
-        }
-        if len({tuple(map(str, problems)) for problems in found.values()}) == 1:
-            yield Diagnosis(pipeline.name, profile, next(iter(found.values())))
-        else:
-            for variant, problems in found.items():
-                yield Diagnosis(f"{pipeline.name}({variant})", profile, problems)
+class _Examiner:
+    """Plans sessions as dry runs, which clone nothing, and finds what each of them lacks."""
+
+    def __init__(self, call: Invocation, reach: Reach | None) -> None:
+        self._reach = reach
+        self._call = Invocation(call.request.replace(dry_run=True), call.shared)
+        self._call.checkouts = self._checkouts = _WatchedCheckouts(self._call)
+
+    def check(self, pipeline: Pipeline) -> Iterator[Diagnosis]:
+        """Yield one finding for each profile, or one for each variant where those differ."""
+        asked = self._call.request.profile
+        for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
+            found = [self._diagnose(pipeline, profile, e) for e in pipeline.variants or [None]]
+            if len({each.missing_checkout or str(each.problems) for each in found}) == 1:
+                found = [found[0]._replace(session=pipeline.name)]
+            yield from found
+
+    def _diagnose(self, pipeline: Pipeline, profile: str | None, variant: str | None) -> Diagnosis:
+        title = session_title(pipeline.name, variant)
+        try:
+            plan = self._call.plan(pipeline, profile, variant)
+            for checkout in plan.checkouts:
+                if kind := self._checkouts.missing.get(checkout.root.name):
+                    return Diagnosis(title, profile, plan.problems, kind)
+            unreachable = self._reach.problems(plan) if self._reach else ()
+            return Diagnosis(title, profile, [*run.problems(plan), *unreachable])
+        except NoxyardError as error:
+            return Diagnosis(title, profile, [error])
 
 
-def _problems(
-    call: Invocation,
-    pipeline: Pipeline,
-    profile: str | None,
-    variant: str | None,
-    reach: Reach | None,
-) -> list[NoxyardError]:
-    try:
-        plan = call.plan(pipeline, profile, variant)
-        return [*run.problems(plan), *(reach.problems(plan) if reach else ())]
-    except NoxyardError as error:
-        return [error]
+def _without_checkout(findings: list[Diagnosis]) -> Iterator[Line]:
+    """Yield one line for each project that has sessions here but no checkout."""
+    groups: dict[CheckoutKind, list[Diagnosis]] = {}
+    for finding in findings:
+        if finding.missing_checkout:
+            groups.setdefault(finding.missing_checkout, []).append(finding)
+    if groups:
+        yield Line()
+        how = " (pass --source DIR, or set the key in noxyard.toml)"
+        yield Line([("Sessions that need a checkout", "bold")], [(how, "dim")])
+    heads = summary.columns([(kind.title, f"sources.{kind.name}") for kind in groups])
+    for (title, key), group in zip(heads, groups.values(), strict=True):
+        yield Line([(f"  {title}", "bold"), (key, "dim")], [(_names(group), "")])
+
+
+def _names(findings: list[Diagnosis]) -> str:
+    """List the sessions with their profiles, as in `smoke, whisper (lite, full)`."""
+    profiles: dict[str, list[str]] = {}
+    for each in findings:
+        profiles.setdefault(each.session, []).extend(filter(None, [each.profile]))
+    return ", ".join(f"{name} ({', '.join(p)})" if p else name for name, p in profiles.items())
 
 
 def _sessions(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
-    """List the sessions. What many of them lack is told once, under a number."""
+    """List the sessions. Each thing that is missing is described once, under a number."""
     remedies: dict[str, str] = {}
     for finding in findings:
         for problem in finding.problems:
@@ -219,7 +253,9 @@ def _sessions(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
 
     ready_first = sorted(findings, key=lambda each: bool(each.problems))
     names = summary.columns([(each.session, each.profile or "") for each in ready_first])
-    yield Line([("Sessions", "bold")])
+    if findings:
+        yield Line()
+        yield Line([("Sessions", "bold")])
     for finding, (session, profile) in zip(ready_first, names, strict=True):
         lacks = ", ".join(sorted((numbers[each.message] for each in finding.problems), key=int))
         state = ("  not ready  ", "yellow") if lacks else ("  ready      ", "green")
