@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -13,10 +14,12 @@ import pytest
 
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.report import console as plain
+from noxyard.core.report import wording
 from noxyard.core.report.console import open_console
 from noxyard.core.report.dialect import Dialect, GitHub, Stream
 from noxyard.core.report.live import LiveConsole, Running
 from tests.report.samples import COMPILER_ERROR, failed_run, run_saying
+from tests.support import steps
 from tests.support.desk import PYTHON
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +48,7 @@ def test_output_is_relayed_as_written_and_kept_apart(capsysbinary):
     console.step_finished(StepRecord("b", "ran", "", 1))
     console.step_output("a", b"end\n")
     assert capsysbinary.readouterr().out.split(b"\n") == [
-        *(b"==> a: new", b"$ make", odd, b"==> b: always", b"b1", b"b2", b"[1/0] b ran in 1.0s"),
+        *(b"==> a: new", odd, b"==> b: always", b"b1", b"b2", b"[1/0] b ran in 1.0s"),
         *(b"==> a, continued", b"end", b""),
     ]
 
@@ -108,6 +111,7 @@ def test_the_summary_says_all_that_is_needed_to_act(tmp_path, capsys):
         f"| {COMPILER_ERROR}",
         "| ninja: build stopped",
         "hint Fix the first error; the rest may follow from it.",
+        "command ninja -C /work/build",
         f"log {folder}/logs/build.log",
         f"shell {again} --shell build",
         "word error rate 0.25 at most 0 MISSED",
@@ -253,3 +257,51 @@ def test_a_note_is_said_once_at_the_end_and_not_when_no_step_started(desk, capfd
     assert capfd.readouterr().out.count("job: runner host") == 1
     desk.run(stopped)
     assert "nothing much" not in capfd.readouterr().out
+
+
+ECHOES = """
+    import sys
+    import noxyard
+
+    @noxyard.pipeline()
+    def job(plan):
+        plan.run("step", sys.executable, "-c", "pass", "an-argument", remember=False)
+
+    noxyard.register(job)
+"""
+
+
+def test_commands_are_shown_when_nox_is_verbose(yard):
+    yard.write("noxfile.py", ECHOES)
+    assert "an-argument" not in yard.passes("job").output
+    assert re.search(r"(?m)^\$ .* an-argument", yard.passes("job -v").stdout)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_terminal_shows_commands_only_when_asked(tmp_path, asked):
+    file = Terminal(io.BytesIO(), encoding="utf-8")
+    console = LiveConsole(Stream(file), asked)
+    console.step_started("build", "new", "ninja -C out")
+    console.run_finished(RunRecord("1", "s", None, "passed"), tmp_path)
+    assert (b"$ ninja -C out" in file.buffer.getvalue()) == asked
+
+
+def test_a_gate_reads_passed_everywhere_but_in_the_record(desk, capfd):
+    def job(plan):
+        text = plan.call("text", steps.write, "1").out / "text.txt"
+        plan.gate("size", steps.at_most, text, 2)
+
+    run = desk.run(job)
+    shown = " ".join(capfd.readouterr().out.split())
+    assert run.statuses == {"text": "ran", "size": "ran"}
+    for words in ("text ran in", "size passed in", "ran text", "passed size", ": 1 passed, 1 ran"):
+        assert words in shown
+    folder = desk.workdir / "runs" / run.record.id
+    assert "| size | ✅ passed |" in (folder / "summary.md").read_text("utf-8")
+    page = (folder / "report.html").read_text("utf-8")
+    # The run, the gate's card, its measure, and the rows of the two steps.
+    assert re.findall(r'class="badge \w+">(\w+)', page) == [*["passed"] * 3, "ran", "passed"]
+
+
+def test_a_gate_on_stale_inputs_does_not_read_passed():
+    assert wording.status(StepRecord("size", "ran", "", kind="gate", left_out=True)) == "ran"

@@ -109,9 +109,9 @@ def test_a_failed_github_job(tmp_path, capsys, job):
         CI_FETCHED_FROM_RUN=0,
     )
     lines = show(failed_run(tmp_path), tmp_path, capsys)
-    assert lines[:6] == [
+    assert lines[:5] == [
         *("::add-mask::hunter%252", "::add-mask::second line"),
-        *("::group::build: new", "$ ninja", "no line end", "::endgroup::"),
+        *("::group::build: new", "no line end", "::endgroup::"),
     ]
     heads = [line.split("::")[1] for line in lines if line.startswith(("::error", "::warning"))]
     assert heads == [
@@ -144,11 +144,11 @@ def test_a_failed_azure_job(tmp_path, capsys, job):
         CI_FETCHED_FROM_RUN=50,
     )
     lines = show(failed_run(tmp_path), tmp_path, capsys)
-    assert lines[:6] == [
+    assert lines[:5] == [
         *("##vso[task.setsecret]hunter%AZP252", "##vso[task.setsecret]second line"),
-        *("##[group]build: new", "$ ninja", "no line end", "##[endgroup]"),
+        *("##[group]build: new", "no line end", "##[endgroup]"),
     ]
-    assert lines[7].startswith(
+    assert lines[6].startswith(
         "##vso[task.logissue type=error;sourcepath=core/graph.cc;linenumber=41;columnnumber=7]"
         "whisper: build: ninja exited with status 1.%0A"
     )

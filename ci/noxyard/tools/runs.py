@@ -139,7 +139,7 @@ def _print_logs(run: RunRecord, folder: Path, pattern: str) -> None:
         raise NoxyardError(f"Run {folder.name} has no step {pattern}.", nearest)
     logs = {step.name: path for step in steps if (path := wording.log_path(step, folder))}
     if not logs:
-        why = "; ".join(f"{step.name}: {step.status}" for step in steps[:3])
+        why = "; ".join(f"{step.name}: {wording.status(step)}" for step in steps[:3])
         raise NoxyardError(
             f"Run {folder.name} has no log of {pattern} ({why}).",
             "Choose an earlier run with runs.show, or run the session again with --force.",

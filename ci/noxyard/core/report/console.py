@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -23,8 +24,13 @@ def open_console() -> Listener:
     if terminal := _terminal():
         from noxyard.core.report.live import LiveConsole
 
-        return LiveConsole(terminal)
-    return PlainConsole(plain_output())
+        return LiveConsole(terminal, is_verbose())
+    return PlainConsole(plain_output(), is_verbose())
+
+
+def is_verbose() -> bool:
+    """Return whether the user asked to see commands. `nox -v` sets a log level below DEBUG."""
+    return logging.getLogger().isEnabledFor(logging.DEBUG - 1)
 
 
 def show(lines: Iterable[Line]) -> None:
@@ -86,8 +92,9 @@ class PlainConsole(Listener):
     is held for a few seconds, so that it comes in blocks.
     """
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, show_commands: bool = False) -> None:
         self._dialect = dialect
+        self._show_commands = show_commands
         self._opening: list[summary.Line] = []
         """Held back until there is more to say, since the summary starts with the same."""
         self._speaker: str | None = None
@@ -114,7 +121,8 @@ class PlainConsole(Listener):
         with self._lock:
             self._headings[name] = f"{name}: {reason}"
             self._heard[name] = time.monotonic()
-            self._hold(name, f"$ {printable(command)}\n".encode() if command else b"")
+            echo = f"$ {printable(command)}\n" if command and self._show_commands else ""
+            self._hold(name, echo.encode())
 
     def step_output(self, name: str, chunk: bytes) -> None:
         with self._lock:
@@ -137,7 +145,7 @@ class PlainConsole(Listener):
             if self._held.get(step.name):
                 self._switch_to(step.name)
             self._held.pop(step.name, None)
-            how = f"{step.status} {'in' if step.status == 'ran' else 'after'}"
+            how = f"{wording.status(step)} {'in' if step.status == 'ran' else 'after'}"
             count = f"[{len(self._finished)}/{self._total}]"
             self._say([f"{count} {step.name} {how} {wording.duration(step.seconds)}"])
             if self._held:

@@ -79,7 +79,7 @@ def _step(case: Element, step: StepRecord, folder: Path) -> None:
         _mark(case, "skipped", step.reason)
     elif step.left_out:
         _mark(case, "skipped", f"Not checked, since --only made this a partial run: {step.reason}")
-    lines = [f"{step.status}: {step.reason}"]
+    lines = [f"{wording.status(step)}: {step.reason}"]
     if step.verdict and not step.left_out:
         lines += [step.verdict.summary, *wording.numbers(step.verdict)]
     SubElement(case, "system-out").text = printable("\n".join(lines))
@@ -122,11 +122,7 @@ def _blocks(run: RunRecord, folder: Path) -> Iterator[str]:
             )
     if run.steps:
         yield "### Steps"
-        rows = [
-            (s.name, f"{_MARKS[s.status]} {s.status}", wording.step_time(s), wording.reason(s))
-            for s in run.steps
-        ]
-        yield _markdown_table(("Step", "Status", "Time", "Why"), rows)
+        yield _markdown_table(("Step", "Status", "Time", "Why"), list(map(_step_cells, run.steps)))
     for step in run.steps:
         if step.verdict and step.status != "failed":
             found = markdown_text(wording.verdict_summary(step, step.verdict))
@@ -134,6 +130,11 @@ def _blocks(run: RunRecord, folder: Path) -> Iterator[str]:
             yield from _markdown_findings(step.verdict)
     if run.artifacts:
         yield markdown_text(f"Artifacts: {', '.join(run.artifacts)}")
+
+
+def _step_cells(step: StepRecord) -> tuple[str, ...]:
+    status = f"{_MARKS[step.status]} {wording.status(step)}"
+    return step.name, status, wording.step_time(step), wording.reason(step)
 
 
 def _markdown_failure(step: StepRecord, folder: Path) -> Iterator[str]:
@@ -229,7 +230,7 @@ def _header(run: RunRecord) -> Iterator[Markup]:
     yield tag(
         "h1", run.title, " ", _badge(run.status), " ", _badge("partial") if run.partial else None
     )
-    steps = wording.tally(step.status for step in run.steps)
+    steps = wording.tally(map(wording.status, run.steps))
     facts = (wording.duration(run.seconds), steps, wording.setup(run))
     yield tag("p.muted", " · ".join(filter(None, facts)))
     wheels = [("wheel", each) for each in wording.subjects(run)]
@@ -283,7 +284,7 @@ def _result(step: StepRecord, folder: Path) -> Markup:
     earlier = tag("small.muted", " from an earlier run") if step.status == "skipped" else None
     return tag(
         "section.card",
-        tag("h3", step.name, " ", _badge(step.status), earlier),
+        tag("h3", step.name, " ", _badge(wording.status(step)), earlier),
         tag("p.prose", wording.verdict_summary(step, step.verdict)),
         _findings(step.verdict, folder),
     )
@@ -327,7 +328,7 @@ def _table(columns: Sequence[str], rows: Iterable[Iterable[Markup]], kind: str =
 
 def _measure(measure: Measure) -> list[Markup]:
     value, limits = wording.measure_cells(measure)
-    mark = tag("span.badge.good", "kept") if measure.holds else tag("span.badge.bad", "missed")
+    mark = tag("span.badge.good", "passed") if measure.holds else tag("span.badge.bad", "missed")
     return [
         tag("td", measure.name),
         tag("td", tag("b" if measure.holds else "b.bad", value)),
@@ -385,7 +386,7 @@ def _timeline(run: RunRecord, folder: Path) -> Markup:
         why = wording.reason(step)
         return [
             tag("td", tag("b", step.name, title=step.command)),
-            tag("td", _badge(step.status)),
+            tag("td", _badge(wording.status(step))),
             tag("td.muted", why),
             tag("td.number", wording.step_time(step)),
             tag("td", tag("div.track", None if step.status == "blocked" else bar)),

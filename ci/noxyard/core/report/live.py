@@ -62,8 +62,9 @@ class Running:
 class LiveConsole(Listener):
     """Events only change the state. It is drawn a few times a second, however fast they come."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, show_commands: bool = False) -> None:
         self._console = rich_console(stream)
+        self._show_commands = show_commands
         self._live: Live | None = None
         self._lock = threading.Lock()
         self._since = time.monotonic()
@@ -79,6 +80,8 @@ class LiveConsole(Listener):
         self._begin(name, Running(f"another run is using {what}", waiting=True))
 
     def step_started(self, name: str, reason: str, command: str) -> None:
+        if command and self._show_commands:  # It stays on the screen, above the live display.
+            print_lines(self._console, [Line([(f"{name}: ", "bold"), (f"$ {command}", "")])])
         self._begin(name, Running(reason))
 
     def step_output(self, name: str, chunk: bytes) -> None:

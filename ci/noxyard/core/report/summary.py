@@ -87,7 +87,7 @@ def closing(
     for line in run.error.splitlines():
         bullet = "- " if line.startswith("- ") else ""
         yield Line([(bullet, "red")], [(line.removeprefix(bullet), "red")])
-    steps = wording.tally(step.status for step in listed) or "no step was started"
+    steps = wording.tally(map(wording.status, listed)) or "no step was started"
     yield Line([(wording.outcome(run), f"bold {STYLES[run.status]}"), (f": {steps}", "")])
     if run.status != "passed":
         for label, text, is_command in reproduce_instructions(run):
@@ -103,7 +103,7 @@ def copied_inputs(run: RunRecord) -> Iterator[Line]:
 
 
 def step_row(step: StepRecord, name_width: int, time_width: int) -> Line:
-    status = (f"  {step.status:<10} ", STYLES[step.status])
+    status = (f"  {wording.status(step):<10} ", STYLES[step.status])
     name = (f"{step.name:<{name_width}}  ", "bold")
     time = (f"{wording.step_time(step):>{time_width}}  " if time_width else "", "")
     return Line([status, name, time], [(wording.reason(step), "dim")])
@@ -167,6 +167,8 @@ def _failure(run: RunRecord, step: StepRecord, folder: Path, here: Path | None) 
     yield from (labelled("hint", hint, "yellow") for hint in step.hints)
     if step.declared:
         yield labelled("declared", step.declared, wrap=False)
+    if step.command:
+        yield labelled("command", step.command, wrap=False)
     if path := wording.log_path(step, folder):
         yield labelled("log", _short(path, here), wrap=False)
     if shell := shell_command(run, step):

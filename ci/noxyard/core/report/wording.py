@@ -84,6 +84,12 @@ def tally(statuses: Iterable[str]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])
 
 
+def status(step: StepRecord) -> str:
+    """Return the status that people read. A gate that ran on current inputs has `passed`."""
+    is_pass = step.kind == "gate" and step.status == "ran" and not step.left_out
+    return "passed" if is_pass else step.status
+
+
 def failed_cases(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if case.status == "failed"]
 
