@@ -86,9 +86,7 @@ MACS = noxyard.Pool(github=["macos-15"], azure="macos-arm64")
 def quick_job(name: str, session: str, pool: str | noxyard.Pool, python: str = "") -> noxyard.Job:
     # The tests that need a Docker engine or the real source are for .ci/run, which sets those up.
     without = ["--without", "all"]
-    return noxyard.Job(
-        name, session, pool=pool, profile=None, arguments=without, reports=False, python=python
-    )
+    return noxyard.Job(name, session, pool=pool, arguments=without, reports=False, python=python)
 
 
 def jobs_on(system: str, pool: str | noxyard.Pool, *more: str) -> list[noxyard.Job]:
@@ -107,7 +105,7 @@ noxyard.add_workflow(
         concurrency="${{ github.workflow }}-${{ github.head_ref || github.run_id }}",
         folders={"github": ".github/workflows"},
         jobs=[
-            noxyard.Job("lint", "lint", pool="ubuntu-24.04", profile=None, reports=False),
+            noxyard.Job("lint", "lint", pool="ubuntu-24.04", reports=False),
             quick_job("tests_lowest", "tests_lowest", "ubuntu-24.04", python="3.10"),
             *jobs_on("linux", "ubuntu-24.04", "webgpu_native"),
             *jobs_on("macos", MACS),

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from noxyard import catalog
 from noxyard.core.config import Config
-from noxyard.tools.ci import stale
+from noxyard.tools.ci import Ci, Layout, stale
 from noxyard.workflows import declaration as workflow
 from noxyard.workflows import files
 
@@ -26,7 +26,8 @@ def changes(
         folder / "noxyard.toml", dict(variables), [f"ci.install={install}"], folder
     )
     with mock.patch.dict(workflow.added, {each.name: each for each in workflows}, clear=True):
-        return stale(config, folder / noxfile, catalog.SESSIONS.keys() - without)
+        layout = Layout.of(config.apply(Ci()), folder / noxfile)
+        return stale(config, layout, catalog.SESSIONS.keys() - without)
 
 
 def generate(folder, *args, **more):

@@ -8,10 +8,11 @@ import pytest
 from noxyard import catalog, pipeline
 from noxyard.core.settings import Runs
 from noxyard.errors import NoxyardError
+from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.tools.ci import check_gives
 from noxyard.workflows.declaration import Job, Workflow
 from tests.support.desk import call_in
-from tests.workflows.project import PINNED, ROOT, changes, examples, generate, load, run
+from tests.workflows.project import PINNED, ROOT, changes, examples, generate, load, nox_step, run
 
 BIG = '[ci]\npipelines = ["big-models"]\n'
 
@@ -97,7 +98,7 @@ def names(folder, found):
 
 def test_files_in_a_folder_that_is_no_longer_configured_are_left_over(tmp_path):
     generate(tmp_path, BIG + 'github_dir = ".github/workflows"\nazure_dir = ".pipelines"')
-    now = BIG + 'systems = ["github"]'
+    now = BIG + 'systems = ["github"]\ngithub_dir = "ci/github"'
     assert names(tmp_path, (each for each in changes(tmp_path, now) if not each.new)) == {
         ".github/workflows/big-models.yml",
         ".github/actions/noxyard/action.yml",
@@ -128,3 +129,64 @@ def test_a_file_that_git_or_an_editor_gave_other_line_ends_is_current(tmp_path):
     file = tmp_path / "ci/github/big-models.yml"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert changes(tmp_path, BIG) == []
+
+
+OWN = Workflow("mine", [Job("one", "smoke", pool="ubuntu-24.04")])
+FIVE = {"big-models", "py-packaging", "webgpu-native", "genai-directml", "migraphx-benchmark"}
+
+
+def workflows_in(folder):
+    return {path.stem for path in folder.glob("*.yml")}
+
+
+@pytest.mark.parametrize(
+    ("remote", "folder"),
+    [
+        ("https://github.com/team/app", ".github/workflows"),
+        ("git@github.example.com:team/app.git", ".github/workflows"),
+        ("ssh://git@team.ghe.com/team/app", ".github/workflows"),
+        ("https://gitlab.example.com/github/app", "ci/github"),
+    ],
+)
+def test_a_github_repository_gets_its_own_workflows_where_github_reads(tmp_path, remote, folder):
+    run("git", "init", tmp_path, check=True)
+    run("git", "-C", tmp_path, "remote", "add", "origin", remote, check=True)
+    generate(tmp_path, workflows=[OWN])
+    assert workflows_in(tmp_path / folder) == workflows_in(tmp_path / "ci/azure") == {"mine"}
+    # A clone from elsewhere must find the same files current.
+    run("git", "-C", tmp_path, "remote", "remove", "origin", check=True)
+    assert changes(tmp_path, workflows=[OWN]) == []
+
+
+def test_files_that_were_generated_before_stay_where_they_are(tmp_path):
+    generate(tmp_path)
+    (tmp_path / ".github").mkdir()
+    generate(tmp_path, workflows=[OWN])
+    assert workflows_in(tmp_path / "ci/github") == {*FIVE, "mine"}
+    assert not any((tmp_path / ".github").iterdir())
+    with pytest.raises(NoxyardError, match="would start to run the built-in workflows big-models"):
+        changes(tmp_path, '[ci]\ngithub_dir = ".github/workflows"', [OWN])
+
+
+def test_a_built_in_workflow_is_switched_on_only_in_its_own_project_or_by_name(tmp_path):
+    (live := tmp_path / ".github/workflows").mkdir(parents=True)
+    with pytest.raises(NoxyardError, match="declares no workflow"):
+        changes(tmp_path)
+    for marker in ONNXRUNTIME.markers:
+        (tmp_path / marker).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / marker).touch()
+    generate(tmp_path)
+    assert workflows_in(live) == {"big-models", "py-packaging"}
+    generate(tmp_path, '[ci]\npipelines = ["genai-directml"]')
+    assert workflows_in(live) == {"genai-directml"}
+
+
+def test_only_a_pipeline_with_profiles_needs_its_job_to_name_one(tmp_path):
+    def call_of(session, **fields):
+        own = Workflow("mine", [Job("one", session, pool="ubuntu-24.04", **fields)])
+        return nox_step(generate(tmp_path, workflows=[own])["github/mine"]["jobs"]["one"])["run"]
+
+    assert call_of("smoke") == call_of("smoke", profile=None) == "nox -s smoke"
+    assert call_of("whisper", profile=None) == "nox -s whisper"
+    with pytest.raises(NoxyardError, match="calls whisper, which has profiles"):
+        call_of("whisper")

@@ -11,17 +11,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from noxyard import catalog
 from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, table_names
+from noxyard.core.network.git import Git
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import job_assignments, setting_variables, split_title
 from noxyard.core.run import Invocation, Shared, find_session, tool
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.executorch.webgpu import EXECUTORCH
+from noxyard.genai.checkout import GENAI
 from noxyard.ort.builds.settings import Build
 from noxyard.ort.release import matrix
 from noxyard.ort.release.settings import Package
+from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.workflows import files, github, jobs, set_up_python, site, uv_install
 from noxyard.workflows.built_in import built_in
 from noxyard.workflows.declaration import Job, Parameter, System, Workflow, added
@@ -30,17 +35,27 @@ from noxyard.workflows.jobs import as_text, expanded_legs
 from noxyard.workflows.project import Project, pinned_install
 
 _FILLED_LATER = re.compile(r"\{leg\.|\{identity\}|\$\{\{|\$[(\[]")
+_MEANT_FOR = {
+    "big-models": ONNXRUNTIME,
+    "py-packaging": ONNXRUNTIME,
+    "webgpu-native": EXECUTORCH,
+    "genai-directml": GENAI,
+}
+"""The project whose repository a built-in workflow belongs in."""
 
 
 class Ci(Settings, table="ci"):
     """Which CI files `nox -s ci` writes, and what a site adds to them. See docs/ci.md."""
 
     pipelines: tuple[str, ...] = ()
-    """The workflows to write, such as `big-models`; by default, all that the noxfile can run."""
+    """The workflows to write, such as `big-models`. By default, the noxfile's own and those that
+    were written before. With none of its own, the built-in ones that it can run; in
+    .github/workflows, only those that are meant for this repository."""
     systems: tuple[System, ...] = ("github", "azure")
     """The CI systems to write them for."""
     github_dir: Path | None = None
-    """The folder for GitHub Actions files; by default, ci/github beside the noxfile."""
+    """The folder for GitHub Actions files. By default .github/workflows in a GitHub repository,
+    unless ci/github beside the noxfile already has generated files; elsewhere, ci/github."""
     azure_dir: Path | None = None
     """The folder for Azure Pipelines files; by default, ci/azure beside the noxfile."""
     install: str = ""
@@ -88,9 +103,10 @@ def ci_check(call: Invocation) -> None:
 
 
 def _stale_here(call: Invocation) -> list[Change]:
-    sessions = call.shared.sessions
-    changes = stale(call.config, call.request.noxfile, sessions)
-    for workflow in _chosen(call.config, sessions):
+    config, sessions = call.config, call.shared.sessions
+    layout = Layout.of(config.apply(Ci()), call.request.noxfile)
+    changes = stale(config, layout, sessions)
+    for workflow in _chosen(config, layout, sessions):
         for note in check_gives(call, workflow):
             print(note)
     return changes
@@ -116,18 +132,53 @@ def _label(call: Invocation, path: Path) -> str:
     return str(path.relative_to(base) if path.is_relative_to(base) else path)
 
 
-def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Change]:
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a noxfile's CI files go, and which of them are there already."""
+
+    root: Path
+    """The top of the repository."""
+    noxfile: PurePosixPath
+    """Relative to `root`."""
+    folders: Mapping[System, Path]
+    generated: Collection[Path]
+
+    @classmethod
+    def of(cls, cfg: Ci, noxfile: Path) -> Layout:
+        home = noxfile.parent.resolve()
+        root = next((each for each in (home, *home.parents) if (each / ".git").exists()), home)
+        relative = PurePosixPath((home / noxfile.name).relative_to(root).as_posix())
+        github_dir = (cfg.github_dir or files.default_folder("github", root, relative)).resolve()
+        azure_dir = (cfg.azure_dir or files.default_folder("azure", root, relative)).resolve()
+        generated = files.generated_files([github_dir, azure_dir], root, relative)
+        is_settled = cfg.github_dir or any(each.is_relative_to(github_dir) for each in generated)
+        if not is_settled and _is_on_github(root):
+            github_dir = (root / ".github" / "workflows").resolve()
+        return cls(root, relative, {"github": github_dir, "azure": azure_dir}, generated.keys())
+
+
+def _is_on_github(root: Path) -> bool:
+    """Return whether the repository has a `.github` folder, or a remote on a GitHub server."""
+    if (root / ".github").is_dir():
+        return True
+    try:
+        remotes = Git(root)("config", "--local", "--get-regexp", r"^remote\..*\.url$")
+    except NoxyardError:  # It has no remote, or it is not a repository.
+        return False
+    hosts = re.findall(r"(?m)^\S+ (?:[\w+]+://)?(?:[^/\s]*@)?([\w.-]+)[:/]", remotes.lower())
+    return any("github" in host or host.endswith(".ghe.com") for host in hosts)
+
+
+def stale(config: Config, layout: Layout, sessions: Collection[str]) -> list[Change]:
     """Return how the files on disk differ from what the workflows and settings call for."""
-    cfg = config.apply(Ci())
+    cfg, root = config.apply(Ci()), layout.root
     if not cfg.systems:
         raise NoxyardError("ci.systems is empty.", "Choose github, azure or both.")
-    chosen = [_with_settings(each, config) for each in _chosen(config, sessions)]
+    chosen = [_with_settings(each, config) for each in _chosen(config, layout, sessions)]
 
-    home = noxfile.parent.resolve()
-    root = next((each for each in (home, *home.parents) if (each / ".git").exists()), home)
     sized = _committed(config).apply(Build(ccache_gib=sys.maxsize)).ccache_gib != sys.maxsize
     project = Project(
-        noxfile=PurePosixPath((home / noxfile.name).relative_to(root).as_posix()),
+        noxfile=layout.noxfile,
         install=pinned_install(cfg.install, root),
         python=cfg.python,
         actions=cfg.actions,
@@ -138,10 +189,7 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
     )
     wanted = {root / project.installer_lock: uv_install.INSTALLER_LOCK.read_text("utf-8")}
     wanted[root / project.python_script] = Path(set_up_python.__file__).read_text("utf-8")
-    folders = set()
-    places: dict[System, Path | None] = {"github": cfg.github_dir, "azure": cfg.azure_dir}
-    for system, folder in places.items():
-        folders.add(folder := (folder or files.default_folder(system, root, project)).resolve())
+    for system, folder in layout.folders.items():
         if system not in cfg.systems:
             continue
         sites = site.sites(system, getattr(cfg, system), list(_known(config, sessions).values()))
@@ -151,7 +199,7 @@ def stale(config: Config, noxfile: Path, sessions: Collection[str]) -> list[Chan
             wanted[path] = text
     for workflow in chosen:
         _check_values(config, workflow, project, root)
-    return find_changes(wanted, folders, root, project.noxfile)
+    return find_changes(wanted, layout.folders.values(), root, project.noxfile)
 
 
 def _committed(config: Config) -> Config:
@@ -164,18 +212,9 @@ def _known(config: Config, sessions: Collection[str]) -> dict[str, Workflow]:
     return {workflow.name: workflow for workflow in built_in(machines, sessions)} | added
 
 
-def _chosen(config: Config, sessions: Collection[str]) -> list[Workflow]:
+def _chosen(config: Config, layout: Layout, sessions: Collection[str]) -> list[Workflow]:
     cfg, known = config.apply(Ci()), _known(config, sessions)
-    usable = [
-        name
-        for name, workflow in known.items()
-        if name in added or all(job.sessions in sessions for job in workflow.jobs)
-    ]
-    if not (names := list(dict.fromkeys(cfg.pipelines or usable))):
-        raise NoxyardError(
-            "The noxfile has no workflow, and not all the sessions of a built-in one.",
-            "Call noxyard.add_workflow, or noxyard.register() with no names.",
-        )
+    names = list(dict.fromkeys(cfg.pipelines or _default_names(cfg, layout, known, sessions)))
     for name in names:
         if name not in known:
             raise NoxyardError(
@@ -184,6 +223,42 @@ def _chosen(config: Config, sessions: Collection[str]) -> list[Workflow]:
             )
         jobs.check_workflow(known[name], sessions)
     return [known[name] for name in names]
+
+
+def _default_names(
+    cfg: Ci, layout: Layout, known: Mapping[str, Workflow], sessions: Collection[str]
+) -> list[str]:
+    """Choose the workflows when `ci.pipelines` names none.
+
+    GitHub starts whatever is in .github/workflows, so another project's never go there unasked.
+    """
+    folder = layout.folders["github"]
+    is_live = "github" in cfg.systems and folder.parts[-2:] == (".github", "workflows")
+    runnable = [
+        name
+        for name, workflow in known.items()
+        if name not in added and all(job.sessions in sessions for job in workflow.jobs)
+    ]
+    fitting = [name for name, kind in _MEANT_FOR.items() if not kind.lacks(layout.root)]
+    offered = [] if added else fitting if is_live else runnable
+    written = {path.stem for path in layout.generated}
+    chosen = [name for name in runnable if name in written or name in offered]
+    new = [name for name in chosen if folder / f"{name}.yml" not in layout.generated]
+    if is_live and (unasked := [name for name in new if name not in offered]):
+        raise NoxyardError(
+            f"GitHub would start to run the built-in workflows {', '.join(unasked)}.",
+            "Name the workflows that you want in ci.pipelines.",
+        )
+    if not chosen and not added:
+        session = next(iter(catalog.OWN), "SESSION")
+        job = f'noxyard.Job("test", "{session}", pool="ubuntu-24.04")'
+        other = f" Or name built-in ones in ci.pipelines: {', '.join(runnable)}."
+        raise NoxyardError(
+            "The noxfile declares no workflow, and no built-in one fits this project.",
+            f'Add one, such as noxyard.add_workflow(noxyard.Workflow("ci", [{job}],'
+            f" push=noxyard.Trigger())).{other if runnable else ''}",
+        )
+    return [*chosen, *added]
 
 
 def _with_settings(workflow: Workflow, config: Config) -> Workflow:

@@ -88,8 +88,8 @@ class Job:
     _: KW_ONLY
     pool: str | Pool
     """A hosted image such as `ubuntu-24.04`, or the name of a self-hosted pool."""
-    profile: Literal["full", "lite"] | None
-    """None only for a session that takes no `--profile`, such as `tests`."""
+    profile: Literal["full", "lite", ""] | None = ""
+    """Required for a pipeline that has profiles. With None, nox gets no `--profile` even then."""
     wheel: str = ""
     """The wheel under test: another job's artifact, `pypi`, or a `pypi:` or `git:` reference."""
     build: str = ""

@@ -15,8 +15,10 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta
 
 from noxyard.core.config import leaves, load_table, table_names
+from noxyard.core.pipelines import Pipeline
 from noxyard.core.report import dialect
 from noxyard.core.request import JOB_PARAMETER, JOB_SETTING
+from noxyard.core.run import find_session
 from noxyard.core.text import fits
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Workflow
@@ -387,12 +389,19 @@ def _call_faults(job: Job, sessions: Collection[str]) -> Iterator[str]:
             if (name := session.partition("(")[0]) not in sessions:
                 nearest = did_you_mean(name, sessions)
                 yield f"calls {name}, which the noxfile lacks. {nearest}".strip()
+            elif job.profile == "" and _has_profiles(name):
+                yield f'calls {name}, which has profiles, so it needs profile="full" or "lite".'
     if not job_sessions(job):
         yield "calls no session."
-    if job.profile not in ("full", "lite", None):
+    if job.profile not in ("full", "lite", "", None):
         yield "must name its profile: full or lite."
     if job.timeout_minutes < 1:
         yield "needs a timeout of a minute or more."
+
+
+def _has_profiles(session: str) -> bool:
+    found = find_session(session)
+    return isinstance(found, Pipeline) and None not in found.forms
 
 
 def _artifact_faults(workflow: Workflow, job: Job) -> Iterator[str]:
