@@ -22,8 +22,7 @@ HOME = ROOT / ".nox" / "_bootstrap"
 PROGRAMS = HOME / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = PROGRAMS / ("python.exe" if os.name == "nt" else "python")
 STAMP = HOME / "installed"
-# On Windows, a pip that was started under the name "pip" refuses to install pip, which we need.
-RUN_PIP = "import runpy,sys; sys.path[0] = sys.argv.pop(1); runpy.run_module('pip', {}, '__main__')"
+PATH_LINE = f"import sys; sys.path.append({str(ROOT / 'ci')!a})\n"
 
 
 @contextmanager
@@ -50,7 +49,7 @@ def only_installer() -> Iterator[None]:
 
 
 def pip_wheel(folder: Path) -> Path:
-    """A pip that runs from its wheel: Python's own, or the index's where Debian left that out."""
+    """Return pip's wheel: Python's own, or the index's where Debian left that out."""
     import importlib.util
 
     spec = importlib.util.find_spec("ensurepip")
@@ -76,24 +75,36 @@ def pip_wheel(folder: Path) -> Path:
 
 
 def install() -> None:
+    """Have pip install uv, and uv the rest, which takes a fraction of pip's time."""
     import venv
+    import zipfile
 
     print(f"Installing noxyard into {HOME}. This happens once.", file=sys.stderr, flush=True)
     shutil.rmtree(HOME, ignore_errors=True)
     venv.create(HOME, symlinks=os.name != "nt")
+    (site,) = HOME.glob("Lib/site-packages" if os.name == "nt" else "lib/*/site-packages")
+    shutil.copy(ROOT / "scripts/machine/keep_bytecode.py", site / "_keep_bytecode.py")
+    (site / "_keep_bytecode.pth").write_text("import _keep_bytecode\n", "ascii")
+    # Until noxyard is installed, this file lets its installer be imported.
+    (source := site / "_noxyard_source.pth").write_text(PATH_LINE, "ascii")
     with tempfile.TemporaryDirectory() as folder:
-        pip = [str(PYTHON), "-c", RUN_PIP, str(pip_wheel(Path(folder)))]
-        pip.append("--disable-pip-version-check")
-        # Standard output is kept for nox, whose JSON others parse.
-        subprocess.run([*pip, "install", "--quiet", "-e", str(ROOT)], check=True, stdout=sys.stderr)
+        # pip runs twice, the second time to tell its settings. Unpacked, it is compiled only once.
+        with zipfile.ZipFile(pip_wheel(Path(folder))) as wheel:
+            wheel.extractall(folder)
+        run_module(folder, "pip", "install", "--quiet", "--disable-pip-version-check", "uv")
+        run_module(folder, "noxyard.workflows.uv_install", str(ROOT))
+    source.unlink()
     if sys.platform == "win32":
-        spell_path_in_ascii()
+        # The editable install names the folder in UTF-8, and Python reads that as its code page.
+        for file in site.glob("*noxyard*.pth"):
+            file.write_text(PATH_LINE, "ascii")
 
 
-def spell_path_in_ascii() -> None:
-    """The editable install names this folder in UTF-8, and Python reads that as its code page."""
-    for file in HOME.glob("Lib/site-packages/*noxyard*.pth"):
-        file.write_text(f"import sys; sys.path.append({str(ROOT / 'ci')!a})\n", "ascii")
+def run_module(pip_folder: str, *words: str) -> None:
+    env = {**os.environ, "PYTHONPATH": pip_folder, "PYTHONDONTWRITEBYTECODE": ""}
+    # Standard output is kept for nox, whose JSON others parse.
+    if status := subprocess.call([PYTHON, "-m", *words], env=env, stdout=sys.stderr):
+        raise OSError(f"its installer exited with status {status}.")
 
 
 def main() -> None:
@@ -105,7 +116,7 @@ def main() -> None:
             if not (PYTHON.exists() and STAMP.exists() and STAMP.read_text() == wanted):
                 install()
                 STAMP.write_text(wanted)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except OSError as error:
         sys.exit(
             f"Could not install noxyard: {error}\n"
             "Check that this folder is writable and that pip reaches its index, then try again."

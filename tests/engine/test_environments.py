@@ -1,5 +1,6 @@
 """Real uv environments, from wheels that the test makes."""
 
+import re
 import sys
 
 import pytest
@@ -93,3 +94,35 @@ def test_a_missing_requirements_file_stops_the_run_before_any_step(desk, named):
     assert outcome.status == "failed"
     assert outcome.record.error.count(str(desk.folder / "gone.txt")) == 1
     assert not {"ran", "failed"} & set(outcome.statuses.values())
+
+
+@pytest.mark.parametrize(
+    "runner",
+    ["host", pytest.param("docker", marks=[pytest.mark.slow, pytest.mark.needs("docker")])],
+)
+def test_an_environment_for_torch_compiles_on_the_host_only_what_is_imported(
+    desk, monkeypatch, runner
+):
+    only_these_sources(monkeypatch, PIP_FIND_LINKS=desk.folder / "links", PIP_NO_INDEX="1")
+    for name in ("yardused", "yardunused"):
+        wheel(desk.folder / "links", name, "1.0")
+    desk.write("tools/beside.py", "")
+    program = desk.write("tools/use.py", "import beside, yardused; print(yardused.SAYS)")
+
+    @pipeline()
+    def job(plan):
+        image = plan.image("image", Image(dockerfile=files.shipped_dockerfile("models")))
+        python, packages = "3.11" if image else sys.executable, ["yardused", "yardunused"]
+        base = plan.environment("environment", python, packages, image=image, torch_backend="cpu")
+        tools = {"python_path": [program.parent]}
+        base.run("again", "-v", program, after=[base.run("first", program, **tools)], **tools)
+
+    done = desk.run(job, "--runner", runner)
+    compiled = {each.name.partition(".")[0] for each in desk.cache.glob("steps/**/yard*.pyc")}
+    assert compiled == ({"yardused"} if runner == "host" else {"yardused", "yardunused"})
+    assert re.search(r"code object from '.*yardused.*\.pyc'", done.log("again"))
+    assert not list(program.parent.rglob("*.pyc"))
+    assert desk.run(job, "--runner", runner).ran == []
+
+    next(desk.cache.glob("steps/environment/**/yardused.py")).write_text("SAYS = 'bad'")
+    assert desk.run(job, "--runner", runner).ran == ["environment"]

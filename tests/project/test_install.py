@@ -95,7 +95,10 @@ def test_bootstrap_installs_once_and_leaves_the_clone_clean(clone, tmp_path):
         "--dry-run",
         "--json",
     )
-    env = {**os.environ, "PIP_COMPILE": "0"}
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     assert json.loads(run(*argv, cwd=tmp_path, env=env))["session"] == "whisper"
+    compiled = {each.parent.parent.name for each in clone.glob(".nox/_bootstrap/**/*.pyc")}
+    assert "nox" in compiled
+    assert "xlsxwriter" not in compiled
     assert "Installing" not in subprocess.run(argv, capture_output=True, text=True).stderr
     assert run("git", "status", "--porcelain", cwd=clone) == ""

@@ -96,7 +96,7 @@ def test_bootstrap_installs_once_and_hands_on_output_and_status(tmp_path):
     for file in ("LICENSE", "README.md", "noxfile.py", "pyproject.toml"):
         shutil.copy(wine.ROOT / file, clone)
 
-    env = {"PYTHONPATH": "", "PIP_COMPILE": "0"}
+    env = {"PYTHONPATH": ""}
 
     def bootstrap(*args):
         return wine.python(clone / "scripts/bootstrap.py", *args, env=env)

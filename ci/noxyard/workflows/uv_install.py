@@ -1,5 +1,6 @@
 """Installs noxyard's locked dependencies in a CI job: `python -m noxyard.workflows.uv_install`.
 
+Given the folder of a clone, as by scripts/bootstrap.py, it installs that and its dependencies.
 It runs before any of them is there, so nothing that it imports may need one.
 """
 
@@ -13,6 +14,7 @@ from pathlib import Path
 from noxyard.core.environments.indexes import Indexes, package_network, transport
 from noxyard.core.network.access import Network
 from noxyard.core.settings import Packages
+from noxyard.errors import NoxyardError
 
 LOCKS = Path(__file__).with_name("locks")
 INSTALLER_LOCK = LOCKS / "installer.txt"
@@ -28,15 +30,26 @@ def uv_variables(indexes: Indexes) -> dict[str, str]:
     return transport(network) | files | sources
 
 
-def main() -> int:
+def install(*wanted: str, strategy: str) -> int:
+    """Run `uv pip install` for this Python, with uv's index `strategy`. Return its status."""
     indexes = Indexes.of(Packages())
     argv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
     # A repository's [tool.uv] is for its own project.
-    argv += ["--no-config", "--system-certs", "--index-strategy", "unsafe-first-match"]
+    argv += ["--no-config", "--system-certs", "--index-strategy", strategy, "--link-mode", "copy"]
     if indexes.no_index:
         argv.append("--no-index")
-    argv += ["--link-mode", "copy", "--no-deps", "--require-hashes", "-r", str(DEPENDENCY_LOCK)]
-    return subprocess.call(argv, env={**os.environ, **uv_variables(indexes)})
+    return subprocess.call([*argv, *wanted], env={**os.environ, **uv_variables(indexes)})
+
+
+def main() -> int:
+    if sys.argv[1:]:
+        clone = Path(sys.argv[1]).as_uri()  # uv would read a path's # or [ as requirement syntax.
+        try:
+            return install("--editable", clone, strategy="unsafe-best-match")  # This is pip's rule.
+        except NoxyardError as error:
+            sys.exit(str(error))
+    locked = ("--no-deps", "--require-hashes", "-r", str(DEPENDENCY_LOCK))
+    return install(*locked, strategy="unsafe-first-match")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 from noxyard.core.actions.base import Source, StepAction, fetch_uv, runner_part
 from noxyard.core.actions.execution import Execution, runner_for
 from noxyard.core.actions.fetch import Forecast, Prefetch, entry_of
-from noxyard.core.actions.paths import StepPaths
+from noxyard.core.actions.paths import StepPaths, compiles_on_import
 from noxyard.core.actions.process import check_listable, check_spelling
 from noxyard.core.actions.resolving import (
     PackageRequest,
@@ -142,6 +142,8 @@ class InstallAction(StepAction[Install]):
         venvs.list_packages(execution.out)
         if self.step.python:
             venvs.free_scripts(execution.out)
+        if compiles_on_import(paths.plan, self.step):
+            venvs.keep_bytecode(execution.out)
         if machine is None:
             return None
         venvs.put_over(execution.out, machine, paths.plan.settings(Packages).hide)
@@ -233,8 +235,9 @@ class InstallAction(StepAction[Install]):
 
     def _fill(self, request: PackageRequest, flags: list[str]) -> list[ProcessSpec]:
         # Copies, as a hard link would let damage to one environment reach uv's cache and the rest.
-        # Bytecode is made now, as steps may not write any.
-        how: tuple[Arg, ...] = ("--python", self._venv, "--link-mode=copy", "--compile-bytecode")
+        how: tuple[Arg, ...] = ("--python", self._venv, "--link-mode=copy")
+        # Steps may not write bytecode, so it is made now unless the environment saves its own.
+        how += () if compiles_on_import(request.paths.plan, self.step) else ("--compile-bytecode",)
         how += ("--target", OUT) if self.step.python else ()
         how += ("--constraints", _CONSTRAINTS) if self._recorded(request.paths.plan) else ()
         return [*request.with_dependencies(*how, *flags), *request.without_dependencies(*how)]

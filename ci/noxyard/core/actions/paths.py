@@ -37,7 +37,7 @@ from noxyard.core.references import (
     substitute,
 )
 from noxyard.core.secrets import asked_variable
-from noxyard.core.steps import Step
+from noxyard.core.steps import Install, Step
 from noxyard.core.store import local
 from noxyard.core.store.hashing import Hasher, Snapshot, digest_of
 from noxyard.core.store.local import CacheEntry, Key, StateLog, Store
@@ -140,6 +140,16 @@ class StepPaths:
         raise NoxyardError(f"No file in {folder} fits {pattern}.", f"It holds {there}.")
 
 
+def compiles_on_import(plan: Plan, step: Step) -> bool:
+    """Whether the step makes an environment that saves its bytecode as modules are imported.
+
+    That pays for the framework's thousands of files, of which a run imports a fraction. It cannot
+    work in a container, whose mount is read-only, nor where PYTHONPATH leads to the packages.
+    """
+    has_framework = isinstance(step.action, Install) and bool(step.action.torch_backend)
+    return has_framework and not (step.image or step.python or plan.inputs.python)
+
+
 T = TypeVar("T")
 
 
@@ -211,8 +221,12 @@ class InputFiles:
 
     def output(self, step: Step, folder: Path) -> str:
         """The digest of a step's output. A link that a container made points into the container."""
-        follow = step.image is None
-        return self.hasher.snapshot(folder, lambda: sorted(walk(folder)), follow=follow).digest
+        left_out = ("__pycache__",) if compiles_on_import(self._plan, step) else ()
+
+        def names() -> list[str]:
+            return sorted(walk(folder, left_out))
+
+        return self.hasher.snapshot(folder, names, follow=step.image is None).digest
 
     def _once(self, what: object, look: Callable[[], T]) -> T:
         seen = self._seen

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from noxyard import catalog
 from noxyard.core.facts import Facts, Machine
-from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, walk
+from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, shipped_folder, walk
 from noxyard.core.network.access import file_url_path
 from noxyard.core.steps import Hint
 from noxyard.errors import NoxyardError
@@ -172,7 +172,8 @@ def _included_by(file: Path, line: str) -> Path | None:
 PACKAGES = "packages.txt"
 _SITES = ("Lib/site-packages", "lib/*/site-packages")
 _MADE_HERE = re.compile(
-    r"~machine\.pth|_virtualenv\..*|(bin|Scripts)/.*|[^/]*\.dist-info/(?!METADATA).*"
+    r"~machine\.pth|(_virtualenv|_keep_bytecode)\..*|(bin|Scripts)/.*"
+    r"|[^/]*\.dist-info/(?!METADATA).*"
 )
 # uv's first line for a script, or its three lines for a long or a relative path.
 _SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*/python[\d.]*)\n")
@@ -217,6 +218,14 @@ def free_scripts(layer: Path) -> None:
             is_python = _SHEBANG.match(file.read(8192))
         if is_python:
             script.write_bytes(_SHEBANG.sub(b"#!/usr/bin/env python\n", script.read_bytes()))
+
+
+def keep_bytecode(venv: Path) -> None:
+    """Make the environment save its packages' bytecode when they are first imported."""
+    hook = shipped_folder("scripts") / "machine" / "keep_bytecode.py"
+    for site in sites(venv):
+        (site / "_keep_bytecode.py").write_bytes(hook.read_bytes())
+        (site / "_keep_bytecode.pth").write_text("import _keep_bytecode\n", "ascii")
 
 
 def put_over(venv: Path, machine: Machine, hidden: Sequence[str]) -> None:
