@@ -200,7 +200,7 @@ def test_preflight_names_each_missing_prerequisite(tmp_path, monkeypatch):
     def lacking():
         facts = Facts()
         facts.system = "windows"
-        inputs = inputs_in(tmp_path, (), facts, FoundCheckout(source, None))
+        inputs = inputs_in(tmp_path, (), facts, FoundCheckout(source))
         return [each.message for each in directml.plan(None, None, None, inputs).problems]
 
     source = genai.checkout(tmp_path / "genai")

@@ -26,11 +26,10 @@ def plan_of(
     runner=None,
     wheel=None,
     source=None,
-    commit_date=None,
 ):
     """On Linux x86-64, as typed in `folder`."""
     facts = Facts()
     facts.system, facts.machine = "linux", "x86_64"
-    found = source and FoundCheckout(source, commit_date)
+    found = source and FoundCheckout(source)
     inputs = inputs_in(folder, settings, facts, found, wheel)
     return pipeline.plan(profile, runner, None, inputs)

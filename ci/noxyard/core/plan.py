@@ -85,7 +85,6 @@ class CheckoutKind:
 class FoundCheckout:
     path: Path | None
     """None in a dry run, for a git URL that has not been cloned yet."""
-    commit_date: str | None = None
 
 
 @frozen
@@ -206,7 +205,7 @@ class Plan:
         found = found or FoundCheckout(None)
         self._source = found.path
         self.needs_submodules |= kind.submodules
-        checkout = Checkout(SourceTree(kind.name, found.path), commit_date=found.commit_date)
+        checkout = Checkout(SourceTree(kind.name, found.path))
         checkout = checkout.without(*self.settings(Sources).of(kind.name).exclude)
         if checkout not in self.checkouts:
             self.checkouts.append(checkout)

@@ -15,7 +15,7 @@ import msgspec
 
 from noxyard.core import frozen
 from noxyard.core.files import MIB, PACKAGE, file_name, read_text, shipped_folder, walk, write_json
-from noxyard.core.network.git import NEVER_INPUTS, checkout_files
+from noxyard.core.network.git import NEVER_INPUTS, checkout_files, commit_date
 
 if TYPE_CHECKING:
     from noxyard.core.actions.paths import InputFiles, StepPaths
@@ -324,8 +324,11 @@ class Checkout(Ref):
     """A source tree. Its content is what git would see, less what git ignores."""
 
     root: SourceTree
-    commit_date: str | None = dataclasses.field(default=None, compare=False)
-    """The day of its commit in UTC, such as `2025-03-07`; None without git."""
+
+    @property
+    def commit_date(self) -> str | None:
+        """The day of its commit in UTC, such as `2025-03-07`; None without git."""
+        return self.path and commit_date(self.path)
 
     @property
     def path(self) -> Path | None:

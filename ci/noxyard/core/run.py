@@ -583,7 +583,7 @@ class Checkouts:
         if self._call.request.dry_run:
             return FoundCheckout(None), commit
         path = self.worktree(checkout, commit, name, submodules=submodules)
-        return FoundCheckout(path, git.commit_date(path)), commit
+        return FoundCheckout(path), commit
 
     def worktree(self, checkout: Path, commit: str, name: str, *, submodules: bool) -> Path:
         """Put `commit` in our worktree `name` of `checkout`, and lock that until `release`.
@@ -629,7 +629,7 @@ class Checkouts:
                 f"{path} is not a checkout of {kind.title}: {cause}.",
                 "Name the checkout's top folder.",
             )
-        return FoundCheckout(path.resolve(), git.commit_date(path))
+        return FoundCheckout(path.resolve())
 
     def _fetch(self, kind: CheckoutKind, source: Source, into: Path) -> None:
         call = self._call

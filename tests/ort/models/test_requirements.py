@@ -1,5 +1,7 @@
 """How full installs a checkout's requirements."""
 
+import subprocess
+
 import pytest
 
 from noxyard.core.actions.base import action_of
@@ -33,11 +35,14 @@ def test_with_no_history_the_date_is_the_releases(tmp_path, version, row):
     ("settings", "date"),
     [((), "2025-02-03"), (("packages.exclude_newer=2025-06-01",), "2025-06-01")],
 )
-def test_the_date_is_the_commits_unless_it_is_set(tmp_path, settings, date):
+@pytest.mark.needs("git")
+def test_the_date_is_the_commits_unless_it_is_set(tmp_path, monkeypatch, settings, date):
     source = standins.checkout(tmp_path / "ort")
-    plan = plan_of(
-        whisper, tmp_path, *settings, profile="full", source=source, commit_date="2025-02-03"
-    )
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2025-02-03T12:00:00Z")
+    who = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for words in (["init"], ["commit", "--allow-empty", "-m", "All"]):
+        subprocess.run(["git", *who, *words], cwd=source, check=True)
+    plan = plan_of(whisper, tmp_path, *settings, profile="full", source=source)
     assert plan["environment"].action.exclude_newer == date
     assert ("as of 2025-02-03, the date of its commit" in " ".join(plan.notes)) == (not settings)
 
