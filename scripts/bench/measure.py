@@ -22,8 +22,11 @@ from pathlib import Path
 from watch import Watch
 
 
-def offer(name: str, weights: Path) -> None:
-    """The tool takes only names from its table, and prefers a folder of that name to the hub."""
+def register_model(name: str, weights: Path) -> None:
+    """Add a model to the benchmark's table, and link its weights where the benchmark looks.
+
+    The benchmark takes only names from that table, and prefers a folder of that name to the hub.
+    """
     from huggingface_models import MODELS
 
     try:
@@ -37,7 +40,7 @@ def offer(name: str, weights: Path) -> None:
 
 
 def drop_fusion_statistics() -> None:
-    """The tool writes the models' paths to that file as ASCII, and dies of any other letter."""
+    """Turn off the statistics file, since the benchmark crashes on a non-ASCII path in it."""
     import benchmark_helper
 
     benchmark_helper.output_fusion_statistics = lambda *_: None
@@ -64,7 +67,7 @@ def main() -> None:
     parser.add_argument("arguments", nargs="+")
     args = parser.parse_args()
     for name, folder in args.weights:
-        offer(name, Path(folder))
+        register_model(name, Path(folder))
     args.versions.write_text(json.dumps(describe()))
     drop_fusion_statistics()
     watch = Watch(gpu=bool(args.load) and "--use_gpu" in args.arguments)

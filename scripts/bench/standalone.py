@@ -32,7 +32,7 @@ def version_of(driver: str) -> str:
 
 
 def exported(folder: Path, model: str) -> Path:
-    """The plain export, without the fused operators that only ONNX Runtime knows."""
+    """Return the model's plain export, without the fused operators that only ONNX Runtime knows."""
     name = re.sub(r"[^a-zA-Z0-9_]", "_", model) + "_1"
     for file in (folder / f"{name}.onnx", folder / name / f"{name}.onnx"):
         if file.is_file():
@@ -41,7 +41,7 @@ def exported(folder: Path, model: str) -> Path:
 
 
 def measurements(report: str, batch_size: int) -> dict[str, str]:
-    """The driver's summary, in the benchmark's columns. Old drivers print no percentiles."""
+    """Return the driver's summary in the benchmark's columns. Old drivers have no percentiles."""
     total = re.search(rf"^Total time: {NUMBER}ms", report, re.MULTILINE)
     if not total or not float(total.group(1)):
         sys.exit("migraphx-driver printed no total time.")

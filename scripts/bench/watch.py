@@ -27,8 +27,11 @@ SHORTEST_S = 1.0  # The system counts CPU time in hundredths of a second.
 
 
 class Watch:
-    """The CPU is watched throughout. A GPU does not say whose work it does, so it is asked just
-    before and after."""
+    """Measures the load that other processes put on the machine.
+
+    The CPU is watched throughout. A GPU does not say whose work it does, so it is sampled just
+    before and after.
+    """
 
     def __init__(self, gpu: bool) -> None:
         self.gpu_before = gpu_share() if gpu else None
@@ -52,7 +55,7 @@ class Watch:
 
 
 def cpu_seconds() -> tuple[float, float]:
-    """On the cores that this process may use: the time that others took, and the time in all."""
+    """Return other processes' seconds, and the total, on the cores that this one may use."""
     process, cores = psutil.Process(), psutil.cpu_times(percpu=True)
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else []
     # A container may be shown only its own cores, under other numbers.
@@ -67,7 +70,7 @@ def cpu_seconds() -> tuple[float, float]:
 
 
 def gpu_share() -> float | None:
-    """How busy the benchmark's GPU is, or None where its driver does not say."""
+    """Return how busy the benchmark's GPU is, or None if its driver does not say."""
     if gpu_percent() is None:
         return None
     time.sleep(1)  # A driver reports on the last second, which may hold our own work.
@@ -88,7 +91,7 @@ def gpu_percent() -> int | None:
 
 
 def first_visible(*variables: str) -> str:
-    """The benchmark runs on the first GPU that the first of these variables leaves visible."""
+    """Return the benchmark's GPU: the first that the first set variable leaves visible."""
     return next(filter(None, map(os.environ.get, variables)), "0").split(",")[0]
 
 

@@ -38,7 +38,7 @@ class Comparison:
         )
 
     def run(self, tested: bool, out: Path, *arguments: object) -> dict[str, Any]:
-        """Have run.py run the model on one wheel, with a record of the providers."""
+        """Run run_model's run.py on one wheel, record the providers, and return its result."""
         spec = importlib.util.find_spec("run")
         assert spec is not None
         out.mkdir(parents=True)

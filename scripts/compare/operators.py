@@ -1,4 +1,4 @@
-"""Time by operator, from ONNX Runtime's profiler."""
+"""Measures the time of each operator with ONNX Runtime's profiler."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CONTROL_FLOW = {"If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", 
 
 
 def by_operator(events: Sequence[dict[str, Any]]) -> dict[str, tuple[int, float]]:
-    """For each kind of operator: how many nodes ran, and their milliseconds in one run.
+    """Return the number of nodes of each operator type, and their milliseconds in one run.
 
     Each node counts with its best time, since the profiler also counts waiting for a core.
     """
@@ -40,8 +40,10 @@ def by_operator(events: Sequence[dict[str, Any]]) -> dict[str, tuple[int, float]
 def profile_case(
     base: pairs.Side, tested: pairs.Side, arguments: Sequence[object], scratch: Path
 ) -> list[dict[str, Any]]:
-    """A row for each operator, the largest change first. The profiler slows a run, so these
-    processes have no part in the verdict."""
+    """Return a row for each operator, the largest change first.
+
+    The profiler slows a run down, so these processes have no part in the verdict.
+    """
     found = []
     with pairs.workers([base, tested], [*arguments, "--profile", scratch / "profile"]) as pair:
         end = time.monotonic() + ENOUGH_S

@@ -1,4 +1,4 @@
-"""Two fresh processes, one on each wheel, that take turns at a model."""
+"""Times a model in two fresh processes, one on each wheel, which take turns."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ import watch
 
 TURN_S = 0.004
 ROUND_S = 0.16
-"""The least that each of the first rounds measures. It then grows, up to LONGEST_ROUND_S."""
+"""The shortest duration of the first rounds. Later ones grow, up to LONGEST_ROUND_S."""
 LONGEST_ROUND_S = 2.0
 FEWEST_RUNS = 50
-"""A round goes on for this many runs if there is time, so that the mean meets a rare stall."""
+"""A round makes this many runs if there is time, so that the mean includes a rare stall."""
 
 
 class CaseError(Exception):
@@ -41,7 +41,7 @@ class Side:
 
     title: str
     folder: Path
-    """Where it is installed."""
+    """The folder in which the wheel is installed."""
     launcher: Sequence[str] = ()
     """A program and its options that start a script, where the provider needs one."""
     timeout_s: float = 600
@@ -55,7 +55,7 @@ class Side:
         return subprocess.Popen(argv, env=env, text=True, **options)
 
     def ended(self, status: int | None, doing: str) -> CaseError:
-        """The error for a process that exited with `status`, or for None, that hung."""
+        """Return the error for a process's exit `status`. None means that it hung."""
         symptom, message = watch.ending(status, [f"On {self.title}, it", doing], self.timeout_s)
         return CaseError(message, symptom)
 
@@ -122,7 +122,7 @@ class Worker:
 
 @contextlib.contextmanager
 def workers(sides: Sequence[Side], arguments: Sequence[object]) -> Iterator[list[Worker]]:
-    """A process for each side, once all of them have loaded the model and warmed up."""
+    """Start a process for each side, and yield them once all are loaded and warmed up."""
     with contextlib.ExitStack() as stack:
         started = []
         for side in sides:
@@ -139,7 +139,7 @@ def workers(sides: Sequence[Side], arguments: Sequence[object]) -> Iterator[list
 
 
 def take_turns(pair: Sequence[Worker], least_s: float, most_s: float) -> list[list[Turn]]:
-    """Each worker's turns, taken in the order A B B A, in which a steady drift cancels."""
+    """Return each worker's turns. They run in the order A B B A, which cancels a steady drift."""
     turns: list[list[Turn]] = [[], []]
     began = time.monotonic()
     while True:

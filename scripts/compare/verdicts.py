@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 CONFIDENCE = 0.95
 FEWEST_ROUNDS = 6
-"""With fewer, even the whole range holds the true median less often than CONFIDENCE asks."""
+"""With fewer rounds, even their whole range is not an interval at CONFIDENCE."""
 
 COST_CONFIDENCE, FEWEST_COST_ROUNDS = 0.99, 8
-"""Stricter, so that three more judgements bring next to no more false alarms."""
+"""Costs are judged more strictly, so that their three verdicts add almost no false alarms."""
 COSTS = {"load_ms": (1.5, 20.0), "peak_mib": (1.25, 32.0), "mean_ms": (1.15, 0.01)}
 """For each cost, the factor and the amount by which it has to grow before that counts."""
 
@@ -42,17 +42,17 @@ def _left_out(count: int, confidence: float) -> int:
 
 
 def median_interval(values: Sequence[float], confidence: float = CONFIDENCE) -> tuple[float, float]:
-    """The sign test's interval. It assumes nothing about the noise, which has outliers."""
+    """Return the sign test's confidence interval, which is robust to outliers."""
     ordered, left_out = sorted(values), _left_out(len(values), confidence)
     return ordered[left_out], ordered[-1 - left_out]
 
 
 def estimate(ratios: Sequence[float], min_change: float) -> Estimate:
-    """`ratios` holds, for each round, the time of the wheel under test over that of the base."""
+    """Judge the median time from each round's ratio of the tested wheel's time to the base's."""
     ratio, (low, high) = statistics.median(ratios), median_interval(ratios)
     limit = 1 + min_change
     # The interval is looked at after every round, so sooner or later it would leave out 1 by
-    # chance. A change therefore counts only when the interval vouches for half of it.
+    # chance. A change therefore counts only when the interval excludes half of it.
     if len(ratios) < FEWEST_ROUNDS:
         verdict = "inconclusive"
     elif ratio >= limit and low >= math.sqrt(ratio):

@@ -24,7 +24,7 @@ SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
 def waiting_clock() -> Callable[[], int]:
-    """Counts the nanoseconds in which this thread could have run, but others had the cores."""
+    """Return a clock of the nanoseconds that this thread has spent waiting for a core."""
     if not SCHEDULER.exists():
         return lambda: 0
     file = os.open(SCHEDULER, os.O_RDONLY)
@@ -32,7 +32,7 @@ def waiting_clock() -> Callable[[], int]:
 
 
 def peak_mib() -> float:
-    """The most memory that this process has held so far. A GPU's memory is not part of it."""
+    """Return the most memory that this process has held so far, not counting GPU memory."""
     if sys.platform == "win32":
         import ctypes
 
@@ -82,7 +82,7 @@ def main() -> None:
     if args.profile:
         options.enable_profiling = True
         options.profile_file_prefix = f"{args.profile}-{os.getpid()}"
-    # Only then does the whole run stand still while this thread waits.
+    # Waiting for a core is subtracted only if this one thread does all the work.
     alone = args.provider == sessions.CPU and args.threads == 1
     alone &= options.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     waited = waiting_clock() if alone else lambda: 0
@@ -99,7 +99,7 @@ def main() -> None:
     sys.stdin.readline()
     try:
         before, start = waited(), time.perf_counter_ns()
-        # Not `sessions.load`: that turns TF32 off, and the time to measure is the users'.
+        # `sessions.load` would turn TF32 off, but users run with it, so it is timed that way.
         session = onnxruntime.InferenceSession(
             args.model, options, providers, disabled_optimizers=set(args.disable_optimizer)
         )

@@ -55,7 +55,7 @@ def connected() -> bool:
 
 
 def say(**message: Any) -> None:
-    """Once the caller is gone, output is dropped, so that the run is never stuck writing it."""
+    """Send a message. If the caller is gone, drop it, so that the run never blocks."""
     while connected():
         with contextlib.suppress(queue.Full):
             return outbox.put(message, timeout=0.2)
@@ -70,7 +70,7 @@ def hear() -> dict[str, Any]:
 
 
 def take(lock: int) -> None:
-    """One call at a time, since the next would change the files that this one reads."""
+    """Wait for the project's lock, since another call would change this one's files."""
     waiting = False
     while connected():
         with contextlib.suppress(BlockingIOError):

@@ -78,7 +78,7 @@ def main() -> None:
                 files[test].write_text(json.dumps(result), encoding="utf-8")
             return
         if (ending := args.out / "result.json").exists():
-            # A process that dies on its way out has no test left, so its last one is charged.
+            # A process that dies on its way out has no test left, so its last one is blamed.
             batch, rest = left[:TESTS_PER_PROCESS], waiting()
             ending.replace(files[next((each for each in batch if each in rest), batch[-1])])
         if record.exists():  # Each process starts the launcher's record of providers anew.

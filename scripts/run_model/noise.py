@@ -1,4 +1,4 @@
-"""Measures how far a sound model's outputs move: by its own random numbers, or by rounding."""
+"""Measures how much a correct model's outputs vary, through its random numbers or rounding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _RUNS_FOR_SHAPES = 8
 
 
 def measured(run: Callable[[], Arrays]) -> dict[str, tensors.Noise]:
-    """For each output that changes from run to run, the most that it did."""
+    """Return the largest variation of each output that changes from run to run."""
     first, found = run(), dict[str, tensors.Noise]()
     few = any(array.size < _FEW_VALUES for array in first.values())
     for _ in range(_RUNS_FOR_FEW if few else _RUNS_FOR_MANY):
@@ -30,17 +30,17 @@ def measured(run: Callable[[], Arrays]) -> dict[str, tensors.Noise]:
 
 
 def drawn_shapes(run: Callable[[], Arrays]) -> set[str]:
-    """The outputs whose shape changes from run to run, as the length of made speech does."""
+    """Return the outputs whose shape changes from run to run, as generated speech does."""
     first = run()
     later = (pair for _ in range(_RUNS_FOR_SHAPES) for pair in run().items())
     return {name for name, array in later if name in first and array.shape != first[name].shape}
 
 
 def save_dithered(model: Path, file: Path, quantizers: list[str], by: float) -> None:
-    """Write a copy of a model that moves each number by up to `by` of itself before it rounds it.
+    """Write a copy of a model that perturbs each quantizer's input by up to the fraction `by`.
 
-    A number near the middle of two steps then falls either way, as it does when two sound kernels
-    add in another order. Weights stay as they are, so a fault in them is not excused.
+    A number halfway between two steps then rounds either way, as it does when two correct kernels
+    add in a different order. Weights stay as they are, so a fault in them is not excused.
     """
     import onnx
     from onnx import helper

@@ -30,7 +30,7 @@ SEEDING = "If seeded inputs do not suit it, set run_model.dims, shapes, ranges, 
 
 
 class Trial:
-    """One model on one wheel, with the further sessions that judging it may need."""
+    """Runs one model on one wheel, and makes the further sessions that judge its outputs."""
 
     def __init__(self, args: argparse.Namespace, result: dict[str, Any], scratch: Path) -> None:
         self.args, self.result, self.scratch = args, result, scratch
@@ -51,13 +51,13 @@ class Trial:
 
     @functools.cached_property
     def dithered(self) -> Any:
-        # Against another model, all of the rounding is noise: about a step of 8 bits.
+        # Against another model, all rounding counts as noise, which is about one 8-bit step.
         file, by = self.scratch / "dithered.onnx", 1e-2 if self.args.reference else 1e-3
         noise.save_dithered(self.args.model, file, self.args.quantizer, by)
         return self.unoptimized(file, "the copy that measures rounding noise")
 
     def refuses(self, inputs: Arrays) -> bool:
-        """Whether the model fails on `inputs` without optimizers too, so that they are unfit."""
+        """Return whether `inputs` are invalid: the model fails on them without optimizers too."""
         try:
             sessions.run(self.plain, inputs)
         except ModelError as error:
@@ -65,7 +65,7 @@ class Trial:
         return False
 
     def seeded(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
-        """The sets of the first sizes that the model takes, as `given` yields them."""
+        """Yield sets of random inputs as `given` does, in the first sizes that the model takes."""
         refused: list[ModelError] = []
         for sets in seeds.choices(self.session, self.args):
             unfit = []
@@ -88,7 +88,7 @@ class Trial:
         raise ModelError(f"{refused[0]}\n{SEEDING}", "error")
 
     def given(self) -> Iterator[tuple[str, Arrays, Arrays, Arrays]]:
-        """For each set of the user's data: its name, inputs, expected outputs and outputs."""
+        """Yield the name, inputs, expected outputs and outputs of each of the user's data sets."""
         takes = values.inputs_of(self.session)
         for path in self.args.data:
             for name, arrays in values.read_sets(path, self.session).items():
@@ -97,7 +97,7 @@ class Trial:
                 yield name, inputs, expected, sessions.run(self.session, inputs)
 
     def reference(self, inputs: Arrays) -> tuple[str, Arrays]:
-        """What stands for expected outputs, and its values."""
+        """Return the name and the outputs of the run that replaces missing expected outputs."""
         args = self.args
         if args.reference:
             takes = values.inputs_of(self.second_model)
@@ -113,9 +113,10 @@ class Trial:
             raise ModelError(f"{str(error).strip()}\n{remedy}", error.symptom) from None
 
     def noises(self, inputs: Arrays) -> Iterator[tuple[str, dict[str, tensors.Noise]]]:
-        """Each kind of noise that may explain a difference.
+        """Yield each kind of noise that may explain a difference, with its size in each output.
 
-        It is measured without optimizers, or a fault that gives random values would excuse itself.
+        Noise is measured without optimizers, or a fault that gives random values would excuse
+        itself.
         """
         try:
             yield "random", noise.measured(lambda: sessions.run(self.plain, inputs))
@@ -125,7 +126,11 @@ class Trial:
             print(f"The model's noise is unknown. {error}")
 
     def judge(self, inputs: Arrays, outputs: Arrays, expected: Arrays) -> list[dict[str, Any]]:
-        """A row for each output that `expected` has, in whole or in part."""
+        """Return a row of result.json for each output that `expected` has, in whole or in part.
+
+        A row is `drowned` if the model's own noise is too large to tell whether the output is
+        right.
+        """
         given = [
             each
             for each in self.session.get_outputs()
@@ -158,9 +163,10 @@ class Trial:
         return rows
 
     def run_again(self, name: str, inputs: Arrays, first: Arrays, expected: Arrays) -> None:
-        """A second run that differs is judged too: the model draws noise, or the runtime errs.
+        """Run the model a second time, and judge that run too if it differs from the first.
 
-        Without `expected` the reference runs again, and so goes on drawing the same numbers.
+        Without `expected`, the reference also runs again, so that both draw the same random
+        numbers.
         """
         again = sessions.run(self.session, inputs)
         if changed := [key for key in first if tensors.difference(again.get(key), first[key])[1]]:
@@ -196,7 +202,7 @@ class Trial:
                 self.run_again(name, inputs, outputs, expected)
             if rows and reference not in result["references"]:
                 result["references"].append(reference)
-        # A drawn shape leaves no values to compare. That matters only if it always did.
+        # An output with a random shape cannot be compared. That counts only if it never could be.
         judged = {row["name"] for row in result["compared"] if row.get("noise") != "shape"}
         result["compared"] = [
             row
@@ -226,7 +232,7 @@ def options() -> argparse.ArgumentParser:
 
 
 def attempt(args: argparse.Namespace, trial: type[Trial] = Trial) -> dict[str, Any]:
-    """What result.json holds, whether or not the model fails."""
+    """Run the trial, and return the content of result.json, whether or not the model fails."""
     result: dict[str, Any] = {"format": 1, "version": onnxruntime.__version__, "error": ""}
     result.update(symptom="", inputs="", notes=[], references=[], compared=[], never_finite=[])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

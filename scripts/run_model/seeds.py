@@ -1,4 +1,4 @@
-"""Seeded inputs for a model that comes with none: their sizes, and their values."""
+"""Makes seeded random inputs for a model that comes without data."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from values import Arrays, InputError, dtype_of, nearest
 
 MOST_SEEDED_VALUES = 2**31
 SIGNS = {"positive": (0, 1), "negative": (-1, 0), "mixed": (-1, 1)}
-"""The sets of inputs, with the range of their floats. The first is the one to time."""
+"""The name of each set of inputs, with the range of its floats. `compare` times the first."""
 
 
 class Sizes(NamedTuple):
-    """What the dimensions get that neither the model nor the user has sized."""
+    """The default sizes of the dimensions that neither the model nor the user has fixed."""
 
     batch: int
     channels: int
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 
 SIZES = (Sizes(2, 3, 64, 16), Sizes(1, 3, 224, 16), Sizes(2, 2, 2, 2), Sizes(1, 1, 1, 1))
-"""In order of preference. A model may accept fewer sizes than its inputs declare."""
+"""The sizes to try, in order. A model may accept fewer sizes than its inputs declare."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def choices(session: Any, args: argparse.Namespace) -> Iterator[dict[str, Arrays]]:
-    """For each of `SIZES`, the sets of inputs by name. Nothing is there twice."""
+    """Yield the sets of inputs for each of `SIZES`, by name. Duplicates are left out."""
     inputs = session.get_inputs()
     symbols = {size for each in inputs for size in each.shape if isinstance(size, str)}
     _check_names("dims", dict(args.dim), sorted(symbols), "symbolic dimensions")
@@ -87,7 +87,7 @@ def _check_names(setting: str, given: Mapping[str, Any], known: list[str], what:
 def _shapes(
     inputs: Sequence[Any], sizes: Sizes, dims: dict[str, int], given: Mapping[str, Sequence[int]]
 ) -> dict[str, tuple[int, ...]]:
-    """Each input's shape. A symbolic dimension has one size, wherever it stands."""
+    """Return each input's shape. A symbolic dimension has the same size in all inputs."""
 
     def size_of(symbol: Any, axis: int, rank: int) -> int:
         if isinstance(symbol, int):
@@ -124,7 +124,7 @@ def _shapes(
 
 
 def _length(inputs: Sequence[Any], shapes: Mapping[str, tuple[int, ...]], sizes: Sizes) -> int:
-    """The value of an input that holds lengths: that of the largest input's sequence."""
+    """Return the value for an input that holds lengths: the largest input's sequence length."""
     largest = max(inputs, key=lambda each: math.prod(shapes[each.name]))
     shape = shapes[largest.name]
     named = zip(largest.shape, shape, strict=False)

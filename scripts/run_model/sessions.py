@@ -42,7 +42,7 @@ def provider_options(provider: str, args: argparse.Namespace) -> dict[str, str]:
 
 
 def options(args: argparse.Namespace, optimization: str | None = None) -> Any:
-    """`SessionOptions`. A key with a dot is a configuration entry, and any other an attribute."""
+    """Return the user's `SessionOptions`. A key with a dot is a config entry, not an attribute."""
     made = onnxruntime.SessionOptions()
     for key, _, text in (each.partition("=") for each in args.session_option):
         try:
@@ -61,6 +61,7 @@ def options(args: argparse.Namespace, optimization: str | None = None) -> Any:
 
 
 def _like(default: Any, text: str) -> Any:
+    """Convert `text` to the type of `default`."""
     if isinstance(default, bool):
         return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
     return type(default)(text) if isinstance(default, (int, str)) else getattr(type(default), text)
@@ -69,10 +70,10 @@ def _like(default: Any, text: str) -> Any:
 def load(
     model: Path, provider: str, args: argparse.Namespace, made: Any = None, title: str = ""
 ) -> Any:
-    """A session with the options `made`, or else the user's.
+    """Return a session with the options `made`, or else with the user's.
 
-    A `title` names a session that only serves to judge. The launcher, which counts the providers'
-    nodes by wrapping the constructor, does not see it.
+    A session with a `title` only serves as a reference. It bypasses the launcher, which wraps the
+    constructor to count each provider's nodes.
     """
     kind = onnxruntime.InferenceSession
     session, construct = (
@@ -114,7 +115,7 @@ def described(inputs: values.Arrays) -> str:
 
 
 def save_optimized(model: Path, provider: str, args: argparse.Namespace, file: Path) -> None:
-    """Saving changes how a session runs, so this is a session of its own."""
+    """Save the optimised graph. That changes how a session runs, so it uses a separate one."""
     made, weights = options(args), file.with_name(f"{file.name}.data")
     made.optimized_model_filepath = str(file)
     made.log_severity_level = 3  # It warns that the graph suits only this processor.

@@ -8,13 +8,13 @@ import numpy as np
 
 TOP_K = 5
 NOISE_ALLOWED = 3
-"""How many times its own noise an output may be off, both typically and at its worst."""
+"""An output may be off by this many times its own noise, both on average and at worst."""
 ROUNDING_AT_MOST = 0.25
 """The share of an output's root mean square that rounding may ever excuse."""
 
 
 class Noise(NamedTuple):
-    """How far two arrays lie apart: the root of the mean square, and the most."""
+    """The distance between two arrays, as the root mean square and the largest difference."""
 
     typical: float
     largest: float
@@ -25,7 +25,7 @@ def _wide(array: Any) -> Any:
 
 
 def spread(one: Any, other: Any) -> Noise:
-    """Over the places where both are finite."""
+    """Return the distance between two arrays, over the elements that are finite in both."""
     with np.errstate(all="ignore"):
         gaps = np.abs(_wide(one) - _wide(other)).ravel()
         gaps = gaps[np.isfinite(gaps)]
@@ -35,7 +35,7 @@ def spread(one: Any, other: Any) -> Noise:
 
 
 def default_atol(expected: Any, half: bool) -> float:
-    """It follows the size of the values: zeros must not pass for an output that is small."""
+    """Return a tolerance that scales with the values, so that zeros never pass for small ones."""
     sizes = np.abs(expected[np.isfinite(expected)])
     if not sizes.size:
         return 0.0
@@ -50,7 +50,7 @@ def difference(
     atol: float | None = None,
     half: bool = False,
 ) -> tuple[float, str]:
-    """The largest finite difference, and how `found` is wrong, or "" if it is right.
+    """Return the largest finite difference, and how `found` is wrong, or "" if it is right.
 
     `half` says that `found` has no more precision than float16, whatever type it is kept in.
     """
@@ -80,7 +80,7 @@ def difference(
 
 
 def comparable(found: Any, expected: Any) -> bool:
-    """Whether both are real numbers of one shape."""
+    """Return whether both are arrays of real numbers with the same shape."""
     both = found is not None and expected is not None and found.shape == expected.shape
     return both and not {found.dtype.kind, expected.dtype.kind} & set("Uc")
 
@@ -90,7 +90,7 @@ def resized(found: Any, expected: Any) -> bool:
 
 
 def within(noise: Noise, found: Any, expected: Any) -> bool:
-    """Whether `noise` explains how two comparable arrays differ. It explains no NaN or infinity."""
+    """Return whether `noise` explains how two arrays differ. It never explains NaN or infinity."""
     ours, theirs = _wide(found), _wide(expected)
     special = ~(np.isfinite(ours) & np.isfinite(theirs))
     gap = spread(ours, theirs)
@@ -102,14 +102,14 @@ def within(noise: Noise, found: Any, expected: Any) -> bool:
 
 
 def drowned(noise: Noise, found: Any, expected: Any) -> bool:
-    """Whether rounding noise is too large to tell a sound output from a wrong one."""
+    """Return whether rounding noise is too large to tell a correct output from a wrong one."""
     size = spread(expected, np.zeros_like(expected)).typical
     zeros_would_pass = NOISE_ALLOWED * noise.typical >= size
     return zeros_would_pass or spread(found, expected).typical > ROUNDING_AT_MOST * size
 
 
 def agreement(found: Any, expected: Any) -> dict[str, float]:
-    """The cosine, and the share of each last axis' top k that both have. They decide nothing."""
+    """Return the cosine similarity and the top-k agreement on the last axis, for display only."""
     if not comparable(found, expected) or found.dtype.kind != "f" or found.size < 2:
         return {}
     ours, theirs = (np.nan_to_num(_wide(each), posinf=0, neginf=0) for each in (found, expected))

@@ -33,7 +33,7 @@ class Narrow(NamedTuple):
     """Its name in the ml_dtypes package."""
     bits: int
     wide: str = "float32"
-    """A type of NumPy's that holds each of its values exactly."""
+    """A NumPy type that holds each of its values exactly."""
 
     @property
     def dtype(self) -> Any:
@@ -63,6 +63,7 @@ class InputError(Exception):
 
 
 def flatten(values: Mapping[str, Any]) -> Arrays:
+    """Return the values as plain arrays, under the names that this module's docstring describes."""
     arrays: Arrays = {}
     for name, value in values.items():
         if value is None:
@@ -85,7 +86,7 @@ def _text(array: Any) -> Any:
 
 
 def belongs_to(key: str, arguments: Sequence[Any]) -> bool:
-    """Whether the array `key` is one of a model's inputs or outputs, or an item of one."""
+    """Return whether the array `key` is one of `arguments`, or an item of one."""
     return any(key == each.name or key.startswith(f"{each.name}[") for each in arguments)
 
 
@@ -94,13 +95,13 @@ def inputs_of(session: Any) -> list[Any]:
 
 
 def element_of(argument: Any) -> str:
-    """ONNX's name for the element type of an input or output, such as `bfloat16`."""
+    """Return ONNX's name for the element type of an input or output, such as `bfloat16`."""
     element = re.search(r"tensor\((\w+)\)", argument.type)
     return element[1].lower() if element else ""
 
 
 def dtype_of(argument: Any) -> Any:
-    """The type in which an input's values are kept."""
+    """Return the NumPy type in which an input's values are kept."""
     name = element_of(argument)
     if name in NARROW:
         return np.dtype(NARROW[name].wide)
@@ -110,7 +111,7 @@ def dtype_of(argument: Any) -> Any:
 
 
 def nearest(array: Any, argument: Any) -> Any:
-    """The numbers nearest to `array` that the input can hold, if its type is a narrow one."""
+    """Round `array` to the nearest values that the input can hold, if NumPy lacks its type."""
     if not (narrow := NARROW.get(element_of(argument))):
         return array
     import ml_dtypes
@@ -121,7 +122,7 @@ def nearest(array: Any, argument: Any) -> Any:
 
 
 def feed(session: Any, arrays: Arrays) -> dict[str, Any]:
-    """What `session.run` takes. Numbers are converted, since NumPy's defaults are 64 bits wide."""
+    """Return the inputs for `session.run`, converted from NumPy's 64-bit defaults as needed."""
     values: dict[str, Any] = {}
     for argument in inputs_of(session):
         name = argument.name
@@ -151,7 +152,7 @@ def _converted(key: str, array: Any, argument: Any) -> Any:
 
 
 def _to_runtime(key: str, array: Any, narrow: Narrow) -> Any:
-    """An `OrtValue` of a narrow type. Elements of under a byte are packed, lowest bits first."""
+    """Return an `OrtValue` of a narrow type. Elements under a byte are packed, low bits first."""
     import onnxruntime
 
     data = np.ascontiguousarray(array.astype(narrow.dtype)).reshape(-1).view(np.uint8)
@@ -181,7 +182,7 @@ def _from_runtime(value: Any, narrow: Narrow) -> Any:
 
 
 def runner(session: Any, arrays: Arrays) -> Callable[[], Any]:
-    """A call that runs the model once on `arrays`, and does nothing else: it can be timed."""
+    """Return a function that runs the model once and does nothing else, so that it can be timed."""
     fed, outputs = feed(session, arrays), session.get_outputs()
     narrow = next((each for each in outputs if element_of(each) in NARROW), None)
     if not narrow:
@@ -207,7 +208,7 @@ def runner(session: Any, arrays: Arrays) -> Callable[[], Any]:
 
 
 def fetch(session: Any, returned: Any) -> Arrays:
-    """The outputs in what a call of `runner` returned. That call must still be alive."""
+    """Return the outputs of a `runner` function as arrays. That function must still be alive."""
     found = {}
     for index, argument in enumerate(session.get_outputs()):
         value, narrow = returned[index], NARROW.get(element_of(argument))
@@ -222,7 +223,7 @@ def fetch(session: Any, returned: Any) -> Arrays:
 
 
 def read_sets(path: Path, session: Any) -> dict[str, Arrays]:
-    """Every set of inputs and expected outputs in a file or a folder, by its name."""
+    """Return every set of inputs and expected outputs in a file or a folder, by its name."""
     sets = {path.name: read(path, session)}
     for name in {} if path.is_dir() else by_set(load(path)):
         if name:
@@ -231,7 +232,7 @@ def read_sets(path: Path, session: Any) -> dict[str, Arrays]:
 
 
 def by_set(arrays: Arrays) -> dict[str, Arrays]:
-    """The first set's arrays have their own names. Those of another are named `@SET/NAME`."""
+    """Group arrays by data set. The first set's keys are plain, and the others are `@SET/NAME`."""
     sets: dict[str, Arrays] = {"": {}}
     for key, array in arrays.items():
         found = re.fullmatch(r"@([^/]+)/(.+)", key)
@@ -246,7 +247,7 @@ def save_sets(file: Path, sets: Mapping[str, Arrays]) -> None:
 
 
 def read(path: Path, session: Any, which: str = "") -> Arrays:
-    """The inputs and expected outputs in a `test_data_set_N` folder, or a set of an `.npz` file."""
+    """Return the inputs and expected outputs of a `test_data_set_N` folder or an `.npz` set."""
     inputs, outputs = session.get_inputs(), session.get_outputs()
     if path.is_dir():
         arrays = _read_protobufs(path, "input", inputs, session.get_overridable_initializers())
@@ -275,7 +276,7 @@ def _names(arguments: Sequence[Any]) -> str:
 def _read_protobufs(
     folder: Path, kind: str, arguments: Sequence[Any], others: Sequence[Any] = ()
 ) -> Arrays:
-    """Files are matched by the names inside them, or else by their numbers."""
+    """Read a folder's input or output files, matched by the names inside or else by number."""
     import onnx
     from google.protobuf.message import DecodeError
     from onnx import numpy_helper
@@ -315,7 +316,7 @@ def load(file: Path) -> Arrays:
 
 
 def save(file: Path, arrays: Arrays) -> None:
-    """`numpy.savez` cannot take an array that is named `file`, and stamps the time on each."""
+    """Write an `.npz` file. `numpy.savez` refuses an array named `file`, and adds timestamps."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

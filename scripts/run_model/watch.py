@@ -32,9 +32,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def stage(who: str, doing: str) -> Iterator[Callable[[], None]]:
-    """Note that `who` is now `doing` something, which has the whole timeout to itself.
+    """Tell the parent that `who` is now `doing` something, which gets a timeout of its own.
 
-    This gives a call that starts the timeout again.
+    Yield a function that restarts the timeout.
     """
     _note([who, doing])
     try:
@@ -56,9 +56,9 @@ def _note(entry: list[str] | None) -> None:
 
 
 def in_child(args: argparse.Namespace) -> bool:
-    """Return True in the process that is to do the work. The other only waits for it.
+    """Return True in the child, which does the work. The parent waits for it and returns False.
 
-    If the child ends badly, the parent writes result.json, with the error and its symptom.
+    If the child fails, the parent writes result.json with the error and its symptom.
     """
     if args.journal:
         keep_journal(args.journal.open("a", encoding="utf-8"))
@@ -66,7 +66,7 @@ def in_child(args: argparse.Namespace) -> bool:
         return True
     journal = args.out / "journal"
     journal.touch()
-    # The whole command line, so that the child too goes through the launcher.
+    # This repeats the whole command line, so that the child also goes through the launcher.
     argv = [sys.executable, *sys.orig_argv[1:], "--journal", str(journal)]
     with subprocess.Popen(argv) as child:
         try:
@@ -85,7 +85,7 @@ def in_child(args: argparse.Namespace) -> bool:
 def _wait(
     child: subprocess.Popen[bytes], journal: Path, timeout_s: float
 ) -> tuple[int | None, list[str] | None]:
-    """The child's exit status, or None if a stage took too long, and its last stage."""
+    """Return the child's exit status, or None if a stage timed out, and its last stage."""
     seen, since = 0, time.monotonic()
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -99,7 +99,7 @@ def _wait(
 
 
 def ending(status: int | None, now: list[str] | None, timeout_s: float) -> tuple[str, str]:
-    """The symptom and the message for a process that exited with `status`, or for None, hung."""
+    """Return the symptom and the message for a process's exit `status`. None means that it hung."""
     who, doing = now or ("The process", "")
     during = f" while {doing}" if doing else ""
     if status is None:

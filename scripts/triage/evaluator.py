@@ -1,4 +1,4 @@
-"""ONNX's reference evaluator, as the judge of a kernel."""
+"""Checks the runtime's kernels against ONNX's reference evaluator."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from values import Arrays
 
 TITLE = f"ONNX's reference evaluator (onnx {onnx.__version__})"
 LONGEST_S = 5.0
-"""Some of its operators are loops in Python, which would take hours on a large tensor."""
+"""The time limit of one evaluation. Some operators are Python loops that could take hours."""
 SCAN_S = 60.0
 NODES_AT_ONCE, CHECKS_OF_ONE_KIND = 50, 2
 
@@ -74,11 +74,11 @@ class Scan(NamedTuple):
 def scan(
     graph: graphs.Graph, save: Callable[[graphs.Piece], Path], slow: set[str], seconds: float
 ) -> Scan:
-    """Judge each node on the inputs that the runtime really gave it.
+    """Check each node on the inputs that the runtime really gave it.
 
-    So rounding cannot add up, and an operator that the evaluator lacks costs only that node. A
-    node counts as checked when enough others with its attributes and shapes were. `slow` gathers
-    the operators that the evaluator took too long for.
+    That way rounding errors cannot add up, and an operator that the evaluator lacks leaves only
+    that node unchecked. A node counts as checked when enough others with its attributes and shapes
+    were. `slow` collects the operators that the evaluator took too long for.
     """
     end, checked, kinds = time.monotonic() + seconds, set[int](), Counter[str]()
     last_use = {name: place for place, names in enumerate(graph.reads) for name in names}

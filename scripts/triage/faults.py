@@ -1,4 +1,4 @@
-"""The wheels that a study has, and the test of whether a piece of the model shows its fault."""
+"""Holds the wheels of a study, and tests whether a piece of the model still shows the fault."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Bench:
         self.model = model
 
     def _copy_weights(self, model: Path, location: str) -> None:
-        """The runtime takes weights only from a model's own folder, and not through a link."""
+        """Copy a weight file to the scratch folder, since the runtime will not follow a link."""
         source, copy = model.parent / location, self.scratch / location
         if not copy.resolve().is_relative_to(self.scratch.resolve()) or not source.is_file():
             raise values.InputError(
@@ -140,14 +140,14 @@ def pattern_of(error: str) -> str:
 
 
 class Fault:
-    """The fault that `found` describes, which is what the stages before have found."""
+    """Tests pieces of the model for the fault that the earlier stages described in `found`."""
 
     def __init__(self, bench: Bench, found: dict[str, Any]) -> None:
         self.bench, self.found, self.symptom = bench, found, found["symptom"]
         bench.tested.timeout_s = found["patience_s"]
 
     def expected(self, piece: Piece) -> Arrays | None:
-        """Return what a sound runtime makes of a piece, or None if no reference can say."""
+        """Return the correct outputs of a piece, or None if no reference can run it."""
         bench, reference = self.bench, self.found["reference"]
         file = bench.save(piece)
         if reference == "base":
@@ -163,7 +163,7 @@ class Fault:
         return evaluator.outputs(file, piece.inputs)
 
     def look(self, piece: Piece, *options: str) -> Seen:
-        """Try a piece, with more session options if they are given."""
+        """Run a piece, with any further session options, and return whether it shows the fault."""
         if self.found["cost"]:
             return self._costs(piece, options)
         expected: Arrays | None = {}
@@ -199,7 +199,7 @@ class Fault:
         return not self.found["optimised_only"] or self.look(piece, UNOPTIMISED) == "sound"
 
     def _costs(self, piece: Piece, options: Sequence[str]) -> Seen:
-        """Take the vote of up to three of `compare`'s rounds. Both wheels get the options."""
+        """Time a piece on both wheels with `options`, and take the majority of three rounds."""
         name, ratio, excess = (self.found[key] for key in ("cost", "ratio", "excess"))
         factor, floor = verdicts.COSTS.get(name, (1 + self.bench.args.min_change, 0))
         # A tiny piece can differ between two wheels for reasons that cost the model nothing.

@@ -1,4 +1,4 @@
-"""Cuts pieces out of a model. What a piece no longer computes, it gets as the real value."""
+"""Cuts pieces out of a model. A value that a piece no longer computes becomes one of its inputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The second stage: the optimizers whose removal cures the fault."""
+"""The second stage of `triage`, which finds the optimizers whose removal cures the fault."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ import watch
 
 
 def judge(args: argparse.Namespace) -> dict[str, Any]:
-    """Do all that `run_model` does."""
+    """Run the model and judge its outputs, as `run_model` does."""
     return dict(run.attempt(args))
 
 

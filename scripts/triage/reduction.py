@@ -1,4 +1,4 @@
-"""The third stage: the fewest nodes and the smallest inputs that show the fault."""
+"""The third stage of `triage`, which finds the fewest nodes and smallest inputs with the fault."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Reduction:
             pass
 
     def _is_valid(self, piece: Piece) -> bool:
-        """A reference has to accept new sizes, or they could be the cause of an error.
+        """Return whether a reference accepts the new sizes, which could otherwise cause an error.
 
         The evaluator answers some sizes that are too small with an empty tensor.
         """
@@ -85,7 +85,7 @@ class Reduction:
         return outputs is not None and bool(outputs) and all(e.size for e in outputs.values())
 
     def leave(self, out: Path, *, finished: bool) -> dict[str, Any]:
-        """Write `reduced` and the findings so far into `out`, and return those."""
+        """Write the reduced model and the findings so far into `out`, and return the findings."""
         fault, piece = self.fault, self.best
         timed_or_hung = fault.found["cost"] or fault.symptom == "hang"
         expected = ({} if timed_or_hung else fault.expected(piece)) or {}
@@ -127,7 +127,7 @@ class Reduction:
         return {"optimised": _nodes(onnx.load(str(file), load_external_data=False).graph.node)}
 
     def _write_model(self, piece: Piece, file: Path) -> None:
-        """Weights go inside, unless they are large or the fault needs them in a file."""
+        """Save a piece with its weights inside, unless they are large or the fault needs a file."""
         model = onnx.load(str(self.bench.save(piece)))
         for node in graphs.all_nodes(model.graph):
             node.ClearField("doc_string")  # Exporters put the user's paths and source there.

@@ -1,4 +1,4 @@
-"""Two searches in a list, for tests that are dear."""
+"""Searches a list with as few tests as possible, since each test runs a model."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Literal, TypeVar
 
 T = TypeVar("T")
 Seen = Literal["same", "sound", "other"]
-"""What a try shows: the fault, no fault, or something else, which says nothing about it."""
+"""The result of a try: the same fault, no fault, or another failure, which says nothing."""
 
 
 def fewest(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
-    """Return a part of `items` that is `enough`, and that is not once any one item is taken out.
+    """Return a part of `items` that is `enough`, and from which no single item can be removed.
 
-    The whole must be enough. Halves come first, the middle one too, since a fault mostly lies in
-    neighbours. Each is half as dear as the last, so the total grows only as the list does.
+    The whole list must be enough. Halves are tried first, including the middle half, since a fault
+    mostly lies in neighbouring items. Each halving also halves the cost of a test, so the total
+    cost is linear in the list's length.
     """
     kept, refused = list(items), set[tuple[T, ...]]()
 

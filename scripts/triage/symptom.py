@@ -1,4 +1,4 @@
-"""The first stage: what is wrong with the model, by which reference, and on which inputs."""
+"""The first stage of `triage`, which finds what is wrong, by which reference, on which inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _COSTS = {
 
 
 class Examination:
-    """Asks one reference after another, the most telling first, until one finds a fault."""
+    """Compares the model with one reference after another, until one shows a fault."""
 
     def __init__(self, bench: Bench, case: list[str]) -> None:
         self.bench, self.args, self.case = bench, bench.args, case
@@ -165,7 +165,7 @@ class Examination:
             )
 
     def _wrong(self, answer: dict[str, Any], reference: str, how: str) -> bool:
-        """Conclude from the worst output, if `answer` has one that is wrong."""
+        """If `answer` has a wrong output, record the worst one as the fault and return True."""
         if not (rows := wrong_rows(answer)):
             return False
         worst = max(rows, key=lambda row: row["difference"])

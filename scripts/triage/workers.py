@@ -1,4 +1,4 @@
-"""A process that runs models on one wheel. A crash or a hang costs only that process."""
+"""Runs models on one wheel in a separate process, so that a crash or a hang ends only that."""
 
 from __future__ import annotations
 
