@@ -101,7 +101,7 @@ def test_the_absence_of_a_driver_is_said(tmp_path):
 def teams_run(tmp_path, rows, log="", status=0, folder="onnxruntime-2025-01-01-22-00", **logs):
     """Their script appends `rows` to a folder that it names by its own clock."""
     ctx, raw = Context(tmp_path), tmp_path / "raw"
-    measuring.mark_old(ctx, raw)
+    measuring.remember_old_output(ctx, raw)
     if rows:
         (raw / folder).mkdir(exist_ok=True)
         with (raw / folder / "dashboard-detail.csv").open("ab") as file:

@@ -37,7 +37,7 @@ class Machine:
     def store(self, latency, time=TIME):
         ctx = Context(self.folder)
         (ctx.tmp / "detail.csv").write_bytes((text({case(): latency}) + HEADER).encode())
-        steps.store(ctx, self.results, [ctx.tmp], Provenance(time, "", 2, ()))
+        steps.store(ctx, self.results, [ctx.tmp], Provenance(time, "", 2, ()), 1)
         return ctx.out
 
     def push(self):

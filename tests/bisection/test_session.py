@@ -11,11 +11,9 @@ import pytest
 
 from noxyard import Case, CheckoutKind, NoxyardError, Settings, Verdict, catalog, ort, pipeline
 from noxyard.cli import sessions
-from noxyard.core.network.download import Downloads
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.pipelines.compare import compare
 from noxyard.tools.bisect import bisect
-from noxyard.tools.search import ReleaseRange
 from tests.bisection.repositories import Repository, snapshot
 from tests.ort import standins
 from tests.ort.build.support import set_answer, standin
@@ -209,7 +207,7 @@ def test_patch_releases_count_and_one_with_no_wheel_for_this_machine_is_skipped(
     assert (found["good"], found["bad"]) == ("pypi:1.22.1", "pypi:1.21.1")
     assert found["between"] == ["pypi:1.22.0"]
     with pytest.raises(NoxyardError, match=r"does not list onnxruntime==1\.20\.0"):
-        ReleaseRange("1.20.0", "1.21", "onnxruntime", [str(index.parent)], [], Downloads())
+        search("recent", "pypi:1.20.0", "pypi:1.21", *only_ours)
 
 
 @pytest.mark.parametrize(

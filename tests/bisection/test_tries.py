@@ -8,7 +8,7 @@ import pytest
 from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.verdict import Case, Verdict, judge_junit
 from noxyard.ort.diagnose.model import RunModel, lacks_expected_outputs
-from noxyard.tools.search import Question, Try, faults
+from noxyard.tools.search import Criterion, Try, faults
 
 
 def step(name, outcome):
@@ -28,9 +28,9 @@ def run(**outcomes):
 
 
 def side(bad, found, pattern="", **options):
-    question = Question(pattern, **options)
-    question.choose(Try.of("bad", bad, pattern), None)
-    return question.side(Try.of("try", found, pattern))
+    criterion = Criterion(pattern, **options)
+    criterion.choose(Try.of("bad", bad, pattern), None)
+    return criterion.side(Try.of("try", found, pattern))
 
 
 def suite(**statuses):

@@ -43,7 +43,7 @@ def test_data_sets_beside_the_model_are_taken_in_order_unless_a_seed_is_given(tm
         (["file=a.onnx", "data=x.npz"], "There is no "),
         (["file=a.onnx", "data=a.onnx", "dims.n=2"], "would have no effect"),
         (["file=a.onnx", "dims.n=-1"], "dims is negative"),
-        (["file=a.onnx", "ranges.x=3,1"], "ranges.x is no range"),
+        (["file=a.onnx", "ranges.x=3,1"], "ranges.x is not a range"),
         (["file=a.onnx", "reference=b.onnx"], "There is no file"),
         (["file=a.onnx", "script=a.onnx"], "run_model.file would have no effect"),
     ],

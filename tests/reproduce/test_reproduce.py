@@ -256,8 +256,8 @@ def test_a_record_of_the_first_release_is_refused_with_its_command(desk, monkeyp
     ("edit", "said"),
     [
         (lambda d: d["inputs"]["files"][0]["members"][0].update(name="../a.txt"), "leads out"),
-        (lambda d: d["inputs"].update(settings=[1]), "not sound"),
-        (lambda d: d["inputs"].update(files=7), "not sound"),
+        (lambda d: d["inputs"].update(settings=[1]), "inputs are invalid"),
+        (lambda d: d["inputs"].update(files=7), "inputs are invalid"),
         (lambda d: d.update(reproduce="ls"), "not a run record"),
         (lambda d: d.update(session="clean"), "no pipeline clean"),
         (lambda d: d["inputs"].update(wheel="pypi:onnxruntime-other==1.0"), "chooses code"),

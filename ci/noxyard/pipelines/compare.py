@@ -31,7 +31,7 @@ from noxyard.ort.providers import needs_gpu
 
 @pipeline(Compare(), also_reads=(RunModel,))
 def compare(plan: Plan, cfg: Compare) -> None:
-    """Time the wheel under test against another, in turns, and name the operators that changed."""
+    """Compare the speed, memory and outputs of two wheels, and name the operators that changed."""
     if not cfg.base:
         plan.lack("compare.base is not set.", "Name a wheel: nox -s compare -- pypi:latest.")
         return
@@ -42,7 +42,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
             f"compare has no use for run_model.{unused} here.", "Name a model in run_model.file."
         )
     own = users_model(plan, model) if model.file else None
-    second = reference_model(model.reference) if model.reference else None
+    reference = reference_model(model)
 
     runtime, installed_base = install_both(plan, model, cfg.base, own.packages if own else ())
     assert installed_base
@@ -65,7 +65,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
             *(script("compare/measure.py"), *arguments, *common),
             *(word for case, words in named for word in ("--case", case.name, *words)),
             python_path=[script("run_model")],
-            mounts={**(own.files if own else {}), **(second.files if second else {})},
+            mounts={**(own.files if own else {}), **reference.files},
             needs=Needs(gpu=needs_gpu(model.provider)),
             remember=False,
             **options,
@@ -73,7 +73,7 @@ def compare(plan: Plan, cfg: Compare) -> None:
 
     checked = on_both(
         "check",
-        ["outputs", *(second.arguments if second else ())],
+        ["outputs", *reference.arguments],
         ((*case.arguments, *model.tolerances()) for case in cases),
     )
     ran = plan.gate("run", judge_runs, checked.out, runtime.provider)

@@ -14,7 +14,7 @@ from noxyard.ort.bench.settings import LITE, Bench, git_url
 
 @pipeline(lite=LITE, full=Bench(), lite_leaves_out="MIGraphX, ROCm and the day's image")
 def migraphx_bench(plan: Plan, cfg: Bench) -> None:
-    """Time models on each provider, add the result to the history, and judge it."""
+    """Time models on each provider, store the result, and judge it against earlier runs."""
     where = _store(plan, cfg, writable=True)
     scripted = bool(cfg.script_repo) and plan.profile == "full"
     if scripted:
@@ -33,7 +33,7 @@ def migraphx_bench(plan: Plan, cfg: Bench) -> None:
     plan.artifact("bench-result", stored.out)
 
     ready, reports = stored, None
-    if where.read_only:  # What it left in the history or among the reports would be pushed later.
+    if where.read_only:  # A later run would push anything that a replay left behind.
         plan.note(f"{plan.inputs.replay} adds nothing to the history.")
     elif scripted:
         ready, reports = measuring.team_reports(plan, cfg, stored)
@@ -105,7 +105,7 @@ def _judge(
     stored: Step | None = None,
     after: Step | None = None,
 ) -> None:
-    """Write the reports and then gate on them, so that a regression leaves its reports."""
+    """Add the reports and then the gate, so that a run with a regression has reports too."""
     run = stored.out if stored else None
     report = plan.call(
         "report",

@@ -9,7 +9,7 @@ from noxyard.core.references import OUT, script
 from noxyard.core.steps import Hint, call
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.model import (
-    READS_PROTOBUFS,
+    ONNX_REQUIREMENT,
     RunModel,
     holds_tests,
     judge_tests,
@@ -34,17 +34,15 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
         _folder_of_tests(plan, cfg)
         return
     model = users_model(plan, cfg)
-    second = reference_model(cfg.reference) if cfg.reference else None
-    runtime = ort.install(
-        plan, cfg.provider, packages=model.packages, image=cfg.image, plugin=cfg.plugin
-    )
+    reference = reference_model(cfg)
+    runtime = _install(plan, cfg, *model.packages)
     ran = runtime.run(
         "run",
         script("run_model/run.py"),
         *(*model.arguments, *cfg.tolerances(), "--provider", runtime.provider, "--out", OUT),
-        *(*cfg.session_arguments(), *(second.arguments if second else ())),
+        *(*cfg.session_arguments(), *reference.arguments),
         *("--timeout-s", cfg.timeout_s, "--optimized", OUT / "graph" / "optimized.onnx"),
-        mounts={**model.files, **(second.files if second else {})},
+        mounts={**model.files, **reference.files},
         check=call(model_ran, OUT / "result.json"),
     )
     # Otherwise a fallback would compare the CPU with itself, and find that they agree.
@@ -54,6 +52,10 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
     plan.gate("outputs", outputs_match, ran.out / "result.json", after=[on_provider])
 
 
+def _install(plan: Plan, cfg: RunModel, *packages: str) -> ort.Runtime:
+    return ort.install(plan, cfg.provider, packages=packages, image=cfg.image, plugin=cfg.plugin)
+
+
 def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:
     assert cfg.file is not None
     if cfg.data or cfg.seeded or cfg.reference:
@@ -61,9 +63,7 @@ def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:
             f"Each test in {cfg.file} has its own inputs and expected outputs.",
             "Name one test, or leave out run_model.data, reference and the settings for seeding.",
         )
-    runtime = ort.install(
-        plan, cfg.provider, packages=[READS_PROTOBUFS], image=cfg.image, plugin=cfg.plugin
-    )
+    runtime = _install(plan, cfg, ONNX_REQUIREMENT)
     ran = runtime.run(
         "run",
         script("run_model/folder.py"),
@@ -87,13 +87,7 @@ def _reporters_script(plan: Plan, cfg: RunModel) -> None:
         )
     if not cfg.script.is_file():
         raise NoxyardError(f"There is no file {cfg.script}.", "Check run_model.script.")
-    runtime = ort.install(
-        plan,
-        cfg.provider,
-        packages=(READS_PROTOBUFS, *cfg.packages),
-        image=cfg.image,
-        plugin=cfg.plugin,
-    )
+    runtime = _install(plan, cfg, ONNX_REQUIREMENT, *cfg.packages)
     ran = runtime.run(
         "run",
         script("run_model/watch.py"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from noxyard import catalog
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
-from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import (
     lock_beside,
     remove_tree,
@@ -21,10 +21,8 @@ from noxyard.core.files import (
     write_atomically,
     write_json,
 )
-from noxyard.core.network.access import is_remote
-from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import commit_of
-from noxyard.core.pipelines import Pipeline, pipeline
+from noxyard.core.pipelines import Pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import input_paths
@@ -33,43 +31,50 @@ from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request, split_title
 from noxyard.core.run import Invocation, Shared, find_session, passed, run, tool
 from noxyard.core.secrets import changed_variables
-from noxyard.core.settings import Location, Packages, Settings, absolute
+from noxyard.core.settings import Settings
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural, printable, shorten
-from noxyard.core.verdict import Context, Table, Verdict
+from noxyard.core.verdict import Table, Verdict
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.model import RunModel, holds_tests, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
-from noxyard.ort.wheels import WheelName
-from noxyard.tools.reproduce import Reproduce, from_reports, only_prepares, recorded_wheel
+from noxyard.tools.reproduce import (
+    from_reports,
+    index_ref,
+    only_prepares,
+    recorded_wheel,
+    reports_named,
+)
 from noxyard.tools.search import (
     Breakage,
     CommitRange,
+    Criterion,
     Neighbours,
-    Question,
     Range,
     ReleaseRange,
     Search,
     Try,
     faults,
+    record_answer,
 )
 
 
 class Bisect(Settings, table="bisect", shorthand="session"):
-    """Between which two ends `bisect` searches, and which session decides."""
+    """The two ends that `bisect` searches between, and the session that tests each step."""
 
     good: str = ""
-    """Where the session passes: a release, as `pypi:VERSION`, or a revision, as `git:REV`."""
+    """A release (`pypi:VERSION`) or a revision (`git:REV`) at which the session passes."""
     bad: str = ""
-    """Where it fails: a REF of the same kind, older or newer; by default, that of the reports."""
+    """An older or newer release or revision at which the session fails. With a CI job's reports, it
+    defaults to the one that the job tested."""
     session: str = ""
-    """The session that decides, such as `llama2(fp16)`, or a red job's reports as `reproduce`
-    takes them; with `run_model.file`, `run_model`."""
+    """The session to run, such as `llama2(fp16)`, or the reports of a failed CI job. If
+    `run_model.file` is set, it defaults to `run_model`."""
     match: str = ""
-    """A regular expression for the failure that counts. Any other result is then good."""
+    """A regular expression for the failure to follow. Any other result then counts as good."""
     first: tuple[str, ...] = ()
-    """Revisions to try before halving, each with its parent, the likeliest first."""
+    """Suspected revisions, the likeliest first. Each is tried with its parent before halving."""
 
     def __post_init__(self) -> None:
         try:
@@ -81,7 +86,7 @@ class Bisect(Settings, table="bisect", shorthand="session"):
             ) from None
 
     def ends(self) -> tuple[str, str, str]:
-        """The kind of both ends, `pypi` or `git`, and what follows it in `good` and in `bad`."""
+        """Return the ends' kind, `pypi` or `git`, and the good and bad end without that prefix."""
         kinds, names = [], []
         for key in ("good", "bad"):
             ref = getattr(self, key).strip()
@@ -108,45 +113,31 @@ class Bisect(Settings, table="bisect", shorthand="session"):
 
 @tool(Bisect)
 def bisect(call: Invocation) -> None:
-    """Find the two neighbouring releases, or commits, between which one failure comes or goes."""
+    """Find the release or commit at which a session starts or stops failing."""
     cfg = call.settings(Bisect)
     if call.request.shell is not None or call.request.json:
         raise NoxyardError("bisect takes no --shell or --json.", "Give that to the session itself.")
     if call.inputs.bundle and not call.inputs.offline:
         raise NoxyardError("bisect cannot know beforehand what it needs.", "Leave --prefetch out.")
-    if reports := _reports(call, cfg.session.strip()):
+    title = cfg.session.strip()
+    is_session = find_session(split_title(title)[0]) is not None
+    if reports := reports_named(call, title, lambda path: not is_session and os.path.exists(path)):  # noqa: PTH110
         repeat = from_reports(call, reports, "bisect", with_wheel=False)
         cfg, replay = _as_reported(cfg, repeat.record, repeat.request)
         with changed_variables(dict(repeat.variables)):
             _bisect(call, cfg, replay, list(faults(repeat.record)))
     else:
         cfg.ends()
-        title = cfg.session.strip() or ("run_model" if call.settings(RunModel).file else "")
+        title = title or ("run_model" if call.settings(RunModel).file else "")
         found, variant = _deciding_session(title)
         _bisect(call, cfg, call.request.replace(session=found.name, variant=variant), [])
 
 
-def _reports(call: Invocation, argument: str) -> Reproduce | None:
-    """Return the reports that the argument or `reproduce.run` names. A session's name wins."""
-    cfg = call.settings(Reproduce)
-    if not argument:
-        return cfg if cfg.run else None
-    if find_session(split_title(argument)[0]):
-        return None
-    places = (
-        absolute(argument, call.request.invoked_from),
-        call.inputs.workdir / "runs" / argument,
-    )
-    path = next(filter(os.path.exists, places), None)
-    return dataclasses.replace(cfg, run=Location(path)) if path else None
-
-
 def _as_reported(cfg: Bisect, record: RunRecord, request: Request) -> tuple[Bisect, Request]:
-    """Make the red job's release or commit the bad end, unless the user has named one."""
+    """Make the reported run's release or commit the bad end, unless the user has named one."""
     release, commit = "", str(record.origin.get("commit") or record.inputs.get("commit"))
     if (wheel := recorded_wheel(record)) and wheel.origin == "index":
-        name = WheelName.parse(wheel.name)
-        release = f"pypi:{name.project}=={name.version}"
+        release = index_ref(wheel)
     # A stranger's record may choose only among ONNX Runtime's own releases.
     release = release if re.fullmatch(PUBLISHED, release) else ""
     revision = f"git:{commit}" if re.fullmatch("[0-9a-f]{40,64}", commit) else ""
@@ -157,36 +148,42 @@ def _as_reported(cfg: Bisect, record: RunRecord, request: Request) -> tuple[Bise
 
 
 def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Breakage]) -> None:
+    """Check the call, run the search, and report its answer.
+
+    `typed` is the user's own call, and `replay` is the request of the deciding session.
+    """
     kind, good, bad = cfg.ends()
     if kind == "pypi" and replay.wheel:
         raise NoxyardError("bisect chooses the wheel of each run.", "Leave --wheel out.")
     replay = replay.replace(replay="bisect")
     call, title = Invocation(replay, typed.shared), replay.title
     wheel = cfg.good if kind == "pypi" else replay.wheel
-    sampled = _against(call, replay, cfg.good).replace(wheel=wheel)
+    sampled = _with_base(call, replay, cfg.good).replace(wheel=wheel)
     sample = call.sample_plan(sampled, _deciding_session(title)[0])
     checkout = _checkout(call, title, sample) if kind == "git" else None
-    between: Range = CommitRange(good, bad, checkout) if checkout else _releases(call, good, bad)
+    between = CommitRange(good, bad, checkout) if checkout else ReleaseRange(good, bad, call)
     if between.good == between.bad:
         raise NoxyardError(f"Both ends are {between.good}.", "Name two different ones.")
-    first = _first(cfg, between, checkout) if checkout and cfg.first else []
+    first = _first_refs(cfg, between, checkout) if checkout and cfg.first else []
     if sample and sample.unpublished:
         _say(f"It never publishes, so each run leaves out {', '.join(sample.unpublished)}.")
     if call.request.dry_run:
         _say(f"{title} would run at {between.bad} and {between.good}, and then between them.")
         return
 
-    deciding = _against(call, replay, between.good)
+    deciding = _with_base(call, replay, between.good)
     if checkout:
-        deciding = _with_commits(call, deciding, checkout)
+        deciding = _with_pinned_commits(call, deciding, checkout)
     make_workdir(call.inputs.workdir)
-    folder = call.inputs.workdir / "state" / f"bisect-{_identity(call, deciding, between, sample)}"
+    folder = (
+        call.inputs.workdir / "state" / f"bisect-{_search_digest(call, deciding, between, sample)}"
+    )
     folder.mkdir(parents=True, exist_ok=True)
     runner = _Runner(call, deciding, checkout, sample, cfg.match)
     steps = sample.steps.values() if sample else ()
-    question = Question(cfg.match, reported, {s.name for s in steps if only_prepares(s)})
-    search = Search(between, runner.attempt, _say, folder / "progress.json", question, first)
-    # It is made first, so that its record has the time of the whole search.
+    criterion = Criterion(cfg.match, reported, {s.name for s in steps if only_prepares(s)})
+    search = Search(between, runner.attempt, _say, folder / "progress.json", criterion, first)
+    # The final record's duration counts from here, so that it covers the whole search.
     conclusion = Invocation(typed.request.replace(only=()), Shared(call.secrets))
     found: Neighbours | str
     try:
@@ -196,7 +193,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Brea
     except NoxyardError as error:
         found = str(error)
     except KeyboardInterrupt:
-        _say("Interrupted. The same command goes on from here.")
+        _say("Interrupted. Run the same command to resume.")
         raise
     finally:
         call.checkouts.release()
@@ -205,7 +202,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Brea
 
 @dataclasses.dataclass
 class _Runner:
-    """Runs the deciding session on a REF. Its output goes to its logs alone."""
+    """Runs the deciding session on a REF, with its output in the logs and not on the console."""
 
     call: Invocation
     request: Request
@@ -217,22 +214,20 @@ class _Runner:
         return Try.of(ref, self._run(ref, again), self.pattern)
 
     def _run(self, ref: str, again: str = "") -> RunRecord:
-        request = self.request.replace(again=self._leading_to(again) if again else ())
+        request = self.request.replace(again=self._steps_to_rerun(again) if again else ())
         if self.checkout:
-            commit, whole = (
-                ref.removeprefix("git:"),
-                not self.sample or self.sample.needs_submodules,
-            )
+            commit = ref.removeprefix("git:")
+            whole = not self.sample or self.sample.needs_submodules
             source = self.call.checkouts.worktree(self.checkout, commit, "bisect", submodules=whole)
             request = request.replace(source=source)
         else:
             request = request.replace(wheel=ref)
-        record = run(request, Shared(self.call.secrets), _Quiet())
-        passed(record)  # It passes a cancellation on.
+        record = run(request, Shared(self.call.secrets), _QuietListener())
+        passed(record)  # This raises KeyboardInterrupt if the run was cancelled.
         return record
 
-    def _leading_to(self, name: str) -> tuple[str, ...]:
-        """Return a step and those whose results it reads, less preparations and kept builds."""
+    def _steps_to_rerun(self, name: str) -> tuple[str, ...]:
+        """Return a step and those whose results it reads, except downloads, installs and builds."""
         names = {name}
         for step in reversed(self.sample.ordered() if self.sample else []):
             if step.name != name and (only_prepares(step) or step.states):
@@ -242,7 +237,7 @@ class _Runner:
         return tuple(sorted(names))
 
     def expect_outputs_of(self, between: Range, kept: Path) -> None:
-        """For a model with no expected outputs, take those of the good end, and keep them."""
+        """If the model has no expected outputs, save the good end's in `kept` and expect those."""
         defaults = catalog.load(self.request.session).forms.get(None)
         if not isinstance(defaults, RunModel):
             return
@@ -261,7 +256,7 @@ class _Runner:
         self.request = self.request.replace(set=(*self.request.set, f"run_model.baseline={kept}"))
 
 
-class _Quiet(Listener):
+class _QuietListener(Listener):
     def step_waiting(self, name: str, what: str) -> None:
         _say(f"{name} is waiting: another run is using {what}.")
 
@@ -286,11 +281,11 @@ def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
 
 
 def _compares(request: Request) -> bool:
-    """Whether its session is `compare`, or a team's extension of that."""
+    """Return whether the request's session is `compare`, or a team's extension of it."""
     return isinstance(catalog.load(request.session).forms.get(None), Compare)
 
 
-def _against(call: Invocation, request: Request, good: str) -> Request:
+def _with_base(call: Invocation, request: Request, good: str) -> Request:
     """Make the good end the base of a comparison, unless the user has named another base."""
     if not _compares(request) or call.settings(Compare).base:
         return request
@@ -304,7 +299,7 @@ def _checkout(call: Invocation, title: str, sample: Plan | None) -> Path:
     raise NoxyardError(f"{title} has no checkout to take revisions from.", "Pass --source DIR.")
 
 
-def _first(cfg: Bisect, between: Range, checkout: Path) -> list[str]:
+def _first_refs(cfg: Bisect, between: Range, checkout: Path) -> list[str]:
     """Return the REFs of `bisect.first`. Raise unless exactly one end has each."""
     ends = (between.good, between.bad)
     inside = {*between.history(*ends).parents, *between.history(*reversed(ends)).parents}
@@ -320,8 +315,8 @@ def _first(cfg: Bisect, between: Range, checkout: Path) -> list[str]:
     return refs
 
 
-def _with_commits(call: Invocation, request: Request, checkout: Path) -> Request:
-    """Put commits in the request's `git:` REFs: the worktree has none of the user's branches."""
+def _with_pinned_commits(call: Invocation, request: Request, checkout: Path) -> Request:
+    """Resolve the request's `git:` REFs to commits, since the worktree has no branches."""
 
     def pinned(ref: str | None) -> str | None:
         named = re.fullmatch("(?i)git:(.+)", ref or "")
@@ -334,19 +329,8 @@ def _with_commits(call: Invocation, request: Request, checkout: Path) -> Request
     )
 
 
-def _releases(call: Invocation, good: str, bad: str) -> ReleaseRange:
-    found = Indexes.of(call.settings(Packages), call.request.invoked_from)
-    indexes, links = found.urls, found.find_links
-    if call.inputs.offline and any(map(is_remote, (*indexes, *links))):
-        raise NoxyardError(
-            "bisect has to ask the package index which releases there are.",
-            "Leave --offline out, or name an index on disk in packages.index_url.",
-        )
-    return ReleaseRange(good, bad, "onnxruntime", indexes, links, call.settings(Downloads))
-
-
-def _identity(call: Invocation, request: Request, between: Range, sample: Plan | None) -> str:
-    """Return a digest of the question, so that tries with other settings or files do not count."""
+def _search_digest(call: Invocation, request: Request, between: Range, sample: Plan | None) -> str:
+    """Return a digest of the ends, settings and input files. Only an equal search resumes."""
     refs = [ref for step in sample.steps.values() for ref in step.refs] if sample else []
     paths = input_paths(refs)
     files = {}
@@ -357,7 +341,7 @@ def _identity(call: Invocation, request: Request, between: Range, sample: Plan |
     return digest_of([between.good, between.bad, repr((request, settings)), files])[:10]
 
 
-# The end of a bisection: its own record, report and bisect.json, and what it prints.
+# The answer goes into a run record, bisect.json and the console.
 
 FORMAT = 1
 _MOST_NAMED = 10
@@ -366,34 +350,28 @@ _MOST_NAMED = 10
 def _conclude(
     call: Invocation, search: Search, session: str, found: Neighbours | str, folder: Path
 ) -> None:
-    """Record and print the answer. Raise if there is none."""
+    """Record and print the answer. Raise if there is none.
+
+    `found` is the error's text if the search stopped without two neighbours.
+    """
     answer = None if isinstance(found, str) or found.between else found
     summary = found if isinstance(found, str) else _summary(search, session, found)
     notes = list(_notes(search, answer)) if answer else []
     result = _result(search, session, found)
     if answer and search.range.noun == "release":
         result["commits"] = _command_for_commits(call, answer)
-    question, tries = search.question, [*search.tried.values(), *search.repeated]
+    criterion, tries = search.criterion, [*search.tried.values(), *search.repeated]
     rows = tuple(
-        (search.range.describe(e.ref), question.side(e), shorten(question.reason(e), 110), e.run)
+        (search.range.describe(e.ref), criterion.side(e), shorten(criterion.reason(e), 110), e.run)
         for e in tries
     )
     verdict = Verdict(bool(answer), summary, table=Table(("tried", "result", "why", "run"), rows))
 
-    @pipeline()
-    def bisect(plan: Plan) -> None:
-        for note in notes:
-            plan.note(note)
-        written = plan.call("result", _write, result, remember=False)
-        kept = plan.artifact("bisect", written.out)
-        plan.gate("answer", _given, verdict, after=[kept], remember=False)
-
-    record = call.run(bisect, _Quiet())
-    succeeded, reports = passed(record), call.inputs.workdir / "runs" / record.id
+    with tempfile.TemporaryDirectory() as files:
+        write_json(Path(files, "bisect.json"), result)
+        record, report = record_answer(call, "bisect", Path(files), notes, verdict)
+    succeeded = passed(record)
     remove_tree(folder)
-    if (output := console.plain_output()).in_ci:
-        output.publish(record.title, reports)
-    report = labelled("report", call.request.shown(reports / "report.html"), wrap=False)
     if not succeeded:
         console.show([report])
         raise NoxyardError(f"bisect found no two neighbours. {record.error or summary}")
@@ -405,16 +383,16 @@ def _conclude(
 
 
 def _result(search: Search, session: str, found: Neighbours | str) -> dict[str, Any]:
-    question = search.question
+    criterion = search.criterion
 
     def entry(tried: Try) -> dict[str, str]:
-        side = question.side(tried)
+        side = criterion.side(tried)
         status = "skipped" if side == "skipped" else "failed" if tried.reason else "passed"
         facts = {"ref": tried.ref, "side": side, "status": status, "run": tried.run}
-        return {**facts, "reason": question.reason(tried)}
+        return {**facts, "reason": criterion.reason(tried)}
 
     result: dict[str, Any] = {"format": FORMAT, "session": session, "followed": None}
-    if fault := question.followed:
+    if fault := criterion.followed:
         result["followed"] = {"step": fault.step, "case": fault.case, "kind": fault.kind}
     result |= {"good": None, "bad": None, "between": [], "commits": None}
     if not isinstance(found, str):
@@ -425,21 +403,19 @@ def _result(search: Search, session: str, found: Neighbours | str) -> dict[str, 
 
 
 def _summary(search: Search, session: str, found: Neighbours) -> str:
-    describe, question = search.range.describe, search.question
+    describe, criterion = search.range.describe, search.criterion
     good, bad = describe(found.good), describe(found.bad)
     if found.between:
-        more = len(found.between) - _MOST_NAMED
-        names = ", ".join(map(describe, found.between[:_MOST_NAMED]))
         return (
             f"The change lies between {good} and {bad}, where "
             f"{plural(len(found.between), search.range.noun)} could not be tested: "
-            f"{names}{f', and {more} more' if more > 0 else ''}. "
-            "Put right what stopped those, or say with bisect.match which failure counts."
+            f"{_listing(list(map(describe, found.between)))}. "
+            "Fix what stopped those, or say with bisect.match which failure counts."
         )
-    assert question.followed
-    kind = "" if question.followed.kind in ("", "verdict") else f" ({question.followed.kind})"
-    what = f"The failure of {question.followed.name}{kind} in {session}"
-    if question.pattern:
+    assert criterion.followed
+    kind = "" if criterion.followed.kind in ("", "verdict") else f" ({criterion.followed.kind})"
+    what = f"The failure of {criterion.followed.name}{kind} in {session}"
+    if criterion.pattern:
         what = f"The failure in {session} that fits bisect.match"
     if found.newer == found.bad:
         return f"{what} is absent at {good}, and there from {bad} on."
@@ -449,27 +425,23 @@ def _summary(search: Search, session: str, found: Neighbours) -> str:
 def _notes(search: Search, found: Neighbours) -> Iterator[str]:
     if reason := search.repeated[0].reason:
         yield f"{search.range.describe(found.good)} fails too, in another way. {reason}"
-    if others := [each.name for each in search.question.others]:
-        more = len(others) - _MOST_NAMED
+    if others := [each.name for each in search.criterion.others]:
         yield (
-            f"Not followed, though failing at bisect.bad too: {', '.join(others[:_MOST_NAMED])}"
-            f"{f', and {more} more' if more > 0 else ''}. bisect.match chooses among them."
+            f"These also fail at bisect.bad, and were not followed: {_listing(others)}. "
+            "bisect.match chooses among them."
         )
 
 
+def _listing(names: list[str]) -> str:
+    more = f", and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
 def _command_for_commits(call: Invocation, found: Neighbours) -> str:
-    """Return the same search between the two releases' tags."""
+    """Return the command that continues the search among the commits between the two releases."""
     request = call.repeat(call.request.profile)
     ends = {"bisect.good": found.good, "bisect.bad": found.bad}
     kept = [each for each in request.set if each.partition("=")[0] not in ends]
     tags = [f"{key}=git:v{re.split('[:=]', ref)[-1]}" for key, ref in ends.items()]
     source = request.source or request.invoked_from / "ONNXRUNTIME_CLONE"
     return command_line(request.replace(source=source, set=(*kept, *tags)).argv())
-
-
-def _write(ctx: Context, result: dict[str, Any]) -> None:
-    write_json(ctx.out / "bisect.json", result)
-
-
-def _given(verdict: Verdict) -> Verdict:
-    return verdict

@@ -65,28 +65,29 @@ from noxyard.ort.wheels import WheelName, wheels_under
 
 _LARGEST_RECORD = 64 * MIB
 _MOST_RUNS = 500
-_WHAT = "Give the zip of a CI job's reports, its folder, a run.json, or a run's id."
+_TRUST = "--set reproduce.trust=true"
+_REMEDY = "Give the zip of a CI job's reports, its folder, a run.json, or a run's id."
 
 
 class Reproduce(Settings, table="reproduce", shorthand="run"):
-    """Which run `reproduce` repeats. See docs/reproduce.md."""
+    """The recorded run that `reproduce` repeats. See docs/reproduce.md."""
 
     run: Location = Location("")
-    """A CI job's reports (the zip, or its folder), a `run.json`, or a run's id."""
+    """The reports of a CI job as a zip or a folder, a `run.json`, or the id of a local run."""
     session: str = ""
-    """Which of the reports' runs, such as `llama2(fp16)`; by default, the first that failed."""
+    """The session to repeat, such as `llama2(fp16)`. By default, it is the first that failed."""
     trust: bool = False
-    """Also apply what in that record chooses code to run: commands, images, indexes and URLs."""
+    """Also apply the recorded settings that choose code: commands, images, indexes and URLs."""
 
 
 class InputFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A file that the recorded run read."""
 
     name: str
-    """Its path from the folder that holds the entry's `place`."""
+    """The file's path, relative to the parent of the path that the setting named."""
     size: int
     sha256: str
-    """Empty for a file that was too large, or held a secret."""
+    """The checksum, which is empty if the file was too large or held a secret."""
 
 
 class RecordedInputs(msgspec.Struct, frozen=True):
@@ -103,8 +104,8 @@ class RecordedInputs(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Reported:
-    """A recorded run, opened from its reports."""
+class ReportedRun:
+    """A recorded run, with the folder of its reports and the titles of the other failed runs."""
 
     record: RunRecord
     inputs: RecordedInputs
@@ -125,11 +126,28 @@ class Reported:
         return data
 
 
+def reports_named(
+    call: Invocation, argument: str, are_reports: Callable[[Path], bool]
+) -> Reproduce | None:
+    """Return the reports that another tool's argument or `reproduce.run` names, if any.
+
+    The argument is a path or a run's id. `are_reports` tells reports from what else it may name.
+    """
+    cfg = call.settings(Reproduce)
+    if not argument:
+        return cfg if cfg.run else None
+    typed = absolute(argument, call.request.invoked_from)
+    path = next(filter(os.path.exists, (typed, call.inputs.workdir / "runs" / argument)), typed)
+    return dataclasses.replace(cfg, run=Location(path)) if are_reports(path) else None
+
+
 @contextlib.contextmanager
-def open_reports(cfg: Reproduce, workdir: Path) -> Iterator[Reported]:
+def _open_reports(cfg: Reproduce, workdir: Path) -> Iterator[ReportedRun]:
     """Open the run that `cfg` names: in a zip, a folder, a `run.json` or the work folder."""
     if not cfg.run:
-        raise NoxyardError("reproduce.run is not set.", f"{_WHAT[:-1]}: nox -s reproduce -- FILE.")
+        raise NoxyardError(
+            "reproduce.run is not set.", f"{_REMEDY[:-1]}: nox -s reproduce -- FILE."
+        )
     path = cfg.run.path or _own_run(workdir, cfg.run)
     with tempfile.TemporaryDirectory() as scratch:
         if path.is_dir():
@@ -139,14 +157,14 @@ def open_reports(cfg: Reproduce, workdir: Path) -> Iterator[Reported]:
         else:
             files = _unpacked(path, Path(scratch))
         if not 0 < len(files) <= _MOST_RUNS:
-            raise NoxyardError(f"{path} holds {len(files)} run records.", _WHAT)
+            raise NoxyardError(f"{path} holds {len(files)} run records.", _REMEDY)
         yield _chosen({file.parent: _read(file) for file in files}, cfg.session)
 
 
 def _own_run(workdir: Path, name: str) -> Path:
     runs = {each.name: each for each in sorted(workdir.glob("runs/*"))}
     if name not in runs:
-        raise NoxyardError(f"There is no file or run {name}.", did_you_mean(name, runs) or _WHAT)
+        raise NoxyardError(f"There is no file or run {name}.", did_you_mean(name, runs) or _REMEDY)
     return runs[name]
 
 
@@ -160,7 +178,7 @@ def _unpacked(file: Path, into: Path) -> list[Path]:
         def count(size: int) -> None:
             nonlocal room
             if (room := room - size) < 0:
-                raise NoxyardError(f"The records and inputs in {file} are over 512 MiB.", _WHAT)
+                raise NoxyardError(f"The records and inputs in {file} are over 512 MiB.", _REMEDY)
 
         for name in (*records[: _MOST_RUNS + 1], *copies):
             archive.extract(name, into / name, count)
@@ -169,15 +187,17 @@ def _unpacked(file: Path, into: Path) -> list[Path]:
 
 def _read(file: Path) -> RunRecord:
     if file.is_file() and file.stat().st_size > _LARGEST_RECORD:
-        raise NoxyardError(f"{file} is larger than {size_text(_LARGEST_RECORD)}.", _WHAT)
+        raise NoxyardError(f"{file} is larger than {size_text(_LARGEST_RECORD)}.", _REMEDY)
     try:
         return RunRecord.read(file)
     except NoxyardError as error:
-        raise NoxyardError(f"This is not a run record to repeat: {error.message}", _WHAT) from None
+        raise NoxyardError(
+            f"This is not a run record to repeat: {error.message}", _REMEDY
+        ) from None
 
 
-def _chosen(runs: dict[Path, RunRecord], title: str) -> Reported:
-    """Choose among the newest runs with that title, preferring one that failed."""
+def _chosen(runs: dict[Path, RunRecord], title: str) -> ReportedRun:
+    """Choose the newest run of the session `title`. With no title, prefer a run that failed."""
     newest = {run.title: at for at, run in sorted(runs.items(), key=lambda each: each[1].id)}
     wanted = [at for at in newest.values() if title in ("", runs[at].title, runs[at].session)]
     if not wanted:
@@ -187,7 +207,7 @@ def _chosen(runs: dict[Path, RunRecord], title: str) -> Reported:
     failed = [at for at in wanted if runs[at].status != "passed"]
     folder = (failed or wanted)[0]
     record = runs[folder]
-    return Reported(record, _inputs(record), folder, [runs[at].title for at in failed[1:]])
+    return ReportedRun(record, _inputs(record), folder, [runs[at].title for at in failed[1:]])
 
 
 class _StoredPlace(msgspec.Struct):
@@ -204,16 +224,16 @@ def _inputs(record: RunRecord) -> RecordedInputs:
         places = decode(record.inputs, _StoredFiles).files
         files = {each.place: each.members for each in places}
         inputs = decode({**record.inputs, "files": files}, RecordedInputs)
-        wrong = _escaping(inputs)
+        wrong = _why_unsafe(inputs)
     except ValueError as error:
         wrong = str(error)
     if wrong:
-        raise NoxyardError(f"The record's inputs are not sound: {wrong}.", "Do not trust it.")
+        raise NoxyardError(f"The record's inputs are invalid: {wrong}.", "Do not trust it.")
     return inputs
 
 
-def _escaping(inputs: RecordedInputs) -> str:
-    """Return why the listed files are unsafe to unpack, or nothing if they are safe."""
+def _why_unsafe(inputs: RecordedInputs) -> str:
+    """Return why the listed files are unsafe to unpack, or "" if they are safe."""
     for place, members in inputs.files.items():
         for name in (PurePosixPath(place).name, *(each.name for each in members)):
             if re.search(r"[\\:\0]", name) or {"", ".", ".."} & set(name.split("/")):
@@ -227,10 +247,13 @@ def _escaping(inputs: RecordedInputs) -> str:
 
 
 @dataclass
-class Replay:
-    """Sorts a record's settings into those that apply, and those that need trust or a file."""
+class _RecordedSettings:
+    """Decides for each recorded setting whether it applies here, needs trust or lacks a file.
 
-    reported: Reported
+    A "place" is a path as the record spells it. The record lists the files that each place held.
+    """
+
+    reported: ReportedRun
     root: Path
     workdir: Path
     config: Config
@@ -238,7 +261,7 @@ class Replay:
     own_table: Settings | None
     """The defaults of the session's profile."""
     plan_with: Callable[[Sequence[str]], Plan | None]
-    """The session's plan with these assignments; None when it cannot be made."""
+    """Makes the session's plan with the given assignments. It returns None if that fails."""
     trust: bool
 
     applied: list[str] = field(default_factory=list)
@@ -247,35 +270,39 @@ class Replay:
     differences: list[str] = field(default_factory=list)
     _copies: dict[str, Path] = field(default_factory=dict)
 
-    def sort(
+    def classify(
         self, recorded: dict[str, Any], given: Collection[str], typed: Collection[str]
     ) -> None:
-        """Sort each recorded setting. The keys in `typed` are on this command line, and win."""
-        on_trial: dict[str, Callable[[Plan], bool]] = {}
+        """Classify each recorded setting.
+
+        `given` are the keys that were not at their defaults in that run. `typed` are the keys on
+        this command line, which win over the record.
+        """
+        plan_checks: dict[str, Callable[[Plan], bool]] = {}
         if (build := recorded.get("builds.chosen")) and "builds" not in typed:
             self._choose_build(str(build))
         for key, value in recorded.items():
-            kind, here = self._here(key)
+            kind, here = self._local_setting(key)
             if kind is None:
                 self.differences += [f"{key} is not applied here."] if key in given else []
             elif any(key == each or key.startswith(f"{each}.") for each in map(normal, typed)):
                 self.differences += [f"{key} is as you set it."] if value != here else []
             elif MASK in "".join(texts(value)):
                 self.differences.append(f"{key} held a secret, so it is as set here.")
-            elif test := self._sort_one(key, kind, value, here, key in given):
-                on_trial[assignment(key, value, self._place)] = test
-        self.applied += on_trial
-        plan = self.plan_with(self.applied) if on_trial else None
-        self.untrusted += [each for each, test in on_trial.items() if not (plan and test(plan))]
+            elif test := self._classify_one(key, kind, value, here, key in given):
+                plan_checks[assignment(key, value, self._local_text)] = test
+        self.applied += plan_checks
+        plan = self.plan_with(self.applied) if plan_checks else None
+        self.untrusted += [each for each, test in plan_checks.items() if not (plan and test(plan))]
 
     def _choose_build(self, name: str) -> None:
-        """Compare with the user's own build of that name. What it sets then needs no trust."""
+        """Choose the user's own build of that name, so that the settings it has need no trust."""
         try:
             self.config = self.config.choosing(load_table("builds"), name)
         except NoxyardError:
             self.applied.append(assignment("builds.by_name", {name: {}}))
 
-    def _sort_one(
+    def _classify_one(
         self, key: str, kind: Any, value: Any, here: Any, given: bool
     ) -> Callable[[Plan], bool] | None:
         """Apply or reject one setting. If its safety depends on the plan, return that check."""
@@ -291,18 +318,20 @@ class Replay:
                 "and those in the job's runs.copy_inputs."
             )
             return None
-        text = assignment(key, value, self._place)
+        text = assignment(key, value, self._local_text)
         if (self.trust and (given or changed)) or is_plain(key, kind, value):
             self.applied.append(text)
         elif _takes_input_files(key, kind) and entries == texts(value):
             names = [each.name for place in entries for each in self.reported.inputs.files[place]]
-            names += [place for place in entries if not names or Path(self._place(place)).is_file()]
-            # A setting that names a script here is no place for a stranger's text file.
+            names += [
+                place for place in entries if not names or Path(self._local_text(place)).is_file()
+            ]
+            # If the setting names a script here, a stranger's text file would be run in its place.
             names += [each for each in texts(here) if PurePosixPath(each).suffix]
             if not all(map(is_data, names)):
                 self.untrusted.append(text)
             elif is_a_teams(key):
-                paths = [Path(self._place(place)) for place in entries]
+                paths = [Path(self._local_text(place)) for place in entries]
                 return lambda plan: not _runs_any(plan, paths)
             else:
                 self.applied.append(text)
@@ -315,39 +344,37 @@ class Replay:
         return None
 
     def _reaches_only_gates(self, plan: Plan, text: str) -> bool:
+        """Return whether an assignment changes nothing in the plan but its gates."""
         without = self.plan_with([each for each in self.applied if each != text])
         return without is not None and _differ_only_in_gates(plan, without)
 
-    def _here(self, key: str) -> tuple[Any, Any]:
+    def _local_setting(self, key: str) -> tuple[Any, Any]:
         """Return a setting's type and its value here. The type is None if it is never applied."""
         name = key.partition(".")[0]
         if name not in table_names():
             return None, None
-        defaults = self.defaults(name)
+        own = self.own_table
+        defaults = own if own and own._table == name else load_table(name)()
         kind = dict(leaves(type(defaults), name)).get(key)
         if kind is None or not belongs_to_the_run(key):
             return None, None
         return kind, portable(typed_values(self.config.apply(defaults))[key], self.root)
 
-    def defaults(self, table: str) -> Settings:
-        own = self.own_table
-        return own if own and own._table == table else load_table(table)()
-
-    def _place(self, text: str) -> str:
-        """Return what a recorded text means here: an unpacked copy, a path, or itself."""
+    def _local_text(self, text: str) -> str:
+        """Return a recorded text with a recorded path replaced by its copy or its path here."""
         if text in self._copies:
             return str(self._copies[text])
         return str(self.root / text[len(ROOT) + 1 :]) if text.startswith(f"{ROOT}/") else text
 
     def is_here(self, place: str) -> bool:
-        """Return whether the recorded files are at their place. Large ones go by their size."""
-        path, members = Path(self._place(place)), self.reported.inputs.files[place]
+        """Return whether a place holds the recorded files. A large file is compared by size."""
+        path, members = Path(self._local_text(place)), self.reported.inputs.files[place]
         if not self.trust and not (place.startswith(f"{ROOT}/") and ".." not in path.parts):
             return False
         return path.exists() and all(_is_same(path.parent / each.name, each) for each in members)
 
     def _not_stored(self, place: str) -> list[str]:
-        """Name the files of a recorded place that the reports have no copy of."""
+        """Return the files of a place that the reports have no copy of."""
         members, folder = self.reported.inputs.files[place], PurePosixPath(place).parent
         paths = [str(folder / each.name) for each in members if self.reported.content(each) is None]
         return [path.removeprefix(f"{ROOT}/") for path in paths or [place]]
@@ -358,11 +385,8 @@ class Replay:
         contents = {each.name: self.reported.content(each) for each in members}
         if not members or None in contents.values():
             return False
-        folder = (
-            self.workdir
-            / "state"
-            / f"reproduce-{digest_of(list(map(msgspec.structs.asdict, members)))[:10]}"
-        )
+        digest = digest_of(list(map(msgspec.structs.asdict, members)))
+        folder = self.workdir / "state" / f"reproduce-{digest[:10]}"
         local.mark_as_ours(folder)
         for name, data in contents.items():
             write_atomically(folder / name, data or b"")
@@ -375,7 +399,7 @@ def _is_same(file: Path, recorded: InputFile) -> bool:
     return same_size and (not recorded.sha256 or sha256_file(file) == recorded.sha256)
 
 
-# The allow-lists: what a stranger's record may set unasked. All else needs `reproduce.trust`.
+# These rules say what any record may set. Everything else needs `reproduce.trust`.
 
 
 def kinds_in(kind: Any) -> set[Any]:
@@ -398,7 +422,7 @@ def is_plain(key: str, kind: Any, value: Any) -> bool:
 
 
 def _are_words(key: str, kind: Any, value: Any) -> bool:
-    """Return whether this is a team's text that names no path, URL or option."""
+    """Return whether a value is plain text in a team's setting, with no path, URL or option."""
     words = all(re.fullmatch(r"(\w[\w ,.'!?-]*)?", each) for each in texts(value))
     return is_a_teams(key) and kinds_in(kind) == {str} and not isinstance(value, dict) and words
 
@@ -425,24 +449,22 @@ def _runs_any(plan: Plan, paths: Collection[Path]) -> bool:
 
 # The session.
 
-_TRUST = "--set reproduce.trust=true"
-
 
 @tool(Reproduce)
 def reproduce(call: Invocation) -> None:
-    """Run a recorded run again, such as a red CI job, with its settings, files and wheel."""
+    """Repeat a recorded run, such as a failed CI job, with its settings, files and wheel."""
     there, request, variables = from_reports(call, call.settings(Reproduce))
     pipeline, shell = _pipeline(there), call.request.shell
     with changed_variables(variables):
         shared = Shared(call.secrets, call.facts)
-        request = request.replace(again=_suspects(there, call.sample_plan(request, pipeline)))
+        request = request.replace(again=_steps_to_rerun(there, call.sample_plan(request, pipeline)))
         if request.dry_run:
             Invocation(request, shared).preview(pipeline)
             return
         record = run(request, shared)
         succeeded = passed(record)
-        outcome = printable(outcome_difference(there, record))
-        packages = package_differences(there, record, trusted=call.settings(Reproduce).trust)
+        outcome = printable(_outcome_difference(there, record))
+        packages = _package_differences(there, record, trusted=call.settings(Reproduce).trust)
         console.show([Line(), *(labelled("differs", printable(e), "yellow") for e in packages)])
         console.show([Line([("reproduce: ", "bold magenta")], [(outcome, "bold")])])
         if shell or (shell == "" and wording.failures(record)):
@@ -456,19 +478,19 @@ def reproduce(call: Invocation) -> None:
         )
 
 
-def _broken(record: RunRecord) -> list[str]:
-    """Return the steps that failed, or that were stopped while they ran, as one that hangs is."""
+def _failed_steps(record: RunRecord) -> list[str]:
+    """Return the steps that failed, and those that were cancelled while they ran."""
     stopped = (step for step in record.steps if step.status == "cancelled" and step.log)
     return [step.name for step in (*wording.failures(record), *stopped)]
 
 
-def _suspects(record: RunRecord, plan: Plan | None) -> tuple[str, ...]:
-    """Return the steps that failed, and those before them whose result here may hide the fault.
+def _steps_to_rerun(record: RunRecord, plan: Plan | None) -> tuple[str, ...]:
+    """Return the steps that failed, and the earlier ones whose cached output may hide the fault.
 
     Downloads, images and environments are not repeated. Nor is what the recorded run took from the
     shared cache, which may be hours of building, unless a failed gate judged it.
     """
-    names = _broken(record)
+    names = _failed_steps(record)
     if plan is None:
         return tuple(names)
     failed = [plan[name] for name in names if name in plan.steps]
@@ -489,11 +511,11 @@ def only_prepares(step: Step) -> bool:
 def _not_run(there: RunRecord, here: RunRecord) -> list[str]:
     """Return the steps that failed there, and that `--only` or the plan left out here."""
     done = {step.name for step in here.steps if step.status == "ran"}
-    return [name for name in _broken(there) if name not in done]
+    return [name for name in _failed_steps(there) if name not in done]
 
 
 class Repeat(NamedTuple):
-    """What it takes to run a recorded run on this machine."""
+    """A recorded run, with the request and the variables that repeat it on this machine."""
 
     record: RunRecord
     request: Request
@@ -511,7 +533,7 @@ def from_reports(
     """
     make_workdir(call.inputs.workdir)
     try:
-        with open_reports(cfg, call.inputs.workdir) as reported:
+        with _open_reports(cfg, call.inputs.workdir) as reported:
             return _Rerun(call, reported, cfg.trust, by).prepare(with_wheel)
     except NoxyardError as error:  # It may quote the record.
         raise NoxyardError(*map(printable, (error.message, error.remedy))) from None
@@ -520,7 +542,9 @@ def from_reports(
 
 
 class _Rerun:
-    def __init__(self, call: Invocation, reported: Reported, trust: bool, by: str) -> None:
+    """Turns a recorded run into a request for this machine, and collects what differs."""
+
+    def __init__(self, call: Invocation, reported: ReportedRun, trust: bool, by: str) -> None:
         self.call, self.reported, self.record = call, reported, reported.record
         self.pipeline = _pipeline(self.record)
         if not reported.inputs.python:
@@ -547,7 +571,7 @@ class _Rerun:
         )
         self.variables: dict[str, str] = {}
         own = (call.request.root, call.inputs.workdir, call.config, self.pipeline.forms[profile])
-        self.replay = Replay(reported, *own, self._plan_with, trust)
+        self.replay = _RecordedSettings(reported, *own, self._plan_with, trust)
 
     def prepare(self, with_wheel: bool) -> Repeat:
         """Make the request, and say what is applied and what differs. Raise if it cannot run."""
@@ -560,7 +584,9 @@ class _Rerun:
             providers = [key for key in recorded if re.search(r"\.providers?$", key)]
             typed += ["builds", "build"] if self.call.request.build else []
             self._take_versions()
-            replay.sort(recorded, given, typed + (providers if self.call.request.provider else []))
+            replay.classify(
+                recorded, given, typed + (providers if self.call.request.provider else [])
+            )
         else:
             leaves_out = self.pipeline.lite_leaves_out if self.request.profile == "lite" else ""
             more = f" It leaves out {leaves_out}." if leaves_out else ""
@@ -570,7 +596,7 @@ class _Rerun:
             self._compare(plan)
         checkout = next((each.path for each in (plan.checkouts if plan else ()) if each.path), None)
         checkout = checkout or self.request.source or self.call.request.root
-        replay.differences += machine_differences(self.reported, self.call.facts, checkout)
+        replay.differences += _machine_differences(self.reported, self.call.facts, checkout)
         for flag in ("--python", "--only", "--on"):
             if flag in self.record.reproduce:
                 replay.differences.append(f"That run had {flag}, which is never applied.")
@@ -580,21 +606,21 @@ class _Rerun:
         return Repeat(self.record, self._request_with(replay.applied), self.variables)
 
     def _take_versions(self) -> None:
-        """Ask for the recorded versions. What is not just a name and a version never gets to uv."""
+        """Request the recorded package versions. Only plain names and versions are passed to uv."""
         versions = []
         for step in self.record.steps:
-            sound = {name: at for name, at in step.packages.items() if _is_release(name, at)}
-            versions += [Versions(step.name, sound, self.replay.trust)] if sound else []
+            valid = {name: at for name, at in step.packages.items() if _is_release(name, at)}
+            versions += [Versions(step.name, valid, self.replay.trust)] if valid else []
         self.request = self.request.replace(versions=tuple(versions))
 
     def _choose_wheel(self, ref: str | None) -> None:
         tested, own = recorded_wheel(self.record), self.call.request.wheel
         if own:
             if tested and tested.origin != "index":
-                check_recorded_wheel(absolute(own, self.call.request.invoked_from), tested)
+                _check_recorded_wheel(absolute(own, self.call.request.invoked_from), tested)
             return
         if tested and tested.origin == "index":
-            ref = _pinned(tested)
+            ref = index_ref(tested)
         if ref is None:
             return
         names_code = re.match(r"(?i)(pypi|git|https?):", ref) and MASK not in ref
@@ -606,9 +632,9 @@ class _Rerun:
         elif exists_here:
             self.request = self.request.replace(wheel=ref)
             if tested:
-                check_recorded_wheel(absolute(ref, self.call.request.invoked_from), tested)
+                _check_recorded_wheel(absolute(ref, self.call.request.invoked_from), tested)
         else:
-            self.replay.missing.append(how_to_get_wheel(tested, ref, self.reported.inputs.fetch))
+            self.replay.missing.append(_how_to_get_wheel(tested, ref, self.reported.inputs.fetch))
 
     def _compare(self, plan: Plan) -> None:
         """Compare the checkout, the variables and the files that no setting names."""
@@ -626,11 +652,8 @@ class _Rerun:
         for place in inputs.files:
             if place not in named and not replay.is_here(place):
                 name = place.removeprefix(f"{ROOT}/")
-                how = (
-                    "had other content"
-                    if (self.call.request.root / name).exists()
-                    else "is not here"
-                )
+                exists = (self.call.request.root / name).exists()
+                how = "had other content" if exists else "is not here"
                 replay.differences.append(f"{name} {how}.")
 
     def _compare_variables(self, plan: Plan) -> None:
@@ -644,15 +667,15 @@ class _Rerun:
                 continue
             if value is None or MASK in value:
                 why = "unset there" if value is None else "a secret there, so it is as set here"
-            elif obstacle := self._keeps_from_applying(plan, name, value):
+            elif obstacle := self._why_not_applied(plan, name, value):
                 why = f"{shorten(value, 200)!r} there. {obstacle}"
             else:
                 self.variables[name] = value
                 continue
             self.replay.differences.append(f"The variable {name} was {why}.")
 
-    def _keeps_from_applying(self, plan: Plan, name: str, value: str) -> str:
-        """Return why a recorded variable is not set here, or nothing if it may be."""
+    def _why_not_applied(self, plan: Plan, name: str, value: str) -> str:
+        """Return why a recorded variable is not set here, or "" if it may be."""
         if re.search(r"[=\0]|^$", name) or "\0" in value:
             return "No variable can have that name or value"
         if not step_variables.would_count(plan, name):
@@ -670,11 +693,8 @@ class _Rerun:
             [(f"{self.request.replay}: ", "bold magenta")],
             [(f"run {record.id}, which {record.status}", "")],
         )
-        wheel = (
-            [f"--wheel {self.request.wheel}"]
-            if self.request.wheel != self.call.request.wheel
-            else []
-        )
+        wheel_applied = self.request.wheel != self.call.request.wheel
+        wheel = [f"--wheel {self.request.wheel}"] if wheel_applied else []
         variables = [f"{name}={value}" for name, value in self.variables.items()]
         versions = [
             f"versions of {plural(len(each.packages), 'package')} in {each.step}, where they fit"
@@ -730,10 +750,10 @@ def _pipeline(record: RunRecord) -> Pipeline:
     return found
 
 
-# What differs between a recorded run's machine and this one.
+# These functions describe how this machine and this run differ from the recorded ones.
 
 
-def machine_differences(reported: Reported, facts: Facts, checkout: Path) -> Iterator[str]:
+def _machine_differences(reported: ReportedRun, facts: Facts, checkout: Path) -> Iterator[str]:
     record, inputs = reported.record, reported.inputs
     pairs: dict[str, tuple[object, object]] = {
         "The system": (record.facts.get("system"), facts.system),
@@ -758,7 +778,7 @@ def _is_release(name: str, version: str) -> bool:
     return bool(is_version and re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name))
 
 
-def package_differences(there: RunRecord, here: RunRecord, *, trusted: bool) -> Iterator[str]:
+def _package_differences(there: RunRecord, here: RunRecord, *, trusted: bool) -> Iterator[str]:
     """Yield a sentence for each environment whose packages are not the recorded ones."""
     made = {step.name: step.packages for step in here.steps}
     if any(made.values()) and not any(step.packages for step in there.steps):
@@ -777,8 +797,8 @@ def package_differences(there: RunRecord, here: RunRecord, *, trusted: bool) -> 
         yield f"In {step.name}, {'; '.join(changes)}.{more}"
 
 
-def outcome_difference(there: RunRecord, here: RunRecord) -> str:
-    """Return one sentence on whether the failure came back."""
+def _outcome_difference(there: RunRecord, here: RunRecord) -> str:
+    """Return a sentence that says whether the same failure happened here."""
     first, second = ([step.name for step in wording.failures(run)] for run in (there, here))
     wheels = [wheel.sha256 for run in (there, here) if (wheel := recorded_wheel(run))]
     other = " The wheel was another file." if len(set(wheels)) > 1 else ""
@@ -798,25 +818,25 @@ def _where(steps: list[str]) -> str:
     return f"at {', '.join(steps)}" if steps else "outside any step"
 
 
-# Finds the wheel that a recorded run tested, or says how to get it.
+# These functions find the wheel that a recorded run tested, or say how to get it.
 
 _DOWNLOADS = (["gh", "run", "download"], ["az", "pipelines", "runs", "artifact", "download"])
 
 
 def recorded_wheel(record: RunRecord) -> Subject | None:
-    """Return the wheel that `--wheel` chose. A second wheel's step is in a group."""
+    """Return the wheel under test. A comparison's base has a step of another name."""
     return next((s.verdict.subject for s in record.steps if s.name == "wheel" and s.verdict), None)
 
 
-def _pinned(wheel: Subject) -> str:
-    """Return the wheel's REF on the index, whatever `pypi:latest` means by now."""
+def index_ref(wheel: Subject) -> str:
+    """Return the `pypi:` REF of exactly this release, since `pypi:latest` may have moved on."""
     name = WheelName.parse(wheel.name)
     return f"pypi:{name.project}=={name.version}"
 
 
-def how_to_get_wheel(tested: Subject | None, ref: str, fetch: list[list[str]]) -> str:
+def _how_to_get_wheel(tested: Subject | None, ref: str, fetch: list[list[str]]) -> str:
     what = f"{tested.name} (SHA-256 {tested.sha256})" if tested else ref
-    # A stranger wrote these, and the user may paste them.
+    # The commands come from the record and the user may paste them, so only downloads are shown.
     known = [argv for argv in fetch if any(argv[: len(each)] == each for each in _DOWNLOADS)]
     commands = "".join(f"\n    {command_line(argv)}" for argv in known)
     where = f"Download its artifact, and pass that as --wheel:{commands}"
@@ -825,7 +845,7 @@ def how_to_get_wheel(tested: Subject | None, ref: str, fetch: list[list[str]]) -
     )
 
 
-def check_recorded_wheel(path: Path, tested: Subject) -> None:
+def _check_recorded_wheel(path: Path, tested: Subject) -> None:
     """Raise unless `path` is the tested wheel, or a folder or a zip that holds it."""
     if path.exists() and tested.sha256 not in _checksums(path):
         raise NoxyardError(

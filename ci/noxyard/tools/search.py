@@ -8,8 +8,8 @@ from __future__ import annotations
 import bisect
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 from urllib.parse import unquote, urlsplit
@@ -18,13 +18,20 @@ import msgspec
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from noxyard.core.environments.indexes import package_network
+from noxyard.core.environments.indexes import Indexes, package_network
 from noxyard.core.files import read_own_json, write_json
-from noxyard.core.network.access import Network, NetworkError, file_url_path, shown
+from noxyard.core.network.access import Network, NetworkError, file_url_path, is_remote, shown
 from noxyard.core.network.download import Downloads
 from noxyard.core.network.git import Git, GitError, commit_of
-from noxyard.core.records import RunRecord, StepRecord
+from noxyard.core.pipelines import pipeline
+from noxyard.core.plan import Plan
+from noxyard.core.records import Listener, RunRecord, StepRecord
+from noxyard.core.report import console
+from noxyard.core.report.summary import Line, labelled
+from noxyard.core.run import Invocation
+from noxyard.core.settings import Packages
 from noxyard.core.text import plural, shorten, tail_of
+from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import RESULT_FILE
 from noxyard.ort.wheels import IndexRequest, parse_index_ref
@@ -44,12 +51,12 @@ class Breakage(msgspec.Struct, frozen=True):
 
     step: str
     case: str
-    """Empty when the step failed as a whole."""
+    """The test case's name, or "" when the step failed as a whole."""
     kind: str
-    """The verdict's symptom, or else how the step failed."""
+    """The verdict's symptom, or else how the step failed, such as `timeout`."""
     reason: str = ""
     fits: bool = False
-    """Whether its text fits `bisect.match`."""
+    """Whether the failure's text matches `bisect.match`."""
 
     @property
     def name(self) -> str:
@@ -60,7 +67,7 @@ class Breakage(msgspec.Struct, frozen=True):
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """A case of compare.json."""
+    """The verdict on one case of compare.json, with the confidence interval of its ratio."""
 
     name: str
     verdict: str
@@ -68,18 +75,18 @@ class Timing(msgspec.Struct, frozen=True):
 
 
 class Try(msgspec.Struct, frozen=True):
-    """One run of the deciding session, on a release or a revision."""
+    """The result of running the deciding session once, on a release or a revision."""
 
     ref: str
     run: str
-    """The id of its run."""
+    """The id of the run's record."""
     tested: bool
     """False if the run could not start, or got no wheel."""
     reason: str
     """Why the run failed; empty if it passed."""
     failures: list[Breakage]
     passes: dict[str, list[str]]
-    """Each step's cases that passed, and "" for the step itself."""
+    """The names of each step's cases that passed. An empty name stands for the step itself."""
     timings: list[Timing]
 
     @classmethod
@@ -135,27 +142,27 @@ def _passes(step: StepRecord) -> list[str]:
     return itself + [each.name for each in cases if each.status == "passed"]
 
 
-class Question:
-    """The failure that a search follows, and the side on which that puts each try."""
+class Criterion:
+    """Chooses the failure that a search follows, and decides whether each try is good or bad."""
 
     def __init__(
         self, pattern: str = "", reported: Sequence[Breakage] = (), fetching: Collection[str] = ()
     ) -> None:
         self.pattern = pattern
         self.reported = reported
-        """What failed in the red job whose reports were given."""
+        """The failures of the CI job whose reports the user gave."""
         self.fetching = fetching
-        """The steps that download or install. Their failure is no result."""
+        """The steps that download or install. If one fails, the try says nothing."""
         self.followed: Breakage | None = None
         self.others: list[Breakage] = []
-        """What else failed at the bad end."""
+        """The bad end's other failures."""
         self._slower: dict[str, float] = {}
         """The cases that regressed at the bad end, with the lower ends of their intervals."""
 
     def choose(self, bad: Try, good: Try | None) -> None:
         """Follow the bad end's first failure that the good end does not have."""
         self._slower = {t.name: t.interval[0] for t in bad.timings if t.verdict == "regressed"}
-        # A gate that could not tell has seen no fault to follow.
+        # An inconclusive gate has not seen a fault, so there is none to follow.
         found = [each for each in bad.failures if bad.tested and each.kind != "inconclusive"]
         if self.pattern:
             found = [each for each in found if each.fits]
@@ -189,7 +196,10 @@ class Question:
         return "good" if followed.case in tried.passes.get(followed.step, ()) else "skipped"
 
     def _slowdown(self, tried: Try) -> Side:
-        """An inconclusive case is good only when its whole interval lies below the bad end's."""
+        """Judge a try by the cases that regressed at the bad end.
+
+        An inconclusive case is good only when its whole interval lies below the bad end's.
+        """
         asked = [each for each in tried.timings if each.name in self._slower]
         if any(each.verdict == "regressed" for each in asked):
             return "bad"
@@ -202,7 +212,7 @@ class Question:
         return "good" if len(cleared) == len(self._slower) else "skipped"
 
     def reason(self, tried: Try) -> str:
-        """Say what put a try on its side, or what else failed there."""
+        """Return why a try is bad or skipped. For a good one, return what else failed there."""
         side, followed = self.side(tried), self.followed
         if side == "bad" and followed:
             own = (e for e in tried.failures if (e.fits if self.pattern else e.is_like(followed)))
@@ -212,14 +222,15 @@ class Question:
         return tried.reason or f"{followed.name if followed else 'The test'} did not run."
 
 
-# The candidates that are left.
+# The commits or releases that are left to try.
 
 
 class Ancestry:
     """The commits or releases that may still have caused the change.
 
-    `parents` has each entry after its parents, and the newer end last. A parent that is no entry
-    counts as old. As in `git bisect`, what is old has only old ancestors.
+    `parents` maps each entry to its parents, in topological order, with the newer end last. An
+    entry is "old" if it behaves like the older end, and "new" otherwise. As in `git bisect`, all
+    ancestors of an old entry count as old, and so does a parent that is not itself an entry.
     """
 
     def __init__(self, parents: Mapping[str, Sequence[str]]) -> None:
@@ -227,7 +238,7 @@ class Ancestry:
         self.skipped: set[str] = set()
         self._bits = {name: 1 << index for index, name in enumerate(parents)}
         self._reach: dict[str, int] = {}
-        """Each entry with its ancestors, as a set of bits."""
+        """For each entry, a bit set of itself and its ancestors."""
         for name, above in parents.items():
             self._reach[name] = self._bits[name]
             for parent in above:
@@ -248,10 +259,11 @@ class Ancestry:
         return [name for name in self.suspects()[:-1] if name not in self.skipped]
 
     def next_try(self, first: Sequence[str] = ()) -> str | None:
-        """Return the entry that halves the suspects, or None when nothing is left to try.
+        """Return the entry that best halves the suspects, or None when nothing is left to try.
 
-        Untestable entries tend to be neighbours, so it also keeps away from the skipped ones.
-        Before any halving comes each of `first` that is still a suspect, and then its parents.
+        Untestable entries tend to be neighbours, so the choice keeps away from the skipped ones.
+        Each entry of `first` that is still a suspect is tried before any halving, followed by its
+        parents.
         """
         untried = set(self.untried())
         for name in first:
@@ -269,13 +281,13 @@ class Ancestry:
         return max(self.untried(), key=room, default=None)
 
     def last_old(self) -> str | None:
-        """Return the suspects' old parent: for a merge its first, and for a root None."""
+        """Return the old parent of the suspects. A merge gives its first, and a root None."""
         suspects = dict.fromkeys(self.suspects())
         above = (parent for name in reversed(suspects) for parent in self.parents[name])
         return next((parent for parent in above if parent not in suspects), None)
 
 
-# What lies between two ends: the releases on the package index, or a repository's commits.
+# A range holds either the releases on the package index, or a repository's commits.
 
 
 class Range(Protocol):
@@ -286,35 +298,28 @@ class Range(Protocol):
     bad: str
 
     def common_ancestors(self) -> list[str]:
-        """Return the older end or, for ends on two branches, where those parted."""
+        """Return the older end. If the ends are on two branches, return their merge bases."""
 
     def history(self, old: str, new: str) -> Ancestry:
         """Return the entries that `new` has and `old` does not."""
 
     def describe(self, ref: str) -> str:
-        """Return a short name for people."""
+        """Return a short name for messages, such as a commit's id and subject."""
 
 
 class ReleaseRange:
     noun = "release"
 
-    def __init__(
-        self,
-        good: str,
-        bad: str,
-        project: str,
-        indexes: Sequence[str],
-        find_links: Sequence[str],
-        options: Downloads,
-    ) -> None:
+    def __init__(self, good: str, bad: str, call: Invocation) -> None:
+        project = "onnxruntime"
         requests = [parse_index_ref(each, project) for each in (good, bad)]
         names = {each.project for each in requests}
         if len(names) > 1:
             raise NoxyardError("The two ends are of different projects.", "Name the same in both.")
         name = names.pop()
-        listed = listed_releases(name, indexes, find_links, options)
+        listed = listed_releases(call, name)
         ends = [_listed_as(each, listed) for each in requests]
-        # A release candidate counts only for someone who has named one.
+        # Pre-releases are searched only if one of the ends is a pre-release.
         previews = any(each.is_prerelease for each in ends)
         prefix = "pypi:" if name == project else f"pypi:{name}=="
         self._refs = [
@@ -333,16 +338,21 @@ class ReleaseRange:
         return ref
 
 
-def listed_releases(
-    project: str, indexes: Sequence[str], find_links: Sequence[str], options: Downloads
-) -> set[Version]:
-    """Return every version of a project that the indexes or the links have."""
-    pages = [*(f"{each.rstrip('/')}/{project}/" for each in indexes), *find_links]
-    network = package_network(options.network())
+def listed_releases(call: Invocation, project: str) -> set[Version]:
+    """Return every version of a project that the user's indexes or `find_links` have."""
+    found = Indexes.of(call.settings(Packages), call.request.invoked_from)
+    pages = [*(f"{each.rstrip('/')}/{project}/" for each in found.urls), *found.find_links]
+    if call.inputs.offline and any(map(is_remote, pages)):
+        raise NoxyardError(
+            "The search has to ask the package index which releases there are.",
+            "Leave --offline out, or name an index on disk in packages.index_url.",
+        )
+    network = package_network(call.settings(Downloads).network())
     return {each for page in pages for each in _versions(page, project, network)}
 
 
 def _listed_as(request: IndexRequest, listed: set[Version]) -> Version:
+    """Return the newest listed version that satisfies the request."""
     from packaging.specifiers import SpecifierSet
 
     if fitting := list(SpecifierSet(request.specifiers[0]).filter(listed)):
@@ -393,7 +403,7 @@ def _file_names(page: str, project: str, network: Network) -> list[str]:
 
 
 def _file_name(link: DistributionPackage) -> str:
-    """Return the name in the link's address: a web server's listing shortens the link's text."""
+    """Return the file name in the link's URL, since a web server's listing may shorten its text."""
     return unquote(urlsplit(link.url).path.rpartition("/")[2])
 
 
@@ -404,7 +414,7 @@ def _cannot_list(
 
 
 class CommitRange:
-    """The commits of a checkout, which is only read."""
+    """The commits of a checkout between two revisions. The checkout is never changed."""
 
     noun = "commit"
 
@@ -437,44 +447,47 @@ def _commit(ref: str) -> str:
     return ref.removeprefix("git:")
 
 
-# The search itself.
+# `bisect` knows a good end and a bad one, and halves the range between them.
 
-FORMAT = 2
+_PROGRESS_FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Where a bisection ended."""
+    """The good and the bad REF at which a bisection ended."""
 
     good: str
     bad: str
     between: list[str]
-    """What lies between the two and could not be tested, oldest first."""
+    """The REFs between the two that could not be tested, oldest first."""
     newer: str
-    """The one of the two that brought the change."""
+    """The newer of the two, which brought the failure or its fix."""
 
 
 @dataclass
 class Search:
+    """One bisection, which checks both ends, halves the range, and confirms its answer."""
+
     range: Range
     run: Callable[[str, str], Try]
-    """Runs the deciding session on a REF. A step that it also names must not be skipped."""
+    """Runs the deciding session on a REF. Its second argument names a step that must not be
+    skipped, or is empty."""
     say: Callable[[str], None]
     progress: Path
-    """The file that keeps the tries, so that an interrupted search goes on from there."""
-    question: Question
+    """The file that stores the tries, so that an interrupted search can resume."""
+    criterion: Criterion
     first: Sequence[str] = ()
     """The REFs that are most likely to have brought the change, the likeliest first."""
     tried: dict[str, Try] = field(default_factory=dict)
     repeated: list[Try] = field(default_factory=list)
-    """The runs that were to confirm the two neighbours."""
+    """The second runs of the two neighbours, which confirm the answer."""
 
     def find(self) -> Neighbours:
         """Search between the ends. Raise if they do not behave as they are said to."""
         kept = read_own_json(self.progress)
-        if kept.get("format") == FORMAT:
+        if kept.get("format") == _PROGRESS_FORMAT:
             self.tried = {each.ref: each for each in msgspec.convert(kept["tried"], list[Try])}
-            self.say(f"Going on with an interrupted search, {plural(len(self.tried), 'run')} in.")
+            self.say(f"Resuming an interrupted search after {plural(len(self.tried), 'run')}.")
         self._check_ends()
         old, new = self._old_and_new()
         history = self.range.history(old, new)
@@ -482,7 +495,7 @@ class Search:
             side = self._try(ref, f"{plural(len(history.untried()), self.range.noun)} left")
             if side == "skipped":
                 history.skipped.add(ref)
-            elif side == self.question.side(self.tried[new]):
+            elif side == self.criterion.side(self.tried[new]):
                 history.mark_new(ref)
             else:
                 history.mark_old(ref)
@@ -500,14 +513,14 @@ class Search:
             if not self._result(ref).tested:
                 break
         bad, good = self.tried[self.range.bad], self.tried.get(self.range.good)
-        self.question.choose(bad, good)
+        self.criterion.choose(bad, good)
         for key, end in (("bad", bad), ("good", good)):
             assert end
             self._report(end, f"bisect.{key}")
             if not end.tested:
                 raise NoxyardError(
                     f"bisect.{key}, {self.range.describe(end.ref)}, cannot be tested. {end.reason}",
-                    "Put that right, or choose another end.",
+                    "Fix that, or choose another end.",
                 )
         assert good
         if not bad.failures:
@@ -516,20 +529,20 @@ class Search:
                     "The session fails at bisect.good, and passes at bisect.bad.", "Swap them."
                 )
             raise NoxyardError("The session passes at both ends.", "Choose another bisect.bad.")
-        if self.question.followed is None:
-            wanted = "fits bisect.match" if self.question.pattern else "is the one to follow"
+        if self.criterion.followed is None:
+            wanted = "fits bisect.match" if self.criterion.pattern else "is the one to follow"
             raise NoxyardError(
                 f"No failure at bisect.bad {wanted}. There, {bad.reason}",
                 "Choose another bisect.bad, or set bisect.match to fit.",
             )
-        if (side := self.question.side(good)) == "bad":
+        if (side := self.criterion.side(good)) == "bad":
             raise NoxyardError(
                 f"The session fails at both ends. At bisect.good, {good.reason}",
                 "Choose another bisect.good.",
             )
         if side == "skipped":
             raise NoxyardError(
-                f"At bisect.good, {self.question.followed.name} neither passed nor failed as at "
+                f"At bisect.good, {self.criterion.followed.name} neither passed nor failed as at "
                 f"bisect.bad. {good.reason}".rstrip(),
                 "Choose another bisect.good, or ask where one failure became the other, "
                 "with bisect.match.",
@@ -538,7 +551,8 @@ class Search:
     def _old_and_new(self) -> tuple[str, str]:
         """Return the two REFs to search between, the older first.
 
-        With the ends on two branches, either the bad one broke it, or the good one has the fix.
+        If the ends are on two branches, their merge base shows whether the bad branch brought the
+        failure or the good branch brought a fix.
         """
         good, bad = self.range.good, self.range.bad
         for ref in self.range.common_ancestors():
@@ -547,16 +561,16 @@ class Search:
         return good, bad
 
     def _confirm(self, ref: str, expected: Side) -> None:
-        """Run a neighbour again. Raise unless it is on the side that the search put it."""
-        assert self.question.followed
-        self.repeated.append(again := self.run(ref, self.question.followed.step))
+        """Run a neighbour again, and raise if its result is not the expected one."""
+        assert self.criterion.followed
+        self.repeated.append(again := self.run(ref, self.criterion.followed.step))
         side, name = self._report(again, "to confirm"), self.range.describe(ref)
         if side == expected:
             return
-        if ref in self.tried and self.question.side(self.tried[ref]) == expected:
+        if ref in self.tried and self.criterion.side(self.tried[ref]) == expected:
             raise NoxyardError(
                 f"The test is flaky: {name} was {expected}, and {side} when it ran again.",
-                "Make it repeatable, as by a fixed seed or more rounds, and search again.",
+                "Make it repeatable, with a fixed seed or more rounds, and search again.",
             )
         raise NoxyardError(
             f"{name} is {side}, but was taken for {expected}, since a later commit is.",
@@ -565,18 +579,18 @@ class Search:
 
     def _try(self, ref: str, occasion: str) -> Side:
         if ref in self.tried:
-            return self.question.side(self.tried[ref])
+            return self.criterion.side(self.tried[ref])
         return self._report(self._result(ref), occasion)
 
     def _result(self, ref: str) -> Try:
         if ref not in self.tried:
             self.tried[ref] = self.run(ref, "")
             tried = msgspec.to_builtins(list(self.tried.values()))
-            write_json(self.progress, {"format": FORMAT, "tried": tried})
+            write_json(self.progress, {"format": _PROGRESS_FORMAT, "tried": tried})
         return self.tried[ref]
 
     def _report(self, tried: Try, occasion: str) -> Side:
-        side, why = self.question.side(tried), shorten(self.question.reason(tried), 110)
+        side, why = self.criterion.side(tried), shorten(self.criterion.reason(tried), 110)
         self.say(f"{side:<7} {self.range.describe(tried.ref)} [{occasion}] {why}".rstrip())
         return side
 
@@ -588,18 +602,18 @@ OLDEST = Version("1.15.0")
 
 
 class Edge(msgspec.Struct):
-    """Where a fault ends, seen from the wheel under test."""
+    """How far a fault reaches in one direction, starting from the wheel under test."""
 
     bad: Version | None = None
-    """The farthest release that was seen to have it."""
+    """The farthest release that was seen to have the fault."""
     good: Version | None = None
-    """The nearest release beyond that one that was seen not to."""
+    """The nearest release beyond that one that was seen to be free of it."""
     untested: list[Version] = []
     """The releases between the two that could not be tested."""
 
 
 class Releases(msgspec.Struct):
-    """What is known of a fault's releases. It is filled in as the search goes on."""
+    """The releases that have a fault. The search fills this in, so a stopped one has a part."""
 
     listed: list[Version]
     """The releases that may be tried, oldest first."""
@@ -611,7 +625,7 @@ class Releases(msgspec.Struct):
     newer: Edge | None = None
 
     def search(self, side_of: Callable[[Version], Side], base: Version | None = None) -> None:
-        """Search both ways. A known good `base` is as far as it goes on that side."""
+        """Search the older and the newer releases. Do not go past a `base` that is known good."""
         older = [each for each in reversed(self.listed) if each < self.tested]
         newer = [each for each in self.listed if each >= self.tested]
         newer = [each for each in newer if not (self.published and each == self.tested)]
@@ -624,10 +638,11 @@ class Releases(msgspec.Struct):
         return self.sides[release]
 
     def _edge(self, outward: Sequence[Version], side_of: Callable[[Version], Side]) -> Edge:
-        """Go out in growing strides, and then halve.
+        """Step outwards in doubling strides until a release is good, and then bisect.
 
-        A plain bisection could step over a fix and find another, older spell of the same fault.
-        If the farthest release cannot run the model either, it looks for where that begins.
+        A plain bisection could step over a fix and find an older, separate occurrence of the same
+        fault. If the farthest release cannot run the model, the search looks for the farthest that
+        can.
         """
         edge, left, stride, out_of_reach = Edge(), list(outward), 1, False
         while left:
@@ -648,7 +663,7 @@ class Releases(msgspec.Struct):
 
     @property
     def bad(self) -> list[Version]:
-        """The published releases that were seen to have the fault, in this spell of it."""
+        """The first and last published releases that were seen to have the fault, in order."""
         ends = [each.bad for each in (self.older, self.newer) if each and each.bad]
         return sorted([*ends, *([self.tested] if self.published else [])])
 
@@ -694,3 +709,32 @@ class Releases(msgspec.Struct):
 
 def _up_to(outward: list[Version], base: Version | None) -> list[Version]:
     return outward[: outward.index(base) + 1] if base in outward else outward
+
+
+# A search ends with a run of its own, so that its answer has a record, reports and an artifact.
+
+
+def record_answer(
+    call: Invocation, name: str, files: Path, notes: Iterable[str], verdict: Verdict
+) -> tuple[RunRecord, Line]:
+    """Record a search's verdict, with the folder `files` as its artifact.
+
+    Return the record, and the console line that names its report.
+    """
+
+    @pipeline()
+    def answer(plan: Plan) -> None:
+        for note in notes:
+            plan.note(note)
+        artifact = plan.artifact(name, plan.folder(files), remember=False)
+        plan.gate("answer", _given, verdict, after=[artifact], remember=False)
+
+    record = call.run(replace(answer, name=name), Listener())
+    reports = call.inputs.workdir / "runs" / record.id
+    if (output := console.plain_output()).in_ci:
+        output.publish(record.title, reports)
+    return record, labelled("report", call.request.shown(reports / "report.html"), wrap=False)
+
+
+def _given(verdict: Verdict) -> Verdict:
+    return verdict

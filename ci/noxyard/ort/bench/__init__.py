@@ -1,1 +1,1 @@
-"""Benchmark results, their history and verdicts."""
+"""Runs benchmarks, stores their results, and judges each run against its history."""

@@ -14,21 +14,21 @@ from noxyard.ort.bench.detail import BenchCase
 from noxyard.ort.bench.history import History, ResultName, StoredRun
 from noxyard.ort.bench.settings import Bench
 
-# Finds one case's usual latency, its noise, and the runs at which it changed.
-#
-# Values are natural logarithms of milliseconds, so that a difference is a ratio.
+# A case's "level" is the latency at which it has stayed for some runs, and the "band" is the range
+# around a level that counts as noise. Values are natural logarithms of milliseconds, so that a
+# difference is a ratio.
 
 WINDOW = 20
-"""The newest runs of a level that describe it."""
+"""How many of a level's newest runs its band is computed from."""
 MIN_RUNS = 5
-"""The fewest runs that say something about noise."""
+"""How many runs are needed to estimate the noise."""
 SHIFT_RUNS = 3
-"""Fewer runs than this beyond the band are strays, and not a change of level."""
+"""How many runs outside the band make a change of level. Fewer are outliers."""
 ADOPT_AFTER = {-1: MIN_RUNS, 1: WINDOW}
-"""After how many faster (-1) or slower (1) runs a level is the baseline without being accepted."""
+"""How many faster (-1) or slower (1) runs make a new baseline without `bench.accept`."""
 
 _SIGMAS = 3.5
-_WILD_SIGMAS = 4.0
+_OUTLIER_SIGMAS = 4.0
 _MAD_TO_SIGMA = 1.4826
 _RESOLUTION_MS = 0.0101  # The benchmark prints two decimals.
 
@@ -45,9 +45,9 @@ class Band:
     def width(self, floor: float) -> float:
         """Return how far a run may lie from the centre and still be noise."""
         # Both estimates are uncertain, the more so the fewer runs they rest on.
-        doubt = (1 + 2.5 / self.noise_runs) * math.sqrt(1 + 1 / self.runs)
+        uncertainty = (1 + 2.5 / self.noise_runs) * math.sqrt(1 + 1 / self.runs)
         rounding = -math.log(max(0.5, 1 - _RESOLUTION_MS / math.exp(self.centre)))
-        return max(floor, rounding, _SIGMAS * doubt * self.noise)
+        return max(floor, rounding, _SIGMAS * uncertainty * self.noise)
 
     def side(self, value: float, floor: float) -> int:
         """Return 1 if the value is slower than the band, -1 if faster, and 0 if inside it."""
@@ -57,7 +57,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Shift:
-    """The latency moved by `ratio` at the value with index `at`."""
+    """A change of the latency by `ratio`, starting at the value with index `at`."""
 
     at: int
     ratio: float
@@ -65,11 +65,11 @@ class Shift:
 
 
 @dataclass
-class Walk:
-    """Follows a series from its oldest value, and keeps the level that new values are held to.
+class LevelTracker:
+    """Reads a case's values from the oldest on, and tracks the level that is the baseline.
 
-    Values beyond the band wait in an excursion, so that a slowdown does not widen the band
-    that is to catch it again tomorrow.
+    Values outside the band are held back as an "excursion" until they become a level or return.
+    Otherwise a slowdown would widen the band that has to catch it again tomorrow.
     """
 
     values: Sequence[float]
@@ -78,10 +78,10 @@ class Walk:
     shifts: list[Shift] = field(default_factory=list)
 
     _level: list[int] = field(default_factory=list)
-    _earlier: Band | None = None  # Lends its noise to a level that is too young to have its own.
+    _earlier: Band | None = None  # A level with too few runs borrows this band's noise.
     _band: Band | None = None
-    _banded: int = 0
-    _away: list[int] = field(default_factory=list)
+    _runs_in_band: int = 0
+    _excursion: list[int] = field(default_factory=list)
     _between: list[int] = field(default_factory=list)
     _side: int = 0
 
@@ -97,30 +97,31 @@ class Walk:
 
     def excursion(self, side: int) -> list[int]:
         """Return the latest values that lie beyond the band on `side`, and are not yet a level."""
-        return self._away if side == self._side else []
+        return self._excursion if side == self._side else []
 
     def add(self, index: int) -> None:
         if index in self.accepted:
             self._end_excursion(returned_at=None)
             self._start_level([index], accepted=True)
             return
-        # A full window changes slowly, and measuring it is most of the work.
-        if not self._band or len(self._level) >= self._banded + (1 if self._banded < WINDOW else 5):
-            self._band, self._banded = self.band(), len(self._level)
+        # Computing the band is most of the work, so a full one is updated only every five runs.
+        interval = 1 if self._runs_in_band < WINDOW else 5
+        if not self._band or len(self._level) >= self._runs_in_band + interval:
+            self._band, self._runs_in_band = self.band(), len(self._level)
         settled = self._band is not None and self._band.noise_runs >= MIN_RUNS - 1
         side = self._band.side(self.values[index], self.floor) if self._band and settled else 0
-        if self._away and side != self._side:
-            if index == self._away[-1] + 1 and len(self._away) > 1:
+        if self._excursion and side != self._side:
+            if index == self._excursion[-1] + 1 and len(self._excursion) > 1:
                 self._between.append(index)  # One odd run does not end an excursion.
                 return
-            self._end_excursion(returned_at=self._away[-1] + 1)
+            self._end_excursion(returned_at=self._excursion[-1] + 1)
         if not side:
             self._level.append(index)
             return
         self._side = side
-        self._away.append(index)
-        if len(self._away) >= ADOPT_AFTER[side]:
-            self._start_level(self._away, accepted=False)
+        self._excursion.append(index)
+        if len(self._excursion) >= ADOPT_AFTER[side]:
+            self._start_level(self._excursion, accepted=False)
 
     def _centre(self, indexes: Sequence[int]) -> float:
         return median(self.values[index] for index in indexes)
@@ -130,16 +131,16 @@ class Walk:
             ratio = math.exp(self._centre(indexes) - old.centre)
             self.shifts.append(Shift(indexes[0], ratio, accepted))
         self._level, self._earlier, self._band = indexes, old, None
-        self._away, self._between = [], []
+        self._excursion, self._between = [], []
 
     def _end_excursion(self, returned_at: int | None) -> None:
-        if len(self._away) < SHIFT_RUNS:
-            self._between += self._away
+        if len(self._excursion) < SHIFT_RUNS:
+            self._between += self._excursion
         elif self._band and returned_at is not None:
-            ratio = math.exp(self._centre(self._away) - self._band.centre)
-            self.shifts += [Shift(self._away[0], ratio), Shift(returned_at, 1 / ratio)]
+            ratio = math.exp(self._centre(self._excursion) - self._band.centre)
+            self.shifts += [Shift(self._excursion[0], ratio), Shift(returned_at, 1 / ratio)]
         self._level += sorted(self._between)
-        self._away, self._between = [], []
+        self._excursion, self._between = [], []
 
 
 def _band(values: list[float], floor: float) -> Band:
@@ -150,7 +151,7 @@ def _band(values: list[float], floor: float) -> Band:
     for _ in range(max(1, min(len(values), WINDOW) // 5)):
         middle = median(values[-WINDOW:])
         distances = [abs(value - middle) for value in values[-WINDOW:]]
-        if max(distances) <= max(floor, _WILD_SIGMAS * _MAD_TO_SIGMA * median(distances)):
+        if max(distances) <= max(floor, _OUTLIER_SIGMAS * _MAD_TO_SIGMA * median(distances)):
             break
         del values[distances.index(max(distances)) - len(distances)]
     recent = values[-WINDOW:]
@@ -161,7 +162,7 @@ def _band(values: list[float], floor: float) -> Band:
 
 Outcome = Literal["regressed", "missing", "improved", "inconclusive", "new", "unchanged"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-"""The verdicts, worst first."""
+"""The possible verdicts on a case, from the worst to the best."""
 
 SHOWN_RUNS = 100
 """How many of the newest runs the page and the workbook show."""
@@ -222,6 +223,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The verdicts on one run, and the earlier runs that it was judged against."""
+
     runs: list[StoredRun]
     """The runs on the judged run's hardware, oldest first and ending with it."""
     other_runs: int
@@ -307,7 +310,7 @@ def percent(ratio: float | None) -> str:
 
 
 def _missing(runs: list[StoredRun]) -> list[BenchCase]:
-    """Return the cases that the newest run lacks, but the one before or most recent ones had."""
+    """Return the cases that the newest run lacks, but that the previous or most recent runs had."""
     recent = runs[-1 - _RECENT_RUNS : -1]
     seen = Counter(case for run in recent for case in run.latencies)
     return [
@@ -319,7 +322,7 @@ def _missing(runs: list[StoredRun]) -> list[BenchCase]:
 
 
 class _Series:
-    """One case's earlier runs."""
+    """The history of one case, which judges that case in the newest run."""
 
     def __init__(
         self, case: BenchCase, runs: list[StoredRun], accepted: set[str], floor: float
@@ -333,11 +336,11 @@ class _Series:
         self.accepted = {
             i for i, name in enumerate(self.names) if accepted and str(name) in accepted
         }
-        self.walk = Walk(self.values, floor, self.accepted)
+        self.tracker = LevelTracker(self.values, floor, self.accepted)
         last = len(self.values) - 1
         for index in range(last + 1 if self.latency is None or last in self.accepted else last):
-            self.walk.add(index)
-        self.band = self.walk.band()
+            self.tracker.add(index)
+        self.band = self.tracker.band()
 
     def judge(self, usual_noise: float) -> Finding:
         if self.band is None:
@@ -347,11 +350,14 @@ class _Series:
         verdict, reason = self._verdict(band)
         changes = [
             LevelChange(self.names[shift.at], shift.ratio, shift.accepted)
-            for shift in self.walk.shifts
+            for shift in self.tracker.shifts
         ]
         since = None
         if verdict in ("regressed", "improved") and not self.busy:  # A busy run starts no level.
-            away = [*self.walk.excursion(1 if verdict == "regressed" else -1), len(self.values) - 1]
+            away = [
+                *self.tracker.excursion(1 if verdict == "regressed" else -1),
+                len(self.values) - 1,
+            ]
             since = self.names[away[0]]
             reason += f" since {since}" if len(away) > 1 else ""
             if len(away) >= SHIFT_RUNS:

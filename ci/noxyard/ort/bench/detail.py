@@ -35,7 +35,7 @@ _SUMMARY = re.compile(r"(grand |sub)?(total|sum|average|mean)s?:?", re.I)
 
 
 class BenchCase(NamedTuple):
-    """What was timed: every column that is a choice, and not a version or a measurement."""
+    """One benchmark configuration: the columns that are neither a version nor a measurement."""
 
     model_name: str
     batch_size: int
@@ -83,11 +83,11 @@ class Row(NamedTuple):
 
 
 class _BadCell(Exception):
-    """What is wrong with one row."""
+    """A row is damaged. The message says how."""
 
 
 class Reader:
-    """Reads any number of files, and gives each case the spelling that it met first."""
+    """Reads detail CSVs. A case that files spell differently keeps the first spelling read."""
 
     def __init__(self) -> None:
         self._by_cells: dict[tuple[str, ...], BenchCase] = {}
@@ -203,7 +203,7 @@ def _separator(text: str) -> str:
     """Detect the separator from the header alone, since other lines may have decimal commas."""
     header = re.search(r"(?im)^(?=.*latency)([^,;\t|\n]*[,;\t|]){4}.*", text)
     sniffer = csv.Sniffer()
-    sniffer.preferred = []  # Or one comma in a heading would outweigh twenty semicolons.
+    sniffer.preferred = []  # Otherwise one comma would outweigh twenty semicolons.
     return sniffer.sniff(header[0][:2000], ",;\t|").delimiter if header else ","
 
 
@@ -241,7 +241,7 @@ def _check_length(cells: list[str], header: list[str]) -> None:
 
 
 class _Numbers:
-    """Numbers in one file. Whether `1,234` has three decimals depends on the file's others."""
+    """Parses the numbers of one file. Its other numbers decide whether `1,234` has decimals."""
 
     def __init__(self, text: str, separator: str) -> None:
         self.text = text

@@ -1,4 +1,4 @@
-"""The history of results: a folder with a CSV and a note for each run, shared through git."""
+"""Stores results in a folder, with a CSV and a JSON note for each run, and shares them by git."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class ResultName:
 
     @classmethod
     def at(cls, time: datetime, prefix: str = RESULT) -> ResultName:
-        """The name for `time`, in UTC, so that runs from any time zone sort in order."""
+        """Return the name for `time` in UTC, so that runs from any time zone sort in order."""
         return cls(f"{time.astimezone(timezone.utc):%Y-%m-%d-%H-%M}", 1, prefix)
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ class StoredRun:
 
     @property
     def busy(self) -> str:
-        """What other work took while this run was timed, or "" if it was not marked busy."""
+        """A description of the other load on the machine, or "" if the run was not marked busy."""
         return str(self.note.get("busy") or "")
 
     @property
@@ -93,10 +93,11 @@ class History:
     runs: list[StoredRun]
     """The runs, oldest first."""
     accepted: set[tuple[BenchCase, str]]
-    """Folded cases, each with a run at which an accepted level starts."""
+    """Each accepted level, as its case in `folded` form and the name of its first run."""
 
 
 def entries(folder: Path) -> dict[ResultName, Entry]:
+    """Return the files of each run and acceptance in a folder."""
     found: dict[ResultName, Entry] = {}
     for path in _listing(folder):
         if name := ResultName.of_file(path.name):
@@ -128,7 +129,7 @@ def add(folder: Path, wanted: ResultName, note: str, table: bytes | None = None)
     return name
 
 
-def strays(folder: Path) -> list[Path]:
+def misnamed_files(folder: Path) -> list[Path]:
     """Return the files that look like results but are not read, such as a copy or a workbook."""
     return [
         path
@@ -207,7 +208,7 @@ _AMD_GPUS = Path("/sys/class/kfd/kfd/topology/nodes")
 
 @dataclass(frozen=True)
 class Provenance:
-    """What the plan knows about a run. The paths are references until the step runs."""
+    """The time, machine and sources of a run. The paths are references until the step runs."""
 
     time: str
     machine: str
@@ -225,7 +226,7 @@ def describe_run(
         "format": FORMAT,
         "time": origin.time,
         "host": platform.node(),
-        "hardware": {"name": origin.machine} if origin.machine else hardware(origin),
+        "hardware": {"name": origin.machine} if origin.machine else _hardware(origin),
         "versions": dict(versions),
         "commit": None,
     }
@@ -233,7 +234,7 @@ def describe_run(
         note["versions"] |= facts.pop("versions", {})
         note |= facts
     if origin.checkout:
-        note["commit"] = commit_of(origin.checkout) or note["commit"]
+        note["commit"] = describe_commit(origin.checkout) or note["commit"]
     if origin.image:
         image = read_own_json(origin.image)
         note["image"] = {"tag": image.get("tag"), "id": image.get("id")}
@@ -252,7 +253,7 @@ def describe_load(files: Sequence[Path], busy_above: float) -> dict[str, Any]:
     return {"load": shares, "busy": f"other work took {' and '.join(over)}" if over else None}
 
 
-def hardware(origin: Provenance) -> dict[str, object]:
+def _hardware(origin: Provenance) -> dict[str, object]:
     """Describe the CPU and the GPUs. The host's name is left out, as CI changes it on each run."""
     model = re.search(r"^(?:model name|CPU part)\s*: (.*)", _text(_CPU_INFO), re.MULTILINE)
     return {
@@ -276,7 +277,7 @@ def amd_gpus(nodes: Path) -> list[str]:
     return gpus
 
 
-def commit_of(folder: Path) -> str | None:
+def describe_commit(folder: Path) -> str | None:
     """Return the checked-out commit, with `-dirty` if files differ, or None if there is none."""
     found = checkout_origin(folder)
     return f"{found['commit']}-dirty" if found["dirty"] else found["commit"]
@@ -297,7 +298,7 @@ _PUSHED_FILE = ".noxyard-pushed.json"
 
 @dataclass(frozen=True)
 class Remote:
-    """A branch (empty for the default one), and the folder in it that holds the history."""
+    """A repository, its branch (empty for the default one), and the folder of the history."""
 
     url: str
     branch: str
@@ -321,9 +322,9 @@ class Clone:
         self._catch_up()
 
     def publish(self, ctx: Context, message: str, change: Callable[[], None]) -> bool:
-        """Commit what `change` writes, and push it. False when that changed nothing.
+        """Commit what `change` writes, and push it. Return False if that changed nothing.
 
-        When someone else has pushed first, `change` is made again on top of their commit.
+        If someone else has pushed first, `change` is called again on top of their commit.
         """
         for key, value in (("user.name", "noxyard"), ("user.email", "noxyard@localhost")):
             self.git("config", key, self.git("config", "--default", value, key))
@@ -356,10 +357,10 @@ class Clone:
 
 
 class Outbox:
-    """The entries of a local folder that a remote has not been given yet.
+    """The entries of a local folder that have not been pushed to a remote yet.
 
-    What was pushed once is remembered, so that a file which the team then repairs or removes
-    does not come back.
+    Pushed entries are remembered, so that a file which the team then repairs or removes does not
+    come back.
     """
 
     def __init__(self, folder: Path, remote: Remote) -> None:
@@ -379,10 +380,10 @@ class Outbox:
         write_json(self._file, {"format": 1, "pushed": {**pushed, self._key: sorted(names)}})
 
 
-def place(
+def _shared_names(
     own: dict[ResultName, Entry], shared: dict[ResultName, Entry]
 ) -> dict[ResultName, ResultName]:
-    """Return the name that each own entry has in the shared folder, or will get there."""
+    """Return the name that each local entry has in the shared folder, or will get there."""
     places: dict[ResultName, ResultName] = {}
     taken: set[ResultName] = set()
     for name in sorted(own):
@@ -397,11 +398,12 @@ def place(
 def copy_entries(own: dict[ResultName, Entry], folder: Path) -> dict[ResultName, ResultName]:
     """Copy entries to a clone's folder without overwriting any, and return their names there."""
     shared = entries(folder)
-    places = place(own, shared)
+    places = _shared_names(own, shared)
     folder.mkdir(parents=True, exist_ok=True)
     for name, there in places.items():
         if there not in shared:
-            (folder / there.file(".json")).unlink(missing_ok=True)  # Of a run that was taken out.
+            # A run whose CSV was removed may have left its note under this name.
+            (folder / there.file(".json")).unlink(missing_ok=True)
             for suffix, path in own[name].items():
                 shutil.copyfile(path, folder / there.file(suffix))
     return places

@@ -22,12 +22,12 @@ from noxyard.core.verdict import Context, Measure, Verdict, read_findings
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.detail import Reader, to_csv
-from noxyard.ort.bench.history import RESULT, ResultName, commit_of
+from noxyard.ort.bench.history import RESULT, ResultName, describe_commit
 from noxyard.ort.bench.settings import Bench, git_url, model_names
 from noxyard.ort.model_tools import install_for_models
 from noxyard.ort.runtime import PROVIDERS, PROVIDERS_FILE, Launcher, judge_provider
 
-# Whether a benchmark did its work. The tool logs its errors and exits 0.
+# ONNX Runtime's benchmark logs its errors and exits with 0, so its output has to be checked.
 
 DETAIL_FILE = "detail.csv"
 VERSIONS_FILE = "versions.json"
@@ -38,7 +38,7 @@ NO_ROWS = Verdict(False, "The benchmark wrote no rows. Its log has the error tha
 
 @dataclass(frozen=True)
 class Grid:
-    """The cases that were asked of each provider."""
+    """The models and shapes that each provider has to time."""
 
     models: Sequence[str]
     batch_sizes: Sequence[int]
@@ -90,7 +90,7 @@ def check_standalone(out: Path, grid: Grid) -> Verdict:
     return complete(out, grid)
 
 
-# The newest comes last. AMD has a wheel of ONNX Runtime 1.23.2 for the Python of each.
+# These base images are in order of release. AMD has an ONNX Runtime 1.23.2 wheel for each.
 _BASES = {
     "7.2.1": "rocm/pytorch:rocm7.2.1_ubuntu24.04_py3.12_pytorch_release_2.9.1",
     "7.2.4": "rocm/pytorch:rocm7.2.4_ubuntu24.04_py3.12_pytorch_release_2.10.0",
@@ -108,10 +108,10 @@ def own_benchmark(plan: Plan, cfg: Bench) -> list[Step]:
     if plan.profile == "full":
         image = _daily_image(plan, cfg, Image(dockerfile=shipped_dockerfile("migraphx")))
         launcher = Launcher(environment=Environment(plan, image, ()), provider="")
-        options = _on_the_gpu(cfg, results=OUT, scripts=script("bench"))
+        options = _gpu_options(cfg, results=OUT, scripts=script("bench"))
     else:
         launcher = install_for_models(plan, Image(), "cuda" if "cuda" in cfg.providers else "cpu")
-        options = _measurement(cfg)
+        options = _timing_options(cfg)
 
     names = model_names(cfg.models)
     weights: list[Arg] = []
@@ -178,14 +178,14 @@ def team_benchmark(plan: Plan, cfg: Bench, token: Secret) -> list[Step]:
     image = _daily_image(plan, cfg, Image(), staged.out)
 
     raw = plan.folder(_result_path(plan, cfg), writable=True)
-    options = _measurement(cfg) | StepOptions(after=[staged, image])
-    old = plan.call("earlier-output", mark_old, raw, **options)
+    options = _timing_options(cfg) | StepOptions(after=[staged, image])
+    old = plan.call("earlier-output", remember_old_output, raw, **options)
     timed = plan.run(
         "benchmark",
         *("/bin/bash", script("bench/watched.sh"), OUT / LOAD_FILE),
         *("/bin/bash", "ort_benchmark.sh"),
         image=image,
-        **_on_the_gpu(cfg, results=raw, scripts=scripts)
+        **_gpu_options(cfg, results=raw, scripts=scripts)
         | StepOptions(
             cwd=scripts / "scripts",
             check=call(collect_team_results, OUT, raw, LOG, EXIT_CODE, cfg.script_statuses),
@@ -250,7 +250,7 @@ def _daily_image(plan: Plan, cfg: Bench, image: Image, scripts: Ref | None = Non
 
 
 def _base(plan: Plan, version: str, *, own: bool) -> str:
-    """Return the base image of a ROCm release, for our `own` Dockerfile or for a team's."""
+    """Return the base image of a ROCm release. `own` says that the Dockerfile is noxyard's."""
     version = version or (list(_BASES)[-1] if own else "5.2")
     if own and version not in _BASES and plan.runner == "docker":
         plan.lack(
@@ -261,12 +261,12 @@ def _base(plan: Plan, version: str, *, own: bool) -> str:
     return _BASES.get(version) or _ORIGINAL_BASE.format(version)
 
 
-def _measurement(cfg: Bench) -> StepOptions:
+def _timing_options(cfg: Bench) -> StepOptions:
     return StepOptions(remember=False, exclusive="benchmark", timeout_s=cfg.timeout_s)
 
 
-def _on_the_gpu(cfg: Bench, *, results: Ref, scripts: Ref) -> StepOptions:
-    return _measurement(cfg) | StepOptions(
+def _gpu_options(cfg: Bench, *, results: Ref, scripts: Ref) -> StepOptions:
+    return _timing_options(cfg) | StepOptions(
         env={"TZ": "America/New_York", "TARGET": "gpu", "TEST_RESULTDIR": results},
         mounts={"/test-results": results, "/src": scripts},
         needs=Needs(
@@ -275,15 +275,15 @@ def _on_the_gpu(cfg: Bench, *, results: Ref, scripts: Ref) -> StepOptions:
     )
 
 
-# Steps around a team's own script repository, whose files noxyard runs and never interprets.
+# The steps below run a team's own script repository. noxyard does not parse those scripts.
 
 TEAM_DOCKERFILE = "dockerfiles/Ort.Dockerfile"
 BENCHMARK = "scripts/ort_benchmark.sh"
 TEAM_DETAIL_REPORT = "scripts/benchmark_report_detail.py"
 TEAM_COMPARE = "scripts/compare.py"
 TEAM_RAW = "onnxruntime-*/dashboard-detail.csv"
-# Such scripts send the tool's output to files beside the CSV. Those of other names belong to their
-# other calls of the tool, whose rows are not in this CSV.
+# Such scripts write the benchmark's output to files beside the CSV. Logs with other names come from
+# other calls of the benchmark, whose rows are not in this CSV.
 _RAW_LOGS = tuple(f"onnxruntime-*/dashboard*.{suffix}" for suffix in ("out", "err", "log"))
 
 _SEEN_FILE = ".noxyard-seen.json"
@@ -300,7 +300,7 @@ _NO_ROCM = "Specified provider 'ROCMExecutionProvider' is not in available"
 
 @dataclass(frozen=True)
 class TeamReports:
-    """A team's detail reports that wait to be pushed, and its command that compares them."""
+    """The folder of a team's unpushed detail reports, and the command that compares them."""
 
     waiting: Any
     compare: tuple[Any, ...]
@@ -334,10 +334,10 @@ def stage_team_scripts(ctx: Context, source: Path, copy: Path) -> None:
         raise NoxyardError(
             f"Cannot copy the scripts: {str(error)[:300]}.", "Check their links and permissions."
         ) from None
-    write_json(ctx.out / VERSIONS_FILE, {"script_commit": commit_of(source)})
+    write_json(ctx.out / VERSIONS_FILE, {"script_commit": describe_commit(source)})
 
 
-def mark_old(_ctx: Context, result_path: Path) -> None:
+def remember_old_output(_ctx: Context, result_path: Path) -> None:
     """Remember the raw output that is there before the benchmark starts."""
     _new_output(result_path)
 
@@ -347,8 +347,8 @@ def collect_team_results(
 ) -> Verdict:
     """Copy the rows that this run added to `out`, and judge them.
 
-    The script names its folder by the container's clock, so it is found and not predicted. Its
-    status is its last command's, which may have nothing to do with the rows.
+    The script names its output folder by the container's clock, so this looks for new files. The
+    script's exit status is that of its last command, which may have nothing to do with the rows.
     """
     new = _new_output(result_path)
     tables = [name for name in new if name.endswith(".csv")]

@@ -1,4 +1,4 @@
-"""A benchmark's comparison as a self-contained page, and as an Excel workbook."""
+"""Writes a benchmark's comparison as a self-contained HTML page and as an Excel workbook."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Dot:
 
 
 class Chart:
-    """Where one case's runs, band and changes of level lie in its drawing."""
+    """The coordinates of one case's runs, band and changes of level in its chart."""
 
     left, right, top, bottom = 46, 332, 8, 104  # The plot's edges, in the chart's own units.
 

@@ -21,7 +21,7 @@ class Bench(Settings, table="bench"):
         Location("google-bert/bert-large-uncased"),
         Location("distilbert/distilgpt2"),
     )
-    """Text models: hub ids, as `OWNER/NAME` or `OWNER/NAME@REVISION`, or folders."""
+    """The text models to time. Each is a folder, or a hub id as `OWNER/NAME[@REVISION]`."""
     batch_sizes: tuple[int, ...] = (1, 32)
     """The batch sizes to time."""
     sequence_lengths: tuple[int, ...] = (32, 384)
@@ -31,59 +31,61 @@ class Bench(Settings, table="bench"):
     precision: Literal["fp16", "fp32"] = "fp16"
     """The precision on a GPU. The CPU always runs fp32."""
     test_times: int = 100
-    """How many inferences each case's mean is taken over."""
+    """The number of inferences that each case's mean latency is taken over."""
     threads: int = 0
-    """ONNX Runtime's threads; 0 for one on each physical core."""
+    """The number of intra-op threads, or 0 for one on each physical core."""
     standalone: bool = True
-    """Also time MIGraphX on its own, where the image has `migraphx-driver`."""
+    """Also time MIGraphX without ONNX Runtime, if the image has `migraphx-driver`."""
     timeout_s: float = 4 * 3600
-    """The longest that one measuring step may take."""
+    """The time limit of each measuring step."""
 
     rocm_version: str = ""
-    """The ROCm release of the base image. Unset: 7.2.4, or 5.2 with `script_repo`."""
+    """The ROCm release of the base image. It defaults to 7.2.4, or to 5.2 with `script_repo`."""
     base_image: str = ""
-    """Another base for the day's image, such as a `rocm/pytorch` image of a newer release."""
+    """Another base for the daily benchmark image, such as a newer `rocm/pytorch`."""
     build_args: Mapping[str, str] = field(default_factory=dict)
-    """More build arguments for the day's image, such as `ORT_WHEELS`."""
+    """More Docker build arguments for the daily image, such as `ORT_WHEELS`."""
     keep_images: int = 3
-    """How many of the daily images that noxyard built are kept, today's among them."""
+    """How many of the daily images to keep, including today's."""
     devices: tuple[str, ...] = ("/dev/dri", "/dev/kfd")
-    """The devices that the container gets."""
+    """The device files that are passed to the container."""
     groups: tuple[str, ...] = ("video",)
     """The groups that the container's user joins."""
 
     script_repo: Location = Location("")
-    """A team's own scripts, in place of ours: a folder or a git URL."""
+    """The folder or git URL of a team's own benchmark scripts, which replace noxyard's."""
     script_ref: str = ""
-    """The branch, tag or commit of `script_repo`; by default, its default branch."""
+    """The branch, tag or commit of `script_repo`, if not its default branch."""
     script_python: str = "python3"
-    """The Python on the host that runs that repository's two report scripts."""
+    """The Python on the host that runs the two report scripts of `script_repo`."""
     script_statuses: tuple[int, ...] = (0, 2)
-    """The exit statuses of that repository's benchmark after which its rows are kept."""
+    """The exit statuses of the team's benchmark script with which its results are accepted."""
     result_path: Path | None = None
-    """Where those scripts put their raw output; by default, `bench-raw` in the work folder."""
+    """The folder for the team's raw output. It defaults to `bench-raw` in the work folder."""
 
     results: Path | None = None
-    """The folder of the history; by default, `bench-results` in the work folder."""
+    """The folder of earlier results. It defaults to `bench-results` in the work folder."""
     machine: str = ""
-    """A name for this hardware. Runs with one name are compared, whatever their CPU and GPU."""
+    """A name for this hardware. Runs with the same name are compared, whatever their CPU and GPU.
+    """
     result_repo: Location = Location("")
     """A git repository to push results to, and to read the other machines' results from."""
     result_branch: str = ""
-    """Its branch; by default, its default branch."""
+    """The branch of `result_repo`, if not its default branch."""
     result_folder: str = "noxyard-history"
-    """The folder of the history in that repository."""
+    """The folder in `result_repo` that holds the results."""
     token_variable: str = "BENCH_GIT_TOKEN"
-    """The variable that holds a token for both repositories. Unset, git's own credentials serve."""
+    """The environment variable with a token for both repositories. If it is empty, git's own
+    credentials are used."""
 
     min_change: float = 0.03
-    """The smallest change that is reported, as a fraction, however quiet the history is."""
+    """The smallest change in latency that counts, as a fraction, however quiet the history is."""
     busy_above: float = 0.2
     """A run is marked busy when other work took more than this share of the CPU or the GPU."""
     fail_on: tuple[Literal["regressed", "missing", "inconclusive"], ...] = ("regressed",)
     """The verdicts that fail the session. With `[]`, none does."""
     accept: tuple[str, ...] = ()
-    """For `bench_report`: accept the new level of the changed cases that fit these patterns."""
+    """Patterns for the changed cases whose new latency `bench_report` accepts as the baseline."""
 
     _recorded = Recorded(without=("keep_images", "result*", "machine", "accept", "token_*"))
 

@@ -48,7 +48,7 @@ class ResultStore:
     remote: Remote | None = None
     token: Any = None
     read_only: bool = False
-    """True in a replay, whose result is judged by the history but does not join it."""
+    """Whether this is a replay, whose result is judged against the history but not stored."""
 
 
 def store(
@@ -56,9 +56,9 @@ def store(
     folder: Path | None,
     outputs: Sequence[Path],
     origin: Provenance,
-    busy_above: float = 1,
+    busy_above: float,
 ) -> Verdict:
-    """Add the rows in the measuring steps' outputs to this step's, and to the history, if any."""
+    """Merge the measuring steps' rows into one result, and add it to the history, if any."""
     tables = [out / DETAIL_FILE for out in outputs if (out / DETAIL_FILE).is_file()]
     rows = [row.by_name() for table in tables for row in Reader().rows(table)]
     if not rows:
@@ -145,7 +145,7 @@ def _compare(ctx: Context, where: ResultStore, floor: float, stored: Path | None
     own = history.entries(stored) if stored else {}
     folder, judged = where.folder, next(iter(own), None)
     if where.remote:
-        # Read before cloning: whatever is pushed meanwhile is then in one or the other.
+        # The outbox is read first, so that an entry pushed meanwhile is in it or in the clone.
         unpushed = Outbox(folder, where.remote).entries
         folder = Clone(where.remote, ctx.tmp / "repository", where.token).history
         copy_entries(unpushed, folder)
@@ -153,8 +153,8 @@ def _compare(ctx: Context, where: ResultStore, floor: float, stored: Path | None
         copy_entries(history.entries(where.folder), folder := ctx.tmp / "history")
     if judged and folder != where.folder:
         judged = copy_entries(own, folder)[judged]
-    for stray in history.strays(folder):
-        ctx.warn(f"{stray.name} is not read: a result is named {RESULT}YYYY-MM-DD-HH-MM.csv.")
+    for misnamed in history.misnamed_files(folder):
+        ctx.warn(f"{misnamed.name} is not read: a result is named {RESULT}YYYY-MM-DD-HH-MM.csv.")
     try:
         found = history.read(history.entries(folder))
     except NoxyardError as error:

@@ -37,18 +37,20 @@ Finding = Literal["regressed", "inconclusive", "outputs", "costs"]
 
 
 class Compare(Settings, table="compare", shorthand="base"):
-    """What `compare` measures against, and how it judges. `run_model` has the model."""
+    """The wheel that `compare` measures against, and its limits. The model is in `run_model`."""
 
     base: Location = Location("")
-    """The REF to compare the wheel under test with, such as `pypi:1.21.0` or `git:main`."""
+    """The wheel to compare against, in any form that `--wheel` takes, such as `pypi:1.21.0` or
+    `git:main`."""
     threads: int = 1
-    """ONNX Runtime's threads; 0 for one on each physical core. More threads are noisier."""
+    """The number of intra-op threads, or 0 for one on each physical core. More are noisier."""
     min_change: float = 0.05
     """The smallest change in time that counts, as a fraction."""
     max_seconds: float = 60
-    """How long to go on measuring a case that has no verdict yet."""
+    """How long to keep measuring a case whose result is still inconclusive."""
     fail_on: tuple[Finding, ...] = get_args(Finding)
-    """What fails it: these verdicts on the median, `outputs` that differ, and `costs` that grew."""
+    """What fails the session: a median time that `regressed` or is `inconclusive`, `outputs` that
+    differ, and `costs` (load time, peak memory, mean time) that grew."""
 
     _recorded = Recorded(texts={"base": PUBLISHED})
 
@@ -67,9 +69,10 @@ class Compare(Settings, table="compare", shorthand="base"):
 def install_both(
     plan: Plan, model: RunModel, base: str, packages: Sequence[str], setting: str = "compare.base"
 ) -> tuple[Runtime, Ref | None]:
-    """Install the wheel under test, and over the same environment the REF `base`, if there is one.
+    """Install the wheel under test, and the REF `base` as a layer over the same environment.
 
-    Return the first, and the folder of the second. Nothing but the wheels then differs.
+    Return the runtime, and the base's folder if there is a base. Sharing the environment means that
+    nothing but the wheels differs.
     """
     tested = under_test(plan, needs_cuda_wheel(model.provider, model.plugin))
     other = _base_wheel(plan, base, tested, setting) if base else tested
@@ -106,7 +109,7 @@ def _base_wheel(plan: Plan, ref: str, tested: Wheel, setting: str) -> Wheel:
 def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
     """Export `bench.models`, and return the cases to time when the user names no model."""
     cfg = plan.settings(LITE)
-    # The lite model sessions' environment, so that torch is installed once.
+    # This is the environment of the lite model sessions, so that torch is installed only once.
     exporter = plan.environment(
         "environment",
         runtime.wheel.python,
@@ -136,13 +139,13 @@ def benchmark_cases(plan: Plan, runtime: Runtime) -> list[ModelCase]:
 FORMAT = 1
 RESULT_FILE = "compare.json"
 CASES_FILE = "cases.json"
-"""What each call of scripts/compare/measure.py writes."""
+"""The file that each call of scripts/compare/measure.py writes."""
 _ROWS_PRINTED, _ROWS_DRAWN = 5, 15
 _REMEDY = (
     "The machine is busy, or the change is near its limit. Run it when the machine is idle, or "
     "raise compare.max_seconds or compare.min_change."
 )
-# The FEWEST_RUNS of scripts/compare/pairs.py.
+# This equals FEWEST_RUNS in scripts/compare/pairs.py.
 _RUNS_FOR_THE_MEAN = 50
 # For each cost in compare.json: its step, its unit, and the symptom when it has grown.
 COSTS = {
@@ -155,9 +158,9 @@ COSTS = {
 def write_result(
     ctx: Context, found: Sequence[Path], names: Sequence[str], about: Mapping[str, Any]
 ) -> None:
-    """Write compare.json from what the steps `found`, as far as they came.
+    """Merge the steps' cases.json files into compare.json, even if a step did not finish.
 
-    A case that was not timed is inconclusive, with no ratio.
+    A case that was not timed is inconclusive, and has no ratio.
     """
     cases: dict[str, dict[str, Any]] = {
         name: {"name": name, "verdict": "inconclusive", "ratio": None} for name in names
@@ -220,7 +223,7 @@ def judge_speed(ctx: Context, file: Path, fail_on: Sequence[str]) -> Verdict:
 
 
 def judge_cost(ctx: Context, file: Path, key: str, must_hold: bool) -> Verdict:
-    """Judge one of COSTS. One that has clearly grown fails with `must_hold`, and else warns."""
+    """Judge one of COSTS. If it has clearly grown, fail with `must_hold`, and otherwise warn."""
     step, unit, symptom = COSTS[key]
     title, cases = step.replace("-", " "), _cases(file)
     if failure := _failure(cases):
@@ -253,7 +256,7 @@ def judge_cost(ctx: Context, file: Path, key: str, must_hold: bool) -> Verdict:
 
 
 def judge_runs(checked: Path, provider: str) -> Verdict:
-    """Pass if both wheels loaded and ran every case, and `provider` took nodes of it."""
+    """Pass if both wheels loaded and ran every case, with some of its nodes on `provider`."""
     cases = _cases(checked / CASES_FILE)
     if failure := _failure(cases):
         return failure
@@ -270,7 +273,7 @@ def judge_runs(checked: Path, provider: str) -> Verdict:
 
 
 def judge_outputs(ctx: Context, file: Path, must_match: bool) -> Verdict:
-    """Judge the tested wheel's outputs. A fault fails with `must_match`, and else warns."""
+    """Judge the tested wheel's outputs. If they differ, fail with `must_match`, or else warn."""
     cases = _cases(file)
     if failure := _failure(cases):
         return failure

@@ -18,55 +18,59 @@ from noxyard.core.text import plural
 from noxyard.core.verdict import Case, Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
 
-# Earlier releases give the bits of bfloat16 and the float8 types, not their values.
-READS_PROTOBUFS = "onnx>=1.19"
+# onnx reads the data sets. Before 1.19 it gives the bits of bfloat16 and float8, not their values.
+ONNX_REQUIREMENT = "onnx>=1.19"
 
 
 class RunModel(Settings, table="run_model", shorthand="file"):
-    """The model that `run_model` runs and `compare` times."""
+    """The model that `run_model` runs, `compare` times and `triage` examines."""
 
     file: Path | None = None
-    """An ONNX model or the folder of one. `run_model` also takes a folder of ONNX's tests."""
+    """An ONNX model, or a folder that holds one. `run_model` also takes a folder of ONNX's tests.
+    """
     provider: ort.Provider = "cpu"
-    """The execution provider that has to run it: any that the wheel or `plugin` has."""
+    """The execution provider that must run the model. The wheel or `plugin` has to have it."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
-    """The provider's own options, as in `provider_options.device_type=GPU`."""
+    """Options for the provider, as in `provider_options.device_type=GPU`."""
     plugin: Location = Location("")
-    """The package, wheel or library file of a plugin that has the provider."""
+    """The package, wheel or library file of a plugin execution provider."""
     data: Path | None = None
-    """Inputs and expected outputs: an `.npz` file, a `test_data_set_N` folder or their parent."""
+    """The inputs and expected outputs: an `.npz` file, a `test_data_set_N` folder, or a folder of
+    those."""
     baseline: Path | None = None
-    """An earlier run's `data.npz`, in place of `data` and of seeded inputs. `bisect` sets it."""
+    """An earlier run's `data.npz`, which replaces `data` and random inputs. `bisect` sets it."""
     seed: int | None = None
-    """Seed the inputs, even if there are data sets beside the model. With none there, it is 0."""
+    """The seed of random inputs, 0 by default. If it is set, data sets beside the model are not
+    used."""
     dims: Mapping[str, int] = field(default_factory=dict)
-    """Sizes of symbolic dimensions for seeded inputs, as in `dims.batch=4`."""
+    """The sizes of symbolic dimensions for random inputs, as in `dims.batch=4`."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Whole shapes of seeded inputs, by name, as in `shapes.image=1,3,224,224`."""
+    """The whole shape of a random input, as in `shapes.image=1,3,224,224`."""
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
-    """The least and the most of seeded inputs, by name, as in `ranges.input_ids=0,30521`."""
+    """The minimum and maximum of a random input, as in `ranges.input_ids=0,30521`."""
     values: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
-    """Values in place of seeded ones, by name: one for the whole input, or all of them."""
+    """Fixed values for an input: one value that fills it, or a value for each element."""
     optimization: Literal["disable", "basic", "extended", "all"] = "all"
-    """The level of graph optimisation."""
+    """The graph optimisation level."""
     disabled_optimizers: tuple[str, ...] = ()
-    """Graph transformers and rewrite rules to leave out, such as `Pad_Fusion`."""
+    """The graph transformers and rewrite rules to turn off, such as `Pad_Fusion`."""
     session_options: Mapping[str, str] = field(default_factory=dict)
-    """Attributes of `SessionOptions`, and entries such as `session.disable_prepacking`."""
+    """Attributes of `SessionOptions`, and config entries such as `session.disable_prepacking`."""
     reference: Path | None = None
     """A second model whose outputs are the expected ones, such as the unquantised one."""
     script: Path | None = None
-    """A Python script to run in place of a model. Its exit status decides."""
+    """A Python script to run as the test, in place of a model. It passes with exit status 0."""
     packages: tuple[str, ...] = ()
-    """What `script` imports, besides the wheel, NumPy and onnx."""
+    """The packages that `script` imports, besides ONNX Runtime, NumPy and onnx."""
     timeout_s: float = 300
     """The seconds after which loading, one run, or the whole of `script` counts as a hang."""
     rtol: float | None = None
-    """How far an output may be off, relatively; by default 1e-3, and 1e-2 in half precision."""
+    """The relative tolerance for outputs. It defaults to 1e-3, or 1e-2 in half precision."""
     atol: float | None = None
-    """How far it may be off on top of that; by default 1e-4, or less for a small output."""
+    """The absolute tolerance for outputs. It defaults to about 1e-4, scaled to the output's size.
+    """
     image: Image = Image()
-    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+    """The container image. It defaults to Debian with Python, or NVIDIA's for a CUDA wheel."""
 
     _recorded = Recorded(
         texts={"disabled_optimizers": r"\w+"},
@@ -85,7 +89,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
             raise NoxyardError("run_model.timeout_s leaves no time.", "Use more than 0.")
         for name, limits in self.ranges.items():
             if len(limits) != 2 or not 0 <= limits[1] - limits[0] < math.inf:
-                raise NoxyardError(f"run_model.ranges.{name} is no range.", "Write LEAST,MOST.")
+                raise NoxyardError(f"run_model.ranges.{name} is not a range.", "Write MIN,MAX.")
         if self.data and self.seeded:
             raise NoxyardError(
                 "run_model.data gives the inputs, so seed, dims, shapes, ranges and values would "
@@ -125,9 +129,9 @@ class ModelCase:
     name: str
     arguments: tuple[Arg, ...]
     files: Mapping[str, Ref | Path] = field(default_factory=dict)
-    """The model and its external data, by the paths that keep them together in a container."""
+    """The model and its external data, by the paths at which a container mounts them."""
     packages: tuple[str, ...] = ()
-    """What reading the inputs needs, besides the wheel."""
+    """The packages that are needed to read the inputs, besides the wheel."""
 
 
 def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
@@ -143,7 +147,7 @@ def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
     else:
         arguments += [f"--seed={cfg.seed or 0}"]
         arguments += [f"--dim={name}={size}" for name, size in cfg.dims.items()]
-        arguments += [f"--table={name}={rows}" for name, rows in _tables(model).items()]
+        arguments += [f"--table={name}={rows}" for name, rows in _embedding_rows(model).items()]
         lists = {"shape": cfg.shapes, "range": cfg.ranges, "value": cfg.values}
         for option, given in lists.items():
             arguments += [f"--{option}={n}={','.join(map(str, v))}" for n, v in given.items()]
@@ -155,14 +159,16 @@ def users_model(plan: Plan, cfg: RunModel) -> ModelCase:
         {f"/model/{name}": model.parent / name for name in (model.name, *weights)},
         (
             "ml_dtypes",
-            *([READS_PROTOBUFS] if quantizers or any(each.is_dir() for each in sets) else []),
+            *([ONNX_REQUIREMENT] if quantizers or any(each.is_dir() for each in sets) else []),
         ),
     )
 
 
-def reference_model(path: Path) -> ModelCase:
-    """Return the model of `run_model.reference`."""
-    model = _model_file(path, "reference")
+def reference_model(cfg: RunModel) -> ModelCase:
+    """Return the model of `run_model.reference`. If that is unset, it has no arguments or files."""
+    if cfg.reference is None:
+        return ModelCase("", ())
+    model = _model_file(cfg.reference, "reference")
     names = (model.name, *external_files(model))
     files = {f"/reference/{name}": model.parent / name for name in names}
     return ModelCase(model.name, ("--reference", model), files)
@@ -202,15 +208,6 @@ def lacks_expected_outputs(cfg: RunModel) -> bool:
     return not any(name.endswith(endings) for name in arrays)
 
 
-def _output_names(model: Path) -> list[str]:
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        spans = [(0, len(data))]
-        for wanted in (7, 12, 1):  # The graph, its outputs, and their names.
-            fields = [each for span in spans for each in _fields(data, *span)]
-            spans = [(first, last) for number, first, last in fields if number == wanted]
-        return [data[first:last].decode() for first, last in spans]
-
-
 def _chosen_sets(cfg: RunModel, model: Path) -> list[Path]:
     return [] if cfg.seeded and not cfg.baseline else _data_sets(cfg.baseline or cfg.data, model)
 
@@ -231,10 +228,8 @@ def _data_sets(data: Path | None, model: Path) -> list[Path]:
     return sorted(numbered, key=lambda each: (numbered[each], each))
 
 
-# Finds the files in which an ONNX model keeps its weights, and the operators with which it rounds
-# its activations, without loading the model.
-#
-# A plan has to name those files, and the `onnx` package would read gigabytes to find them.
+# A plan has to know a model's weight files, quantizers and embedding tables. The `onnx` package
+# would read gigabytes to find them, so the functions below walk the protobuf without loading it.
 
 # From onnx.proto: for each message, the numbers of the fields that can lead to a tensor.
 _LEADS_TO = {
@@ -260,58 +255,65 @@ def external_files(model: Path) -> list[str]:
 
 
 def _contents(model: Path) -> tuple[list[str], list[str]]:
-    """Return the model's weight files, and those of `_QUANTIZERS` that it has."""
+    """Return the model's weight files, and the operators of `_QUANTIZERS` that it uses."""
     try:
-        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with _mapped(model) as data:
             found = set(_names(data, "model", 0, len(data)))
         names = (name for kind, name in found if kind == "external_data")
-        files = sorted(name for name in names if _inside(name) and (model.parent / name).is_file())
+        files = sorted(
+            name for name in names if _stays_in_folder(name) and (model.parent / name).is_file()
+        )
         return files, [each for each in _QUANTIZERS if ("op_type", each) in found]
     except (OSError, ValueError, LookupError, RecursionError):
         return [], []
 
 
-def _tables(model: Path) -> dict[str, int]:
-    """Return, for each input that indexes weights with `Gather`, the fewest rows that they have."""
+def _output_names(model: Path) -> list[str]:
+    with _mapped(model) as data:
+        graphs = _spans(data, (0, len(data)), 7)
+        outputs = [each for graph in graphs for each in _spans(data, graph, 12)]
+        return [name for each in outputs for name in _texts(data, each, 1)]
 
-    def inside(span: tuple[int, int], wanted: int) -> list[tuple[int, int]]:
-        return [(first, last) for number, first, last in _fields(data, *span) if number == wanted]
 
-    def texts(span: tuple[int, int], wanted: int) -> list[str]:
-        return [data[first:last].decode() for first, last in inside(span, wanted)]
+def _embedding_rows(model: Path) -> dict[str, int]:
+    """Return, for each input that indexes weights with `Gather`, the smallest table's row count."""
 
     rows: dict[str, int] = {}
     found: dict[str, int] = {}
     try:
-        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            graph = inside((0, len(data)), 7)[0]
-            origins = {name: name for each in inside(graph, 11) for name in texts(each, 1)}
-            for tensor in inside(graph, 5):
+        with _mapped(model) as data:
+            graph = _spans(data, (0, len(data)), 7)[0]
+            origins = {
+                name: name for each in _spans(data, graph, 11) for name in _texts(data, each, 1)
+            }
+            for tensor in _spans(data, graph, 5):
                 if data[tensor[0]] == 8:  # It starts with its first dimension.
-                    rows[texts(tensor, 8)[0]] = _varint(data, tensor[0] + 1)[0]
-            for node in inside(graph, 1):
-                kind, takes = texts(node, 4)[0], texts(node, 1)
+                    rows[_texts(data, tensor, 8)[0]] = _varint(data, tensor[0] + 1)[0]
+            for node in _spans(data, graph, 1):
+                kind, takes = _texts(data, node, 4)[0], _texts(data, node, 1)
                 if kind in _KEEP_VALUES and takes[0] in origins:
-                    origins[texts(node, 2)[0]] = origins[takes[0]]
+                    origins[_texts(data, node, 2)[0]] = origins[takes[0]]
                 elif kind == "DequantizeLinear" and takes[0] in rows:
-                    rows[texts(node, 2)[0]] = rows[takes[0]]
+                    rows[_texts(data, node, 2)[0]] = rows[takes[0]]
                 elif kind == "Gather" and rows.get(takes[0]) and takes[1] in origins:
                     name, count = origins[takes[1]], rows[takes[0]]
                     # Its one attribute is the axis, whose value is field 3.
-                    if all(b"axis\x18\0" in data[first:last] for first, last in inside(node, 5)):
+                    attributes = (data[first:last] for first, last in _spans(data, node, 5))
+                    if all(b"axis\x18\0" in each for each in attributes):
                         found[name] = min(count, found.get(name, count))
     except (OSError, ValueError, LookupError):
         return {}  # The run says what is wrong with the file.
     return found
 
 
-def _inside(name: str) -> bool:
+def _stays_in_folder(name: str) -> bool:
     """Return whether a file lies in the model's folder. No other may be mounted in a container."""
     path = PureWindowsPath(name)
     return not path.anchor and ".." not in path.parts
 
 
 def _names(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[tuple[str, str]]:
+    """Yield each `op_type` and each `external_data` location below a message of onnx.proto."""
     if message == "op_type":
         yield message, data[start:end].decode()
         return
@@ -323,6 +325,20 @@ def _names(data: mmap.mmap, message: str, start: int, end: int) -> Iterator[tupl
     for number, first, last in _fields(data, start, end):
         if inner := _LEADS_TO[message].get(number):
             yield from _names(data, inner, first, last)
+
+
+def _mapped(model: Path) -> mmap.mmap:
+    with model.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _spans(data: mmap.mmap, span: tuple[int, int], wanted: int) -> list[tuple[int, int]]:
+    """Return the start and end of each field with the number `wanted` in the message at `span`."""
+    return [(first, last) for number, first, last in _fields(data, *span) if number == wanted]
+
+
+def _texts(data: mmap.mmap, span: tuple[int, int], wanted: int) -> list[str]:
+    return [data[first:last].decode() for first, last in _spans(data, span, wanted)]
 
 
 def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int]]:
@@ -349,7 +365,7 @@ def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
     raise ValueError("This is not a protobuf message.")
 
 
-# The gates of `run_model`, which read what scripts/run_model/run.py found.
+# The gates of `run_model` read the result.json that scripts/run_model/run.py writes.
 
 _ROWS = 12
 
@@ -375,7 +391,7 @@ def script_ran(result: Path) -> Verdict:
 
 
 def outputs_match(result: Path) -> Verdict:
-    """Pass if every output agrees with its reference, and held a number to compare."""
+    """Pass if every output agrees with its reference, and has a finite value to compare."""
     found = read_findings(result, "compared", "references", "never_finite")
     if not found["compared"] and not found["never_finite"]:
         return Verdict(
@@ -392,7 +408,7 @@ def outputs_match(result: Path) -> Verdict:
 def compared_outputs(
     compared: list[dict[str, Any]], reference: str, never_finite: list[str]
 ) -> Verdict:
-    """Pass if every output matched `reference` and held a number. List those that did not."""
+    """Pass if every output matched `reference` and had a finite value. List those that differ."""
     wrong = [each for each in compared if each["problem"]]
     if never_finite and not wrong:
         return Verdict(
@@ -422,30 +438,24 @@ def compared_outputs(
             summary += " The model is quantised, so it was judged against its own rounding noise."
         return Verdict.of(summary, *measures)
     rows = tuple((each["data"], each["name"], each["problem"]) for each in wrong[:_ROWS])
+    summary = f"{len(wrong)} of {plural(len(compared), 'output')} differed from {reference}."
+    symptom = "wrong"
     if all(each.get("drowned") for each in wrong):
-        return Verdict(
-            False,
+        symptom = "inconclusive"
+        summary = (
             f"Could not tell whether the outputs match {reference}: they differ, and the model's "
             "own noise on these inputs is so large that it would hide a fault. Give real "
-            "inputs in run_model.data, or say what is close enough with run_model.atol.",
-            tuple(measures),
-            table=Table(("data", "output", "difference"), rows),
-            symptom="inconclusive",
+            "inputs in run_model.data, or say what is close enough with run_model.atol."
         )
-    return Verdict(
-        False,
-        f"{len(wrong)} of {plural(len(compared), 'output')} differed from {reference}.",
-        tuple(measures),
-        table=Table(("data", "output", "difference"), rows),
-        symptom="wrong",
-    )
+    table = Table(("data", "output", "difference"), rows)
+    return Verdict(False, summary, tuple(measures), table=table, symptom=symptom)
 
 
 # A folder of ONNX's tests runs as one step, with a case for each test.
 
 
 def holds_tests(path: Path) -> bool:
-    """Return whether `path` is a folder with no model of its own, but with models' folders."""
+    """Return whether `path` is a folder with no model of its own, but with one in a subfolder."""
     return path.is_dir() and not any(path.glob("*.[oO][nN][nN][xX]")) and any(path.glob("*/*.onnx"))
 
 

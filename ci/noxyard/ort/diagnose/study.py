@@ -1,4 +1,4 @@
-"""The plan that studies a model on one wheel for `triage`, and the findings that it leaves."""
+"""The steps with which `triage` studies a model on one wheel, and the findings that they write."""
 
 from __future__ import annotations
 
@@ -44,44 +44,45 @@ class Findings(msgspec.Struct):
     symptom: Symptom
     headline: str
     reference: Literal["", "expected", "unoptimised", "cpu", "base", "evaluator"]
-    """What the model was judged by. A failure needs none."""
+    """What the model's outputs were compared with. It is empty if the model failed to run."""
     error: str
     """The runtime's message, or the first value that is wrong."""
     pattern: str
     """A regular expression that tells this error from others."""
     doubt: str
-    """Why it cannot be called sound, although no fault was found."""
+    """Why the model cannot be called sound, although no fault was found."""
     agreeing: list[str]
     """The references that found nothing wrong."""
     notes: list[str]
     total_nodes: int
     patience_s: float
-    """The seconds after which one more try counts as a hang."""
+    """The seconds after which a later try counts as a hang."""
     cost: str
-    """For a slowdown or more memory, its key in compare.json."""
+    """For a slowdown or memory growth, the key of that measurement in compare.json."""
     optimised_only: bool
+    """Whether the fault goes away with all optimizers off."""
     optimizers: list[str]
     together: bool
-    """The optimizers cure it only when all of them are off. Otherwise each does alone."""
+    """Whether all of `optimizers` must be off to cure the fault. If not, any one is enough."""
     optimizers_known: bool = False
     sound_level: str = ""
-    """The highest level of optimisation without the fault, when no name turns it off."""
+    """The highest optimisation level without the fault, if no named optimizer causes it."""
     unexpected: bool = False
-    """The outputs are not the expected ones that the user gave."""
+    """Whether the outputs differ from the expected ones that the user gave."""
     confirmed: bool = False
-    """They are the expected ones."""
+    """Whether the outputs match the expected ones that the user gave."""
     unfit_inputs: bool = False
-    """The model fails on its seeded inputs, and no reference has shown that they are valid."""
+    """Whether the model fails on its random inputs in every reference too."""
     base_version: str = ""
     provider: str = ""
     """How the wheel spells the provider, if the launcher had to look it up."""
     nodes: list[Node] = []
     reduced: bool = False
-    """Whether `nodes` are the fewest, and not merely the fewest so far."""
+    """Whether the reduction finished. If not, `nodes` are only the fewest so far."""
     optimised: list[Node] | None = None
     inputs: dict[str, list[int]] = {}
     weights: int = 0
-    """How many of the user's weights the reduced model holds."""
+    """How many values of the user's weights the reduced model holds."""
     atol: float = 0.0
     """The default absolute tolerance for the reduced model's outputs."""
     attributes: list[str] = []
@@ -89,7 +90,7 @@ class Findings(msgspec.Struct):
     plain: bool = True
     """Whether NumPy alone can feed the reduced model, and read its outputs."""
     evaluator: Literal["", "agrees", "disputes"] = ""
-    """What ONNX's reference evaluator makes of the wheel's result on the reduced model."""
+    """Whether ONNX's reference evaluator agrees with the wheel on the reduced model."""
 
     @classmethod
     def read(cls, folder: Path) -> Findings | None:
@@ -98,12 +99,12 @@ class Findings(msgspec.Struct):
 
 
 def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only: bool) -> None:
-    """Add the stages. Each leaves its findings in `folder` too, so that a stopped run has them.
+    """Add a step for each stage, and copy its findings to `folder`, where a stopped run has them.
 
     With `outputs_only`, nothing is timed, and the evaluator does not look for faults.
     """
     own = users_model(plan, model)
-    second = reference_model(model.reference) if model.reference else None
+    reference = reference_model(model)
     runtime, installed_base = install_both(
         plan, model, base, (*own.packages, EVALUATOR), "triage.base"
     )
@@ -115,7 +116,7 @@ def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only:
         timing = plan.settings(Compare)
         common += ["--base", installed_base, "--threads", timing.threads_for(model)]
         common += ["--min-change", timing.min_change, "--max-seconds", timing.max_seconds]
-    case = [*own.arguments, *model.tolerances(), *(second.arguments if second else ())]
+    case = [*own.arguments, *model.tolerances(), *reference.arguments]
     so_far = plan.folder(folder, writable=True)
     earlier: list[Arg] = []
     for stage in STAGES:
@@ -123,15 +124,15 @@ def study(plan: Plan, model: RunModel, base: str, folder: Path, *, outputs_only:
             stage,
             *(script("triage/study.py"), stage, *common, *earlier, "--case", *case),
             python_path=[script("run_model"), script("compare")],
-            mounts={**own.files, **(second.files if second else {})},
+            mounts={**own.files, **reference.files},
             needs=Needs(gpu=needs_gpu(model.provider), processor=True),
             check=call(_stage_ran, OUT, runtime.provider),
-            recheck=call(_doubt, OUT / FINDINGS_FILE),
+            recheck=call(_reason_to_rerun, OUT / FINDINGS_FILE),
             share=False,
             timeout_s=_DAY_S,
             exclusive="benchmark" if base and not outputs_only else "",
         )
-        plan.guard(plan.call(f"{stage}:keep", _keep, step.out, so_far, remember=False))
+        plan.guard(plan.call(f"{stage}:keep", _copy_findings, step.out, so_far, remember=False))
         earlier = earlier[:4] or ["--earlier", step.out, "--so-far", so_far]
         earlier += ["--findings", step.out / FINDINGS_FILE]
 
@@ -150,13 +151,13 @@ def _stage_ran(out: Path, provider: str) -> Verdict:
     return Verdict(True, found["headline"] or "There is no fault to study.")
 
 
-def _doubt(file: Path) -> str:
-    """Return why to run a stage again: what it could not tell, it may tell on a quieter machine."""
+def _reason_to_rerun(file: Path) -> str:
+    """Return why to run a stage again. An inconclusive one may succeed on a quieter machine."""
     found = read_findings(file)
     return "it could not tell last time" if found["symptom"] == "none" and found["doubt"] else ""
 
 
-def _keep(_ctx: Context, out: Path, folder: Path) -> None:
+def _copy_findings(_ctx: Context, out: Path, folder: Path) -> None:
     if (out / "reduced").is_dir():
         shutil.rmtree(folder / "reduced", ignore_errors=True)
         shutil.copytree(out / "reduced", folder / "reduced", copy_function=shutil.copyfile)

@@ -1,4 +1,4 @@
-"""`--on MACHINE`: one session of this call, run on an ssh host."""
+"""Runs one session on an ssh host for `--on MACHINE`, and brings its results back."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ from noxyard.tools.remote.connection import (
     RemoteMachine,
     connect,
     open_link,
-    words_of,
+    split_command,
 )
 
 _TOOLS = ("doctor", "runs", "clean")
@@ -66,7 +66,7 @@ _STOPPABLE = "stoppable.py"
 
 
 def run_on(call: Invocation, target: Pipeline | Tool) -> bool:
-    """Return whether the session passed there."""
+    """Run the session on the remote machine, and return whether it passed."""
     name = call.request.session
     if not isinstance(target, Pipeline) and name not in _TOOLS:
         raise NoxyardError(f"{name} cannot run with --on.", "Log in there, and run it.")
@@ -74,15 +74,17 @@ def run_on(call: Invocation, target: Pipeline | Tool) -> bool:
     project = (
         f"{call.request.root.name}-{digest_of([socket.gethostname(), str(call.request.root)])[:10]}"
     )
-    with signals_interrupt(), connect(remote.machine, project) as line:
-        remote.describe(line)
+    with signals_interrupt(), connect(remote.machine, project) as connection:
+        remote.describe(connection)
         bundle = remote.fill_bundle()
-        with open_link(line, remote.machine) as talk:
-            remote.send(line, talk, bundle)
-            return remote.run(line, talk)
+        with open_link(connection, remote.machine) as link:
+            remote.send(connection, link, bundle)
+            return remote.run(connection, link)
 
 
 class _RemoteCall:
+    """One call with `--on`. In this class, "there" means on the remote machine."""
+
     def __init__(self, call: Invocation, pipeline: Pipeline | None) -> None:
         assert call.request.on
         self.call, self.pipeline = call, pipeline
@@ -106,27 +108,27 @@ class _RemoteCall:
         print(printable(f"{self.call.request.on}: {text}"), file=sys.stderr, flush=True)
 
     def _local_wheel(self) -> Path | None:
-        """Return what `--wheel` names on this machine. Anything else is looked for there."""
+        """Return the local path that `--wheel` names. Any other REF is resolved remotely."""
         if not (ref := self.call.request.wheel):
             return None
         record = self.call.inputs.workdir / "runs" / ref.removeprefix("run:") / "run.json"
         if ref.startswith("run:") and record.is_file():
-            kept = map(Path, RunRecord.read(record).artifacts.values())
-            return next((folder for folder in kept if any(folder.rglob("*.whl"))), None)
+            folders = map(Path, RunRecord.read(record).artifacts.values())
+            return next((folder for folder in folders if any(folder.rglob("*.whl"))), None)
         path = absolute(ref, self.call.request.invoked_from)
         return path if os.path.exists(path) else None  # noqa: PTH110 (never raises)
 
-    def describe(self, line: Connection) -> None:
-        """Ask what that machine is, and plan for it, to learn what the call reads."""
-        asked = self.call.request
+    def describe(self, connection: Connection) -> None:
+        """Probe the remote machine and make the plans for it, to learn what the call reads."""
+        asked, host = self.call.request, connection.host
         # Only a bundle depends on the GPU, which a cluster's login node does not have.
-        launcher = words_of(self.machine.launcher) if asked.offline else []
+        launcher = split_command(self.machine.launcher) if asked.offline else []
         script = shlex.join([*launcher, asked.python or self.machine.python, "-"])
-        said = line.output(script, probe_script().read_bytes()).decode(errors="replace")
-        self.described = Machine.parse("".join(said.partition("format = ")[1:]), line.host)
+        output = connection.output(script, probe_script().read_bytes()).decode(errors="replace")
+        self.described = Machine.parse("".join(output.partition("format = ")[1:]), host)
         if int(self.described.minor.partition(".")[2]) < 10:
             raise NoxyardError(
-                f"{line.host} has Python {self.described.python}, and noxyard needs 3.10 or later.",
+                f"{host} has Python {self.described.python}, and noxyard needs 3.10 or later.",
                 "Name another as `python` in [machines].",
             )
         for profile in self.pipeline.forms if self.pipeline else ():
@@ -137,7 +139,7 @@ class _RemoteCall:
                     self.plans.append(as_there.plan(self.pipeline, profile, asked.variant))
 
     def _as_there(self, **changes: object) -> Invocation:
-        """Return a call that plans here as that machine would."""
+        """Return a local call that plans with the remote machine's facts and settings."""
         own, _ = settings_as_options({}, self.machine, self.typed, str, self.call.secrets)
         request = self.call.request.replace(on=None, set=(*own, *self.call.request.set), **changes)
         return Invocation(request, Shared(self.call.secrets, DescribedFacts(self.described)))
@@ -172,9 +174,10 @@ class _RemoteCall:
             raise NoxyardError(f"noxyard could not be packed: {cause}", f"See run {record.id}.")
         return bundle
 
-    def send(self, line: Connection, talk: Link, bundle: Path) -> None:
+    def send(self, connection: Connection, link: Link, bundle: Path) -> None:
+        """Bring the remote copies of the project, the inputs and the bundle up to date."""
         call = self.call
-        ready = talk.until("ready", self.output.relay)
+        ready = link.receive("ready", self.output.relay)
         self.folder = ready["folder"]
         own = own_table(self.pipeline) if self.pipeline else None
         read = {name for plan in self.plans for name in plan.tables} | {own._table if own else ""}
@@ -201,19 +204,19 @@ class _RemoteCall:
         parents = {folder for file in to_send.held_back for folder in file.parents}
         folders = [*to_send.trees, *parents.intersection(to_send.inputs)]
         there = ["bundle", *map(self._there, folders)]
-        talk.say(files=listed, gone=gone, parents=sorted(files.parents_of(now)), folders=there)
-        talk.until("cleared", self.output.relay)
+        link.send(files=listed, gone=gone, parents=sorted(files.parents_of(now)), folders=there)
+        link.receive("cleared", self.output.relay)
         top = Path("/")
-        count = line.send(top, to_send.in_trees, "files", "--links")
-        count += line.send(top, to_send.in_inputs, "files", "--copy-links")
+        count = connection.send(top, to_send.in_trees, "files", "--links")
+        count += connection.send(top, to_send.in_inputs, "files", "--copy-links")
         for tree in to_send.trees:
             with tempfile.TemporaryDirectory() as scratch:
-                if files.commit_only(tree, staged := Path(scratch, "top", *tree.parts[1:])):
+                if files.write_commit_stub(tree, staged := Path(scratch, "top", *tree.parts[1:])):
                     names = [f"{tree}/.git/{name}" for name in walk(staged / ".git")]
-                    line.send(Path(scratch, "top"), names, "files")
+                    connection.send(Path(scratch, "top"), names, "files")
         if self.machine.launcher:
-            line.send(shipped_folder("scripts") / "machine", [_STOPPABLE], ".")
-        packed = line.send(bundle, walk(bundle), "bundle")
+            connection.send(shipped_folder("scripts") / "machine", [_STOPPABLE], ".")
+        packed = connection.send(bundle, walk(bundle), "bundle")
         more = f", and {plural(packed, 'file')} of the bundle" if packed else ""
         self._say(f"sent {count} of {plural(len(now), 'file')}{more}; {len(gone)} removed")
 
@@ -221,19 +224,19 @@ class _RemoteCall:
         return f"{self.folder}/files{path}"
 
     def _place(self, path: Path) -> str:
-        """Return a path's place there. One outside the project that was not sent stays as it is."""
+        """Return a local path's remote form. An unsent path outside the project is unchanged."""
         ours = path.is_relative_to(self.call.request.root) or self.to_send.holds(path.resolve())
         return self._there(path) if ours or self.to_send.holds(path) else str(path)
 
     def _settings(self) -> list[str]:
         """Return the arguments of `--set` for that machine."""
         call = self.call
-        sets, kept = settings_as_options(
+        sets, withheld = settings_as_options(
             self.given, self.machine, self.typed, self._place, call.secrets
         )
-        for key in kept:
+        for key in withheld:
             self._say(f"{key} holds a secret, so it stays here. Set it in that machine's settings.")
-        entries = tuple(f"{key}." for key in kept)
+        entries = tuple(f"{key}." for key in withheld)
         return sets + [each for each in call.request.set if normal(each).startswith(entries)]
 
     def _request_there(self) -> Request:
@@ -260,11 +263,14 @@ class _RemoteCall:
         """Return the command to run there. The bundle's start.py takes the place of nox."""
         scripts = [*([_STOPPABLE] if stoppable else []), "bundle/start.py"]
         start = (request.python or self.machine.python, *(f"{self.folder}/{e}" for e in scripts))
-        launcher = words_of(self.machine.launcher)
+        launcher = split_command(self.machine.launcher)
         return [*launcher, *start, "--script-mode", "none", *request.argv()[1:]]
 
     def _variables(self) -> dict[str, str]:
-        """Return the variables to send. Not a built-in step's `pass_env`: it names local tools."""
+        """Return the environment variables to send.
+
+        A built-in step's `pass_env` is left out, because it names tools on this machine.
+        """
         steps = self._steps
         names = {secret.variable for step in steps for secret in step.secrets}
         passed_on = {name for step in steps if step.declared for name in step.pass_env}
@@ -272,45 +278,45 @@ class _RemoteCall:
         job = {"CI": "true"} if on_ci_service() else {}  # `auto` chooses the profile there.
         return job | {name: os.environ[name] for name in names if name in os.environ}
 
-    def run(self, line: Connection, talk: Link) -> bool:
+    def run(self, connection: Connection, link: Link) -> bool:
         call = self.call
         request, secret_variables = split_off_secrets(self._request_there(), call.secrets)
         cwd = str(request.invoked_from)
         if request.shell is not None:
             if secret_variables:
-                request = self._without(request, secret_variables)
+                request = self._without_secrets(request, secret_variables)
             argv = self._argv(request)
             script = f"mkdir -p {shlex.quote(cwd)} && cd {shlex.quote(cwd)} && {shlex.join(argv)}"
-            return subprocess.call(line.argv(script, "-t")) == 0
+            return subprocess.call(connection.argv(script, "-t")) == 0
         stops: list[object] = []
 
         def stop(number: object) -> None:
             if stops:  # A second Ctrl-C does not wait. Closing the connection stops the run too.
                 raise KeyboardInterrupt
             stops.append(number)
-            talk.say(stop=True)
+            link.send(stop=True)
 
         with on_signals(stop):
             stoppable, env = bool(self.machine.launcher), self._variables() | secret_variables
             argv = self._argv(request, stoppable=stoppable)
-            talk.say(argv=argv, cwd=cwd, env=env, stoppable=stoppable)
-            ended = talk.until("ended", self.output.relay)
-        back = [_bring_back(line, run_id, call.inputs.workdir) for run_id in ended["runs"]]
+            link.send(argv=argv, cwd=cwd, env=env, stoppable=stoppable)
+            ended = link.receive("ended", self.output.relay)
+        back = [_bring_back(connection, run_id, call.inputs.workdir) for run_id in ended["runs"]]
         for record in back:
-            self._keep(record)
+            self._save_here(record)
             console.show(self._closing(record))
         if back:
-            self._adopt_checksums(line)
+            self._adopt_checksums(connection)
         if stops:
             raise KeyboardInterrupt
         if self.pipeline and not back and not call.request.dry_run:
             raise NoxyardError(
-                f"{request.title} left no record on {line.host}.", "See its output above."
+                f"{request.title} left no record on {connection.host}.", "See its output above."
             )
         return ended["status"] == 0 and all(record.status == "passed" for record in back)
 
-    def _without(self, request: Request, secret_variables: dict[str, str]) -> Request:
-        """Leave out the options that hold a secret: a terminal has no way to take them along."""
+    def _without_secrets(self, request: Request, secret_variables: dict[str, str]) -> Request:
+        """Leave out the options that hold a secret, since a shell's only channel is its argv."""
         names = [
             "--wheel" if name == option_variable("wheel") else text.partition("=")[0]
             for name, text in secret_variables.items()
@@ -318,7 +324,8 @@ class _RemoteCall:
         self._say(f"--shell takes no secret along, so it lacks {', '.join(names)}.")
         return request.replace(set=tuple(e for e in request.set if e[1:] not in secret_variables))
 
-    def _keep(self, record: RunRecord) -> None:
+    def _save_here(self, record: RunRecord) -> None:
+        """Save a record that was brought back as a run of this work folder, with its reports."""
         call, workdir = self.call, self.call.inputs.workdir
         record.notes.insert(0, f"It ran on {call.request.on}.")
         record.repeat_with(call.repeat(record.profile))
@@ -331,10 +338,10 @@ class _RemoteCall:
         write_reports(record, workdir / "runs" / record.id)
         prune_runs(Store(workdir), record.id, call.settings(Runs).keep)
 
-    def _adopt_checksums(self, line: Connection) -> None:
-        """Take over the checksums that first downloads there added to the lock file."""
+    def _adopt_checksums(self, connection: Connection) -> None:
+        """Copy the checksums that the remote run added to its lock file into the local one."""
         file = shlex.quote(self._there(self.call.request.root / lockfile.NAME))
-        if content := line.output(f"if [ -f {file} ]; then cat {file}; fi"):
+        if content := connection.output(f"if [ -f {file} ]; then cat {file}; fi"):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, lockfile.NAME).write_bytes(content)
                 lockfile.adopt(self.call.request.root / lockfile.NAME, Path(scratch, lockfile.NAME))
@@ -354,7 +361,7 @@ class _RemoteCall:
             yield labelled("reproduce", command_line(record.reproduce), wrap=False)
 
 
-# A call's settings, as `--set` options for the other machine.
+# A call's settings travel as `--set` options.
 
 
 def _given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
@@ -364,7 +371,7 @@ def _given_values(config: Config, profiles: list[Settings]) -> dict[str, Any]:
         for defaults in [e for e in profiles if e._table == name] or [load_table(name)()]:
             usual = typed_values(defaults)
             now = typed_values(config.apply(defaults))
-            if defaults._presets_of:  # The chosen one is in its table's values; its name remains.
+            if defaults._presets_of:  # A preset's values travel with their own table.
                 chosen = now[f"{name}.{defaults._shorthand}"]
                 now[f"{name}.{defaults._rest}"] = {chosen: {}} if chosen else {}
             given |= {key: value for key, value in now.items() if value != usual[key]}
@@ -387,9 +394,10 @@ def settings_as_options(
     place: Callable[[Path], str],
     secrets: Secrets,
 ) -> tuple[list[str], list[str]]:
-    """Return the options, and the keys that stay here because they hold a secret.
+    """Return the `--set` arguments, and the keys that are withheld because they hold a secret.
 
-    The machine's own settings outrank the file and the variables, but not the `typed` keys.
+    The machine's own settings outrank the file and the variables, but not the keys that the user
+    `typed` on the command line.
     """
 
     def is_typed(key: str) -> bool:
@@ -397,11 +405,13 @@ def settings_as_options(
         return any(f"{key}.".startswith(f"{e}.") or e.startswith(f"{key}.") for e in typed)
 
     texts = {key: assignment(key, plain(value, place)) for key, value in given.items()}
-    # To type one entry of a mapping is not to ask for the secrets in its others.
+    # Typing one entry of a mapping does not release the secrets in its other entries.
     asked = {key for key in texts if any(f"{normal(key)}.".startswith(f"{e}.") for e in typed)}
-    kept = [key for key, text in texts.items() if secrets.mask(text) != text and key not in asked]
+    withheld = [
+        key for key, text in texts.items() if secrets.mask(text) != text and key not in asked
+    ]
     own = (assignment(k, value) for k, value in machine.flat_settings().items() if not is_typed(k))
-    return [*(text for key, text in texts.items() if key not in kept), *own], kept
+    return [*(text for key, text in texts.items() if key not in withheld), *own], withheld
 
 
 def split_off_secrets(request: Request, secrets: Secrets) -> tuple[Request, dict[str, str]]:
@@ -424,7 +434,7 @@ def split_off_secrets(request: Request, secrets: Secrets) -> tuple[Request, dict
     return request.replace(set=tuple(sets), wheel=wheel), variables
 
 
-# Brings a run back from the other machine, so that it is one of this work folder's runs.
+# A finished run is copied back, and becomes one of this work folder's runs.
 
 
 def _bring_back(connection: Connection, run_id: str, workdir: Path) -> RunRecord:

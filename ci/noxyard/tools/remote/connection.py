@@ -48,7 +48,8 @@ class Machines(Settings, table="machines"):
     """The machines that `--on` knows by name. See docs/machines.md."""
 
     by_name: Mapping[str, RemoteMachine] = field(default_factory=dict)
-    """Each has a `host`, and more. `[machines.NAME]` is short for `[machines.by_name.NAME]`."""
+    """The `host` and other settings of each machine. `[machines.NAME]` is short for
+    `[machines.by_name.NAME]`."""
 
     _rest = "by_name"
 
@@ -58,13 +59,13 @@ class Machines(Settings, table="machines"):
         host = found.host or name
         if not re.fullmatch(r"\w[\w.@%+-]*", host):
             raise NoxyardError(
-                f"{host!r} is no ssh host.",
+                f"{host!r} is not an ssh host.",
                 "Write HOST or USER@HOST; a port goes in ~/.ssh/config.",
             )
         return replace(found, host=host)
 
 
-def words_of(command: str | tuple[str, ...]) -> list[str]:
+def split_command(command: str | tuple[str, ...]) -> list[str]:
     try:
         return shlex.split(command) if isinstance(command, str) else list(command)
     except ValueError as error:
@@ -84,7 +85,7 @@ _FOR_COMMANDS = {
     "exitonforwardfailure": "no",  # The user's own login may hold the port.
     "loglevel": "ERROR",
 }
-"""What replaces the options that suit a login or a tunnel, but not a command with pipes."""
+"""These override the user's ssh options that suit a login or a tunnel, but break pipes."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Connection:
     host: str
     ssh: list[str]
     folder: str
-    """This project's folder there, as a word for that machine's shell."""
+    """The project's folder on the remote machine, quoted for its shell."""
 
     def argv(self, script: str, *options: str) -> list[str]:
         """Return the ssh command that runs `script` in the folder, in sh and no other shell."""
@@ -102,17 +103,17 @@ class Connection:
     def output(self, script: str, stdin: bytes = b"") -> bytes:
         done = subprocess.run(self.argv(script), input=stdin, capture_output=True, check=False)
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()[-1000:]
+            stderr = done.stderr.decode(errors="replace").strip()[-1000:]
             raise NoxyardError(
-                f"A command failed on {self.host}: {said or f'status {done.returncode}'}",
+                f"A command failed on {self.host}: {stderr or f'status {done.returncode}'}",
                 "It needs rsync and Python 3.10 or later; `python` in [machines] can name that.",
             )
         return done.stdout
 
     def send(self, top: Path, names: Iterable[str], to: str, *options: str) -> int:
-        """Copy the files whose content differs there, and return how many those were."""
+        """Copy the named files whose remote content differs, and return how many were copied."""
         listed = b"\0".join(map(os.fsencode, names))
-        # Files keep no time: one that went back to older content must still look new to a build.
+        # Times are not copied, so that a file that was reverted still looks new to a build.
         options = ("--checksum", "--force", "--no-implied-dirs", *options)
         options += ("--from0", "--files-from=-")
         return self._rsync([*options, f"{top}/".replace("//", "/"), f"{self.host}:{to}/"], listed)
@@ -128,10 +129,10 @@ class Connection:
         argv += [f"--rsync-path={there}", *words]
         done = subprocess.run(argv, input=stdin, capture_output=True, check=False)
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()[-1000:]
-            full = re.search("No space left|quota exceeded", said)
+            stderr = done.stderr.decode(errors="replace").strip()[-1000:]
+            full = re.search("No space left|quota exceeded", stderr)
             raise NoxyardError(
-                f"rsync with {self.host} failed: {said}",
+                f"rsync with {self.host} failed: {stderr}",
                 "Make room." if full else "Both machines need rsync, and access to those files.",
             )
         return sum(line[:2] in (b"<f", b"cL") for line in done.stdout.splitlines())
@@ -139,7 +140,7 @@ class Connection:
 
 @contextlib.contextmanager
 def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
-    ssh = words_of(machine.ssh) or ["ssh"]
+    ssh = split_command(machine.ssh) or ["ssh"]
     for program in (ssh[0], "rsync"):
         if os.name != "posix" or not shutil.which(program):
             raise NoxyardError(
@@ -147,14 +148,14 @@ def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
             )
     folder = shlex.quote(_folder_of(machine, project))
     configured = _configuration(ssh, machine.host)
-    # Only the options that this ssh lists, since an older one refuses those that it does not know.
+    # An older ssh refuses options that it does not know, so only those that it lists are set.
     ssh += [f"-o{name}={value}" for name, value in _FOR_COMMANDS.items() if name in configured]
     with contextlib.ExitStack() as held:
         if _shares_connections(configured):
             # With `yes`, each command would log in anew.
             ssh += ["-oControlMaster=auto"] if configured["controlmaster"] == "true" else []
         else:
-            # A socket's path is short, and macOS's own folder for temporary files is not.
+            # A socket's path must be short, and macOS's folder for temporary files is too long.
             sockets = held.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
             ssh += ["-oControlMaster=auto", f"-oControlPath={sockets}/s", "-oControlPersist=600"]
             close = [*ssh, "-O", "exit", machine.host]
@@ -182,7 +183,7 @@ def connect(machine: RemoteMachine, project: str) -> Iterator[Connection]:
 
 
 def _folder_of(machine: RemoteMachine, project: str) -> str:
-    """A command starts in the home folder there, so `~` can be left out."""
+    """Return the project's remote folder. A command starts at home, so `~` is left out."""
     folder = machine.folder.removeprefix("~/") if machine.folder != "~" else ""
     return os.path.join(".", folder, project)  # noqa: PTH118 (it keeps the dot before a dash)
 
@@ -194,7 +195,7 @@ def _configuration(ssh: list[str], host: str) -> dict[str, str]:
 
 
 def _shares_connections(found: Mapping[str, str]) -> bool:
-    """Whether the user's own configuration already keeps a connection open."""
+    """Return whether the user's own ssh configuration already keeps a connection open."""
     kept = found.get("controlpersist", "no") != "no" and found.get("controlmaster") != "false"
     return kept and "controlpath" in found
 
@@ -209,14 +210,14 @@ class Link:
         self._process, self._host = process, host
         self._lock = threading.RLock()
 
-    def say(self, **message: Any) -> None:
+    def send(self, **message: Any) -> None:
         assert self._process.stdin
-        with self._lock, contextlib.suppress(OSError, ValueError):  # `until` reports a lost line.
+        with self._lock, contextlib.suppress(OSError, ValueError):  # `receive` reports the loss.
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
 
-    def until(self, kind: str, show: Callable[[bytes], None]) -> Any:
-        """Show the output until the message of that kind comes, and return its content."""
+    def receive(self, kind: str, show: Callable[[bytes], None]) -> Any:
+        """Show the output until a message of that kind arrives, and return its content."""
         assert self._process.stdout
         for line in self._process.stdout:
             message = json.loads(line) if line.startswith(b"{") and line.endswith(b"}\n") else {}
@@ -232,24 +233,24 @@ class Link:
 @contextlib.contextmanager
 def open_link(connection: Connection, machine: RemoteMachine) -> Iterator[Link]:
     program = (shipped_folder("scripts") / "machine" / "remote_call.py").read_bytes()
-    # The program comes down the same line, so nothing need be written before the lock is held.
+    # The program is sent on standard input, so that no file is written before the lock is held.
     start = f"import sys; exec(sys.stdin.buffer.read({len(program)}))"
     argv = connection.argv(
         shlex.join(["exec", machine.python, "-c", start, str(machine.patience_s)])
     )
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    # In a session of its own, it outlives Ctrl-C, and can pass that on.
+    # In its own session, ssh survives Ctrl-C and can still carry the request to stop.
     process = subprocess.Popen(argv, **pipes, start_new_session=True)
     link, ended = Link(process, connection.host), threading.Event()
 
     def send_heartbeats() -> None:
         while not ended.wait(machine.patience_s / 10):
-            link.say()
+            link.send()
 
     try:
         assert process.stdin
         process.stdin.write(program)
-        link.say()
+        link.send()
         threading.Thread(target=send_heartbeats, daemon=True).start()
         yield link
     finally:

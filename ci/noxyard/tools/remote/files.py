@@ -1,4 +1,4 @@
-"""Which files a call needs on the other machine. They keep their whole paths, below one folder."""
+"""Chooses the files that `--on` sends. They keep their absolute paths, below one remote folder."""
 
 from __future__ import annotations
 
@@ -24,17 +24,19 @@ class FilesToSend:
     """The files to send, by their absolute paths on this machine."""
 
     trees: list[Path] = field(default_factory=list)
-    """The checkouts, and the project if git knows it."""
+    """The checkouts, and the project if it is a git repository."""
     in_trees: set[str] = field(default_factory=set)
-    """Their files. A link among them stays a link, unless it leads out of its tree."""
+    """The files in `trees`. A link is sent as a link, unless it leads out of its tree."""
     inputs: list[Path] = field(default_factory=list)
+    """The other files and folders that the steps or the noxfile read."""
     in_inputs: set[str] = field(default_factory=set)
+    """The files in `inputs`. A link is sent as the file that it leads to."""
     held_back: list[Path] = field(default_factory=list)
-    """The untracked files among them that stay here, since they look secret."""
+    """The untracked files that are not sent, because they look secret."""
     outside: list[Path] = field(default_factory=list)
-    """The steps' inputs that stay here, since the noxfile names them outside the project."""
+    """The inputs that are not sent, because only the noxfile names them, outside the project."""
     to_remove: set[str] = field(default_factory=set)
-    """What an earlier call sent, and is now deleted, held back, or left out of its folder."""
+    """The files that an earlier call sent, and that are now deleted or no longer sent."""
 
     def holds(self, path: Path) -> bool:
         tops = (*self.trees, *self.inputs)
@@ -90,7 +92,7 @@ def gather(
     links = set(filter(os.path.islink, to_send.in_trees))
     to_send.in_inputs = {_past_links(name, links) for name in to_send.in_inputs} - to_send.in_trees
 
-    # With no plan to ask, a file that a setting names is taken for one that a step reads.
+    # Without a plan, every file that a setting names is assumed to be read by a step.
     by_name = [path for ref in refs for path in _paths_of(ref)] if plans else named
     needed = {os.path.realpath(path) for path in (*by_name, noxfile, wheel) if path}
     tracked, settings = TrackedFiles([root, *trees]), root / "noxyard.toml"
@@ -122,7 +124,7 @@ def parents_of(names: Iterable[str]) -> set[str]:
 
 
 def _past_links(name: str, links: Collection[str]) -> str:
-    """Return where a file must be put, to be found by `name` through links that stay links."""
+    """Return where a file must go, so that `name` reaches it through the `links` that are sent."""
     path = Path(name)
     for link in (*reversed(path.parents), path) if links else ():
         if str(link) in links:
@@ -178,10 +180,11 @@ def _project_files(root: Path, ours: Sequence[Path]) -> set[Path]:
     }
 
 
-def commit_only(tree: Path, into: Path) -> bool:
+def write_commit_stub(tree: Path, into: Path) -> bool:
     """Make `into/.git` hold the tree's commit, with no contents, history, remotes or logins.
 
-    With it, git lists the same files there, and knows the commit and whether it was changed.
+    git then lists the same files remotely, and knows the commit and whether the tree is dirty.
+    Return False if the tree has no commit.
     """
     if not (commit := checkout_origin(tree)["commit"]):
         return False

@@ -35,7 +35,7 @@ _REFERENCES = {
 
 @dataclass
 class Outcome:
-    """All that is known about one model on one wheel. Each stage adds to it."""
+    """Everything that `triage` has found about one model on one wheel."""
 
     model: RunModel
     wheel: str = ""
@@ -43,7 +43,7 @@ class Outcome:
     machine: str = ""
     findings: Findings | None = None
     folder: Path | None = None
-    """It holds `reduced`, once there is one."""
+    """The folder in which the stages leave `reduced`."""
     releases: Releases | None = None
     suspects: Suspects | None = None
     suspects_fixed_it: bool = False
@@ -52,7 +52,7 @@ class Outcome:
     disagreement: str = ""
     """How the references contradict each other, if nothing settles which is right."""
     stopped: str = ""
-    """Why it did not come to its end."""
+    """Why `triage` stopped early, or "" if it finished."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -72,7 +72,7 @@ class Outcome:
         if not found or (found.symptom == "none" and not self.sound):
             return f"Could not tell. {self.stopped or (found and found.doubt)}"
         if found.symptom == "none":
-            return f"No fault: the model runs, and agrees with {_and(found.agreeing)}."
+            return f"No fault: the model runs, and agrees with {_join_with_and(found.agreeing)}."
         return found.headline
 
     def facts(self) -> Iterator[tuple[str, str]]:
@@ -83,7 +83,7 @@ class Outcome:
         if found.reference:
             yield "judged by", _REFERENCES[found.reference].format(base=found.base_version)
         if found.error:
-            yield "values" if found.reference else "error", _both_ends(found.error)
+            yield "values" if found.reference else "error", _shorten_middle(found.error)
         yield from _optimizer_facts(found)
         if found.nodes:
             named = [f"{each.label} ({each.op_type})" for each in found.nodes[:_NODES_NAMED]]
@@ -128,10 +128,8 @@ class Outcome:
         known = {
             key: getattr(releases, key, None) for key in ("last_good", "first_bad", "first_fixed")
         }
-        nodes, suspects = (
-            found.nodes if found else [],
-            self.suspects.commits if self.suspects else [],
-        )
+        nodes = found.nodes if found else []
+        suspects = self.suspects.commits if self.suspects else []
         return {
             "format": FORMAT,
             "symptom": self.symptom,
@@ -266,17 +264,17 @@ def _optimizer_facts(found: Findings) -> Iterator[tuple[str, str]]:
     else:
         how = "; all of them must be off" if found.together else "; each alone cures it"
         yield "optimizer", ", ".join(names) + (how if names[1:] else "")
-        if not found.cost:  # Both wheels were timed without it, so the two may be equally slow.
+        if not found.cost:  # For a cost, turning it off may only make both wheels equally slow.
             option = ", ".join(f'"{each}"' for each in (names if found.together else names[:1]))
             yield "avoid it", f"InferenceSession(..., disabled_optimizers=[{option}])"
 
 
-def _both_ends(error: str) -> str:
-    """Shorten an error in its middle: the runtime gives the cause last, after paths and types."""
+def _shorten_middle(error: str) -> str:
+    """Cut out the middle of a long error, since the runtime gives the cause at the end."""
     return error if len(error) <= 1000 else f"{error[:300]} ... {error[-695:]}"
 
 
-def _and(names: list[str]) -> str:
+def _join_with_and(names: list[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else "".join(names)
 
 
@@ -326,7 +324,7 @@ def _draw_graph(nodes: Sequence[Node]) -> str:
 def _draw_releases(releases: Releases) -> str:
     """Draw a column for each minor release, with a cell for each of its patches.
 
-    A release that was tried is in full colour. One between two faulty ones is pale.
+    A release that was tried is in full colour. An untried one between two faulty ones is pale.
     """
     bad, shapes = releases.bad, list[Markup]()
     minors = [list(each) for _, each in itertools.groupby(releases.listed, lambda v: v.release[:2])]

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import dataclasses
 import os
 import platform
 import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 from packaging.version import Version
 
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
-from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import (
     lock_beside,
     read_own_json,
@@ -26,7 +25,6 @@ from noxyard.core.files import (
     walk,
     write_json,
 )
-from noxyard.core.network.download import Downloads
 from noxyard.core.pipelines import Pipeline, pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
@@ -35,20 +33,27 @@ from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request
 from noxyard.core.run import Invocation, Shared, passed, run, tool, with_provider
 from noxyard.core.secrets import changed_variables
-from noxyard.core.settings import Location, Packages, Settings, absolute
+from noxyard.core.settings import Location, Settings
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import printable
-from noxyard.core.verdict import Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.model import RunModel, holds_tests
-from noxyard.ort.diagnose.study import Findings, study
+from noxyard.ort.diagnose.study import Findings, Symptom, study
 from noxyard.ort.providers import full_name
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.wheels import WheelName
 from noxyard.pipelines.run_model import run_model
-from noxyard.tools.reproduce import Reproduce, from_reports, recorded_wheel
-from noxyard.tools.search import OLDEST, Question, Releases, Side, Try, listed_releases
+from noxyard.tools.reproduce import from_reports, recorded_wheel, reports_named
+from noxyard.tools.search import (
+    OLDEST,
+    Criterion,
+    Releases,
+    Side,
+    Try,
+    listed_releases,
+    record_answer,
+)
 from noxyard.tools.triage.report import Outcome
 from noxyard.tools.triage.suspects import find_suspects
 
@@ -56,14 +61,15 @@ _SUSPECTS_TRIED_FIRST = 3
 
 
 class Triage(Settings, table="triage", shorthand="model"):
-    """What `triage` looks into. `run_model` has the model's inputs, provider and options."""
+    """The model that `triage` examines. Its inputs, provider and options are in `run_model`."""
 
     model: Location = Location("")
-    """An ONNX model or its folder, or the reports of a red `run_model` or `compare` job."""
+    """An ONNX model or its folder, or the reports of a failed `run_model` or `compare` job."""
     base: Location = Location("")
-    """A REF that is known to be good, for a slowdown, more memory or a changed result."""
+    """A wheel that is known to be good, in any form that `--wheel` takes. With it, `triage` also
+    finds slowdowns, memory growth and changed results."""
     max_seconds: float = 3600
-    """When to stop, and give what has been found so far."""
+    """The time limit, after which `triage` stops and reports what it has found so far."""
 
     def __post_init__(self) -> None:
         if self.max_seconds <= 0:
@@ -72,12 +78,12 @@ class Triage(Settings, table="triage", shorthand="model"):
 
 @tool(Triage, RunModel)
 def triage(call: Invocation) -> None:
-    """Find what is wrong with a model on a wheel: the nodes, optimizer, releases and commits."""
+    """Trace a model's fault to its nodes, optimizer, releases and suspected commits."""
     cfg, request = call.settings(Triage), call.request
     if request.shell is not None or request.only:
         raise NoxyardError("triage takes no --shell or --only.", "Give that to run_model.")
     base, variables = str(cfg.base), dict[str, str]()
-    if reports := _reports(call, cfg.model):
+    if reports := reports_named(call, cfg.model, _are_reports):
         record, request, given = from_reports(call, reports, "triage")
         variables.update(given)
         if record.session == "compare":
@@ -85,35 +91,24 @@ def triage(call: Invocation) -> None:
     elif cfg.model:
         request = request.replace(set=(*request.set, f"run_model.file={cfg.model}"))
     with changed_variables(variables):
-        inquiry = _Inquiry(call, request.replace(replay="triage", variant=None), base)
+        investigation = _Investigation(call, request.replace(replay="triage", variant=None), base)
         if request.dry_run:
-            inquiry.preview()
+            investigation.preview()
         else:
-            inquiry.carry_out(cfg.max_seconds)
+            investigation.carry_out(cfg.max_seconds)
 
 
-def _reports(call: Invocation, argument: str) -> Reproduce | None:
-    """Return the reports that the argument or `reproduce.run` names, or None for a model."""
-    cfg = call.settings(Reproduce)
-    if not argument:
-        return cfg if cfg.run else None
-    path, own = (
-        absolute(argument, call.request.invoked_from),
-        call.inputs.workdir / "runs" / argument,
-    )
-    if not os.path.exists(path):  # noqa: PTH110 (never raises, whatever was typed)
-        path = own if os.path.exists(own) else path  # noqa: PTH110
-    if os.path.isdir(path):  # noqa: PTH112
-        is_model = any(path.glob("*.[oO][nN][nN][xX]")) or not any(path.rglob("run.json"))
-    else:
-        is_model = path.suffix.lower() not in (".zip", ".json")
-    return None if is_model else dataclasses.replace(cfg, run=Location(path))
+def _are_reports(path: Path) -> bool:
+    """Return whether the argument names a run's reports, and not a model."""
+    if os.path.isdir(path):  # noqa: PTH112 (never raises, whatever was typed)
+        return not any(path.glob("*.[oO][nN][nN][xX]")) and any(path.rglob("run.json"))
+    return path.suffix.lower() in (".zip", ".json")
 
 
 class _Progress(Listener):
-    """Passes on what a run is doing, for the progress line."""
+    """Turns a run's events into texts for the progress line."""
 
-    def __init__(self, say: Callable[[str], None] = lambda _: None, about: str = "") -> None:
+    def __init__(self, say: Callable[[str], None], about: str = "") -> None:
         self.say, self.about = say, about
 
     def step_waiting(self, name: str, what: str) -> None:
@@ -127,8 +122,8 @@ class _Progress(Listener):
             self.say(f"{name}: {lines[-1].decode(errors='replace').strip()}")
 
 
-class _Inquiry:
-    """One call of `triage`. Each part is a run of its own, which the engine skips if it can."""
+class _Investigation:
+    """One call of `triage`. Each part is a run of its own, so the engine can skip finished work."""
 
     def __init__(self, typed: Invocation, request: Request, base: str) -> None:
         self.typed, self.request, self.base = typed, request, base
@@ -139,7 +134,7 @@ class _Inquiry:
                 "triage needs one ONNX model, and has none here.",
                 "Name it: nox -s triage -- model.onnx. For any other test, use bisect.",
             )
-        # Refused here, a slip of the keyboard does not replace the last call's findings.
+        # This is checked now, so that a mistyped path does not replace the last call's findings.
         if not os.path.exists(model.file):  # noqa: PTH110
             raise NoxyardError(f"There is no file {model.file}.", "Check the model's path.")
         self.outcome = Outcome(model, machine=f"{platform.system()} {platform.machine()}")
@@ -147,7 +142,7 @@ class _Inquiry:
         self.say: Callable[[str], None] = lambda _: None
         self.project, self.origin, self.version = "", "", Version("0")
         self.wheel_sha256 = ""
-        self.question = Question()
+        self.criterion = Criterion()
 
     def _pipeline(self, base: str, folder: Path, outputs_only: bool = False) -> Pipeline:
         @pipeline(RunModel(), also_reads=(Compare,))
@@ -162,18 +157,18 @@ class _Inquiry:
     def carry_out(self, max_seconds: float) -> None:
         make_workdir(self.call.inputs.workdir)
         self.folder.mkdir(parents=True, exist_ok=True)
-        # It is made first, so that its record has the time of the whole inquiry.
+        # The final record's duration counts from here, so that it covers all the runs.
         conclusion = Invocation(self.typed.request, Shared(self.call.secrets))
         interrupted = False
         with lock_beside(self.folder).held():
             with _time_limit(max_seconds) as expired:
                 try:
                     with signals_interrupt(), console.progress_line("triage") as self.say:
-                        self._inquire()
+                        self._investigate()
                 except KeyboardInterrupt:
                     interrupted = not expired.is_set()
                     why = "It was interrupted" if interrupted else "It reached triage.max_seconds"
-                    self.outcome.stopped = f"{why}. The same command goes on from there."
+                    self.outcome.stopped = f"{why}. Run the same command to resume."
                 except NoxyardError as error:
                     self.outcome.stopped = str(error)
                 finally:
@@ -189,21 +184,21 @@ class _Inquiry:
             found = self.outcome.symptom != "none"
             raise NoxyardError("triage found a fault." if found else "triage could not tell.")
 
-    def _inquire(self) -> None:
+    def _investigate(self) -> None:
         outcome = self.outcome
         found = self._study("tested", self.base)
         if found.symptom == "none" or found.reference in ("evaluator", "expected"):
             self._ask_newest_release(found)
         if outcome.findings and outcome.findings.symptom != "none":
             try:
-                self._find_releases()
+                self._find_releases(outcome.findings)
                 if not outcome.disagreement:
                     self._find_suspects(outcome.findings)
             except NoxyardError as error:
                 outcome.notes.append(str(error))
 
     def _study(self, name: str, base: str, outputs_only: bool = False) -> Findings:
-        """Run the stages. What they have found of a fault goes into the outcome in any case."""
+        """Run the stages, and add their findings to the outcome even if one of them fails."""
         remove_tree(folder := self.folder / name / "found")
         folder.mkdir(parents=True)
         call = Invocation(self.request, Shared(self.call.secrets, self.call.facts))
@@ -215,16 +210,16 @@ class _Inquiry:
             self.wheel_sha256 = wheel.sha256
             self.project, self.version = named.project, named.version
         if not outputs_only:
-            self._take(found, folder)
+            self._adopt_findings(found, folder)
         if not passed(record) or not found:
-            raise NoxyardError(_why(record), f"nox -s runs -- {record.id} has the logs.")
+            raise NoxyardError(_failure_reason(record), f"nox -s runs -- {record.id} has the logs.")
         return found
 
-    def _take(self, found: Findings | None, folder: Path) -> None:
+    def _adopt_findings(self, found: Findings | None, folder: Path) -> None:
         self.outcome.findings, self.outcome.folder, self.outcome.releases = found, folder, None
 
     def _ask_newest_release(self, found: Findings) -> None:
-        """The evaluator has faults of its own, so neither its yes nor its no stands alone."""
+        """Check the findings against the newest release, since ONNX's evaluator has faults too."""
         outcome = self.outcome
         if found.symptom == "none" and (found.doubt or found.confirmed) and not found.unfit_inputs:
             return
@@ -238,9 +233,11 @@ class _Inquiry:
                         f"{newest}, the newest release, agrees with the evaluator."
                     )
                     return
-                stand = "sides with the wheel under test" if side == "bad" else "cannot run it"
-                stand = "is the wheel under test" if newest == releases.tested else stand
-                both = f"{found.headline.partition(': ')[2]} The newest release, {newest}, {stand}."
+                stance = "sides with the wheel under test" if side == "bad" else "cannot run it"
+                stance = "is the wheel under test" if newest == releases.tested else stance
+                both = (
+                    f"{found.headline.partition(': ')[2]} The newest release, {newest}, {stance}."
+                )
                 if found.unexpected:
                     outcome.notes.append(f"References disagree: {both}")
                     return
@@ -258,37 +255,35 @@ class _Inquiry:
         if other.symptom == "none":
             found.agreeing = list(dict.fromkeys((*found.agreeing, *other.agreeing)))
         elif other.evaluator == "disputes" or other.unexpected or found.symptom == "none":
-            self._take(other, self.folder / "newest" / "found")
+            self._adopt_findings(other, self.folder / "newest" / "found")
             outcome.disagreement = ""
             if other.symptom == "wrong" and other.evaluator != "disputes" and not other.unexpected:
-                stand = "sides with the wheel under test" if other.evaluator else "cannot say"
+                stance = "sides with the wheel under test" if other.evaluator else "cannot say"
                 outcome.disagreement = (
-                    f"{other.headline.partition(': ')[2]} ONNX's reference evaluator {stand}."
+                    f"{other.headline.partition(': ')[2]} ONNX's reference evaluator {stance}."
                 )
 
-    # The releases, each tried by `run_model` or `compare` on the reduced model.
+    # Each release is tried by running `run_model` or `compare` on the reduced model.
 
     def _listed(self) -> list[Version]:
         self.say("asking which releases there are")
-        found = Indexes.of(self.call.settings(Packages), self.request.invoked_from)
-        options = self.call.settings(Downloads)
-        listed = listed_releases(self.project, found.urls, found.find_links, options)
+        listed = listed_releases(self.call, self.project)
         if releases := sorted(each for each in listed if each >= OLDEST and not each.is_prerelease):
             return releases
         raise NoxyardError(f"The package index lists no release of {self.project}.")
 
     def _start_search(self) -> Releases:
-        """See the fault on the wheel under test, and take that as the failure to follow."""
+        """Confirm that the reduced model fails on the wheel under test, and follow that failure."""
         outcome, found = self.outcome, self.outcome.findings
         assert found
         if outcome.releases:
             return outcome.releases
-        # A piece may have been merely slow, so here it gets all the time that the whole had.
+        # The reduced model may be slow and not hung, so it gets the whole model's timeout here.
         whole = len(found.nodes) == found.total_nodes
         first = self._try(None, found.patience_s if whole else outcome.model.timeout_s)
-        self.question = Question(reported=[e for e in first.failures if e.kind == found.symptom])
-        self.question.choose(first, None)
-        if not self.question.reported or self._side(first) != "bad":
+        self.criterion = Criterion(reported=[e for e in first.failures if e.kind == found.symptom])
+        self.criterion.choose(first, None)
+        if not self.criterion.reported or self._side(first) != "bad":
             raise NoxyardError(
                 "The reduced model did not show the fault when it ran again, so the fault may come "
                 f"and go, and no release was tried. {first.reason}".rstrip()
@@ -298,9 +293,7 @@ class _Inquiry:
             outcome.releases.sides[self.version] = "bad"
         return outcome.releases
 
-    def _find_releases(self) -> None:
-        found = self.outcome.findings
-        assert found
+    def _find_releases(self, found: Findings) -> None:
         base = Version(found.base_version) if found.reference == "base" else None
         self._start_search().search(self._side_of, base)
 
@@ -309,9 +302,9 @@ class _Inquiry:
         return self._side(self._try(release, self.outcome.findings.patience_s))
 
     def _side(self, tried: Try) -> Side:
-        """An error of the same kind with another message is another fault."""
+        """Judge a try. An error of the same kind with another message counts as another fault."""
         assert self.outcome.findings
-        side = self.question.side(tried)
+        side = self.criterion.side(tried)
         fits = not self.outcome.findings.pattern or any(each.fits for each in tried.failures)
         return "skipped" if side == "bad" and not fits else side
 
@@ -329,7 +322,7 @@ class _Inquiry:
         return "run_model", settings
 
     def _try(self, release: Version | None, timeout_s: float) -> Try:
-        """Run the reduced model on a release, or on the wheel under test. Results are kept."""
+        """Run the reduced model on a release, or on the wheel under test. The result is cached."""
         found, folder = self.outcome.findings, self.outcome.folder
         assert found
         assert folder
@@ -349,16 +342,15 @@ class _Inquiry:
         record = run(
             request, Shared(self.call.secrets, self.call.facts), _Progress(self.say, about)
         )
-        passed(record)  # It passes a cancellation on.
+        passed(record)  # This raises KeyboardInterrupt if the run was cancelled.
         tried = Try.of(request.wheel or "", record, re.escape(found.pattern))
-        # What stopped a run before it came to the model, such as the network, may be mended.
-        if tried.tested and (
-            not tried.failures or any(each.kind in _VERDICTS for each in tried.failures)
-        ):
+        # A run that failed before it reached the model, as on a network error, is not cached.
+        has_symptom = any(each.kind in get_args(Symptom) for each in tried.failures)
+        if tried.tested and (has_symptom or not tried.failures):
             write_json(file, {**kept, key: msgspec.to_builtins(tried)})
         return tried
 
-    # The commits.
+    # The suspected commits come from the checkout's history.
 
     def _find_suspects(self, found: Findings) -> None:
         outcome, releases = self.outcome, self.outcome.releases
@@ -397,17 +389,17 @@ class _Inquiry:
         outcome.proof = command_line(proof.argv())
 
 
-_VERDICTS = ("wrong", "load", "error", "crash", "hang", "slow", "memory")
-
-
-def _why(record: RunRecord) -> str:
+def _failure_reason(record: RunRecord) -> str:
     failed = wording.failures(record)
     return failed[0].problem if failed else record.error
 
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[threading.Event]:
-    """When the time is up, act as Ctrl-C does. The event says that it was the time."""
+    """Raise KeyboardInterrupt in the main thread when the time is up.
+
+    The event is set in that case, which tells it from the user's Ctrl-C.
+    """
     expired = threading.Event()
 
     def expire() -> None:
@@ -422,37 +414,21 @@ def _time_limit(seconds: float) -> Iterator[threading.Event]:
         timer.cancel()
 
 
-def _given(verdict: Verdict) -> Verdict:
-    return verdict
-
-
 def _conclude(call: Invocation, outcome: Outcome, scratch: Path) -> bool:
     """Record and print the outcome. Return whether the model is sound."""
     remove_tree(scratch)
     (files := scratch / "triage").mkdir(parents=True)
     outcome.write(files, call.secrets.mask)
-
-    @pipeline()
-    def triage(plan: Plan) -> None:
-        for note in outcome.remarks():
-            plan.note(note)
-        kept = plan.artifact("triage", plan.folder(files), remember=False)
-        plan.gate("answer", _given, outcome.verdict(scratch), after=[kept], remember=False)
-
-    record = call.run(triage, _Progress())
-    workdir, shown = call.inputs.workdir, call.request.shown
-    if (output := console.plain_output()).in_ci:
-        output.publish(record.title, workdir / "runs" / record.id)
+    verdict = outcome.verdict(scratch)
+    record, report = record_answer(call, "triage", files, outcome.remarks(), verdict)
     mask = call.secrets.mask
     lines = [Line(), Line([], [(printable(mask(outcome.headline)), "bold")])]
     lines += [labelled(label, printable(mask(text))) for label, text in outcome.facts()]
     lines += [labelled("note", printable(mask(each))) for each in outcome.remarks()]
     if "triage" not in record.artifacts and record.status != "cancelled":
-        lines.append(labelled("error", printable(_why(record)), "red"))
-    lines.append(labelled("files", shown(workdir / "artifacts" / "triage"), wrap=False))
-    lines.append(
-        labelled("report", shown(workdir / "runs" / record.id / "report.html"), wrap=False)
-    )
+        lines.append(labelled("error", printable(_failure_reason(record)), "red"))
+    artifact = call.request.shown(call.inputs.workdir / "artifacts" / "triage")
+    lines += [labelled("files", artifact, wrap=False), report]
     lines += [labelled("prove it", outcome.proof, wrap=False)] if outcome.proof else []
     console.show(lines)
     return passed(record)

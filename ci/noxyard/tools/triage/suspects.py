@@ -18,14 +18,14 @@ from noxyard.errors import NoxyardError
 
 _SUFFIXES = ("h", "hpp", "cuh", "c", "cc", "cpp", "cu", "mm")
 _EVERYWHERE = (*(f"*.{each}" for each in _SUFFIXES), ":(exclude)*/test/*")
-# How telling a change is: to a file that registers the name, or to one that only serves it.
+# A change counts for more in the file that registers the name than in a file that supports it.
 _OWN, _RELATED = 4, 2
-# A name or a sentence that more files have than this points to none of them.
+# A name or a sentence that occurs in more files than this does not identify any of them.
 _MOST_FILES = 3
 _FETCH = "Run git fetch --tags there, from a remote that has ONNX Runtime's releases."
 
 _Lines = set[tuple[str, str]]
-"""Changed lines, each as its file's path and its text after a + or a -."""
+"""A set of changed lines. Each is a file's path and the diff's line, with its + or -."""
 
 
 class Suspect(msgspec.Struct, frozen=True):
@@ -39,9 +39,9 @@ class Suspects(msgspec.Struct, frozen=True):
     total: int
     """How many commits the newer end has and the older one lacks."""
     files: list[str]
-    """The source files that the suspects touch, the most telling first."""
+    """The source files that the suspects touch, the most relevant first."""
     commits: list[Suspect]
-    """The best first."""
+    """The suspected commits, the likeliest first."""
 
 
 def find_suspects(
@@ -75,10 +75,11 @@ def find_suspects(
     return Suspects(old, new, int(total), sorted(touched, key=lambda each: -weights[each]), ranked)
 
 
-# The two ends.
+# Finding the commits of the two releases.
 
 
 def _with_history(checkout: Path) -> Git:
+    """Return git for a checkout. Raise unless it has its whole history on disk."""
     if not (checkout / ".git").exists():
         raise NoxyardError(f"{checkout} has no git history.", "Give --source a clone.")
     git = Git(checkout)
@@ -118,7 +119,7 @@ def _release(git: Git, version: Version) -> tuple[str, Version]:
     tags = named(rf"tags/v{minor}\.\d+")
     branches = named(rf"(heads|remotes/[^/]+)/rel-{minor}(\.\d+)?")
     main_line = ["HEAD", *named("(heads|remotes/[^/]+)/(main|master)")]
-    # From the most exact to the least, since the first of equal versions wins.
+    # The most exact sources come first, since `max` takes the first of equal versions.
     known = [(tag, Version(tag.removeprefix("refs/tags/v"))) for tag in tags]
     known += [(branch, each) for branch in branches for each in _version_at(git, branch)]
     known += _before_bumps(git, branches)
@@ -141,7 +142,7 @@ def _version_at(git: Git, revision: str) -> list[Version]:
 
 
 def _before_bumps(git: Git, tips: Sequence[str]) -> list[tuple[str, Version]]:
-    """Return each last commit of a version: the number moves on once its release has branched."""
+    """Return the last commit of each version, which is the one before VERSION_NUMBER changed."""
     commits = git("rev-list", "--no-merges", *tips, "--", "VERSION_NUMBER") if tips else ""
     return [
         (f"{bump.commit}^", Version(number[1]))
@@ -151,11 +152,11 @@ def _before_bumps(git: Git, tips: Sequence[str]) -> list[tuple[str, Version]]:
     ]
 
 
-# The source.
+# Finding the source files.
 
 
 class _Source:
-    """The C++ files of both ends, less the tests. A search gives each file with its weight."""
+    """Searches the C++ files of both ends, except tests. The results map files to weights."""
 
     def __init__(self, git: Git, *ends: str) -> None:
         self._git, self._ends = git, ends
@@ -166,7 +167,7 @@ class _Source:
         # The runtime adds a provider to the name of an optimizer that runs once for each.
         quoted = '"{}"'.format(re.sub(r"_[A-Za-z]+ExecutionProvider$", "", name))
         given_to_base = rf"(^|[:,]) *\w+[({{]{re.escape(quoted)}"
-        return self._with_related(_first_fit(self._grep(quoted), [given_to_base, ""]), _OWN)
+        return self._with_related(_files_matching(self._grep(quoted), [given_to_base, ""]), _OWN)
 
     def of_kernel(self, op_type: str, provider: str) -> dict[str, int]:
         word, wanted = re.escape(op_type), provider.removesuffix("ExecutionProvider").lower()
@@ -178,7 +179,7 @@ class _Source:
             folders = {each[1] for each in inside if each and each[2].replace("_", "") == wanted}
             if folders:
                 places = self._grep(op_type, _literally(folders))
-                own = _first_fit(places, patterns[:1] if found else patterns)
+                own = _files_matching(places, patterns[:1] if found else patterns)
                 found |= self._with_related(own, _RELATED if found else _OWN)
         return found
 
@@ -190,36 +191,36 @@ class _Source:
             groups.append(alike or [path for path in self._paths if path.endswith(f"/{named}")])
         sentences = dict.fromkeys(re.findall(r"\b[A-Za-z]+(?: [A-Za-z_]+\b){3,}", error))
         for sentence in sorted(sentences, key=len, reverse=True)[:3]:
-            groups.append(_first_fit(self._grep(sentence), [""]))
+            groups.append(_files_matching(self._grep(sentence), [""]))
         return [path for group in groups if len(group) <= _MOST_FILES for path in group]
 
     def _grep(self, text: str, pathspecs: Sequence[str] = _EVERYWHERE) -> list[tuple[str, str]]:
         """Return the path and the line of each place that holds `text`."""
         plain = ("--no-color", "--no-recurse-submodules", "--no-line-number", "--no-column", "-zIF")
         try:
-            said = self._git("grep", *plain, "-e", text, *self._ends, "--", *pathspecs)
+            output = self._git("grep", *plain, "-e", text, *self._ends, "--", *pathspecs)
         except GitError as error:
             if error.message.endswith(": ."):  # It found nothing, and had no complaint.
                 return []
             raise
-        places = re.findall(r"^\w+:(.*)\0(.*)", said, re.M)
+        places = re.findall(r"^\w+:(.*)\0(.*)", output, re.M)
         return [(path, line) for path, line in places if _is_source(path)]
 
     def _with_related(self, files: Iterable[str], weight: int) -> dict[str, int]:
-        """Add each file's other half, and the headers that it includes and is named like."""
+        """Add each file's header or implementation, and included headers with a similar name."""
         related, own = [], []
         for file in map(PurePosixPath, files):
-            own += (halves := list(self._halves(file)))
-            text = "\n".join(line for _, line in self._grep("#include", _literally(halves)))
+            own += (counterparts := list(self._with_counterparts(file)))
+            text = "\n".join(line for _, line in self._grep("#include", _literally(counterparts)))
             topic = file.stem.split("_")[0]
             for name in set(re.findall(r'#include "(.+?)"', text)):
                 if topic in PurePosixPath(name).stem.split("_"):
                     headers = map(PurePosixPath, (p for p in self._paths if p.endswith(f"/{name}")))
                     beside = (each for each in headers if file.parent in each.parents)
-                    related += [half for each in beside for half in self._halves(each)]
+                    related += [path for each in beside for path in self._with_counterparts(each)]
         return dict.fromkeys(related, weight - 1) | dict.fromkeys(own, weight)
 
-    def _halves(self, file: PurePosixPath) -> Iterator[str]:
+    def _with_counterparts(self, file: PurePosixPath) -> Iterator[str]:
         """Yield a file with its header or its implementation."""
         stem = str(file.with_suffix("")).removesuffix("_impl")
         return (path for path in self._paths if path.rpartition(".")[0] in (stem, f"{stem}_impl"))
@@ -229,8 +230,8 @@ def _is_source(path: str) -> bool:
     return path.rpartition(".")[2] in _SUFFIXES and not re.search(r"(^|/)tests?/", path)
 
 
-def _first_fit(places: Sequence[tuple[str, str]], patterns: Sequence[str]) -> list[str]:
-    """Return the files of the lines that fit the first pattern that any line fits."""
+def _files_matching(places: Sequence[tuple[str, str]], patterns: Sequence[str]) -> list[str]:
+    """Return the files with a line that matches the first pattern that has any match."""
     for pattern in patterns:
         if found := {path for path, line in places if re.search(pattern, line)}:
             return sorted(found)
@@ -241,13 +242,14 @@ def _literally(paths: Iterable[str]) -> list[str]:
     return [f":(literal){each}" for each in paths]
 
 
-# The commits.
+# Finding and ranking the commits.
 
 
 def _new_changes(git: Git, old: str, new: str, paths: Sequence[str]) -> dict[Suspect, _Lines]:
-    """Return the newer end's commits that change the files, less those that both ends have.
+    """Return the commits that change the files and that only the newer end has.
 
-    A release branch often takes several commits in one, so lines are compared and not commits.
+    A release branch often squashes several commits into one, so this compares lines and not
+    commits.
     """
     if not paths:
         return {}
@@ -292,7 +294,7 @@ def _score(
     """Rate a commit by the code that it changes, the names that it mentions, and its breadth."""
     code = {(path, re.sub(r"\s|//.*", "", line)) for path, line in lines}
     added, removed = ({(path, e[1:]) for path, e in code if e[0] == sign} for sign in "+-")
-    # A line that was only laid out anew is on both sides, and a comment is empty.
+    # A reformatted line is both added and removed, and a comment has become empty.
     changed = [(path, line) for path, line in added ^ removed if line]
     score = max((weights[path] for path, _ in changed), default=0)
     if words := [each.replace("_", "").lower() for each in names]:
