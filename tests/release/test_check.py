@@ -14,7 +14,9 @@ from tests.release.wheels import COMMIT, LEGS, PLATFORMS, describe, make_wheel
 
 
 def test_a_whole_release_gets_its_sums_and_manifest(check, ctx, wheels):
-    assert check(require_origin=True, version="1.21.0").passed
+    verdict = check(require_origin=True, version="1.21.0")
+    assert verdict.passed
+    assert verdict.table.columns == ("Wheel", "Size", "Origin")
     ordered = sorted(wheels.values(), key=lambda wheel: wheel.name)
     sums = "".join(f"{sha256_file(wheel)}  {wheel.name}\n" for wheel in ordered)
     assert (ctx.out / "SHA256SUMS").read_bytes() == sums.encode()
@@ -77,7 +79,7 @@ def test_one_version(findings, dist, wheels):
 
 
 def test_a_release_is_no_nightly(findings, wheels):
-    assert set(findings(nightly=True)) == {"version: is no nightly; package.nightly is true"}
+    assert set(findings(nightly=True)) == {"version: is not a nightly; package.nightly is true"}
 
 
 def test_a_nightly_is_no_release(check, findings, dist):
@@ -97,7 +99,7 @@ def test_a_newer_manylinux_than_asked_for(findings, dist, wheels):
 @pytest.mark.parametrize(
     ("change", "finding"),
     [
-        ({"commit": "b" * 40}, "is of commit bbbbbbbbbbbb; others of aaaaaaaaaaaa"),
+        ({"commit": "b" * 40}, "is from commit bbbbbbbbbbbb; others are from aaaaaaaaaaaa"),
         ({"dirty": True}, "was built from a checkout with uncommitted changes"),
         ({"passed": ("leg:build",)}, "has no passed smoke test"),
         ({"about": {}}, "has no passed smoke test"),

@@ -80,7 +80,7 @@ DAMAGED = [
     ("record", "not UTF-8", {"after": {f"{INFO}/RECORD": b"\xff"}}),
     ("metadata", "METADATA says onnxruntime 1.20.0", {"files": metadata(version="1.20.0")}),
     ("metadata", "METADATA says onnxruntime-gpu", {"files": metadata("onnxruntime-gpu")}),
-    ("metadata", "shuts out", {"files": metadata(more="Requires-Python: >=3.12\n")}),
+    ("metadata", "excludes its own tag", {"files": metadata(more="Requires-Python: >=3.12\n")}),
     ("metadata", "has no", {"files": {f"{INFO}/WHEEL": None}}),
     (
         "metadata",

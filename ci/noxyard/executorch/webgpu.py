@@ -292,6 +292,7 @@ def judge_native_tests(log: Path, allow_skips: Sequence[str], status: int = 0) -
 
 
 def cases_in(lines: Iterable[str], status: int = 0) -> tuple[Case, ...]:
+    """Read the test script's log, and return a case for each test that it ran or left out."""
     runs: list[_Run] = []
     built: list[str] = []
     left_out: dict[str, str] = {}
@@ -432,8 +433,10 @@ def judge_dawn(file: Path) -> Verdict:
 
 
 def _case(model: Mapping[str, Any], error: Measure) -> Case:
-    if astray := [operator for operator, provider in model["nodes"] if provider != DAWN_PROVIDER]:
-        fault = f"{', '.join(astray)} fell back to the CPU."
+    if fallen_back := [
+        operator for operator, provider in model["nodes"] if provider != DAWN_PROVIDER
+    ]:
+        fault = f"{', '.join(fallen_back)} fell back to the CPU."
     elif not model["nodes"]:
         fault = "the profile shows no node."
     else:

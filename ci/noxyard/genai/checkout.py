@@ -38,6 +38,8 @@ _NIGHTLY = (
 
 @dataclass(frozen=True)
 class BuildPackage:
+    """A NuGet package that the build needs, and the files to take from it."""
+
     name: str
     original_version: str
     """The version in the original pipeline, for a checkout that pins none."""

@@ -173,7 +173,7 @@ def download_snapshot(
 
     The step's output is kept private, unless the hub is known to give the model to anybody.
     """
-    with _explained(model_id, revision):
+    with _explaining_errors(model_id, revision):
         from huggingface_hub import hf_hub_download
 
         _configure_client(network)
@@ -191,7 +191,7 @@ def download_snapshot(
                     f"{model_id} lacks {name}, which its index names, at {commit[:12]}.",
                     "If the hub did not answer, try again; or else choose another revision.",
                 )
-            cached = hf_hub_download(model_id, name, revision=commit, tqdm_class=_bar(ctx))
+            cached = hf_hub_download(model_id, name, revision=commit, tqdm_class=_progress_bar(ctx))
             _copy(ctx, Path(cached), into / name)
             files += [each for each in _shards(name, into / name) if each not in files]
     if private:
@@ -279,13 +279,13 @@ def _listing(
         # Offline, by choice or not. The hub's cache may have the model all the same.
         if not (folder := _snapshot(model_id, revision)):
             raise
-        note = read_own_json(_note(folder.name))
+        note = read_own_json(_listing_file(folder.name))
         unknown = "since the hub could not be asked whether it is public"
         if noted := note.get("files"):
             ctx.log(f"The hub did not answer; taking {model_id} from its cache.")
             return folder.name, list(noted), "" if note.get("public") == model_id else unknown
         names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
-        if not _looks_whole(folder, names, patterns):
+        if not _looks_complete(folder, names, patterns):
             raise
         ctx.warn(
             f"The hub did not answer, so {model_id} came from its cache, which may lack some of "
@@ -295,7 +295,9 @@ def _listing(
     names = [file.rfilename for file in info.siblings or ()]
     private = _why_private(model_id, info, needed(names, patterns))
     with suppress(OSError):
-        write_json(_note(str(info.sha)), {"files": names, "public": None if private else model_id})
+        write_json(
+            _listing_file(str(info.sha)), {"files": names, "public": None if private else model_id}
+        )
     return str(info.sha), names, private
 
 
@@ -315,7 +317,7 @@ def _why_private(model_id: str, info: Any, files: Sequence[str]) -> str:
     return "since the hub does not say that it is public"
 
 
-def _note(commit: str) -> Path:
+def _listing_file(commit: str) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE, "noxyard", "listings", f"{Path(commit).name}.json")
@@ -330,7 +332,7 @@ def _snapshot(model_id: str, revision: str) -> Path | None:
     return None
 
 
-def _looks_whole(folder: Path, names: Sequence[str], patterns: Sequence[str]) -> bool:
+def _looks_complete(folder: Path, names: Sequence[str], patterns: Sequence[str]) -> bool:
     """Whether it has weights, and each part that its own files name."""
     if patterns:
         return all(needed(names, [each]) for each in patterns)
@@ -345,7 +347,7 @@ def _looks_whole(folder: Path, names: Sequence[str], patterns: Sequence[str]) ->
     )
 
 
-def _bar(ctx: Context) -> Any:
+def _progress_bar(ctx: Context) -> Any:
     """A tqdm class that draws nothing, and tells `ctx` instead."""
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -361,7 +363,7 @@ def _bar(ctx: Context) -> Any:
 
 
 @contextmanager
-def _explained(model_id: str, revision: str) -> Iterator[None]:
+def _explaining_errors(model_id: str, revision: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
 
     silence_libraries()

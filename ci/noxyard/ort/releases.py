@@ -195,6 +195,8 @@ def outside_table(version: Version | Minor) -> str:
 # An ONNX Runtime checkout: how to recognise one, its version, and what its build.py accepts.
 
 BUILD_PY = "tools/ci_build/build.py"
+BUILD_ARGS_PY = "tools/ci_build/build_args.py"
+DEPS_FILE = "cmake/deps.txt"
 _FLAVOURS = "gpu|directml|qnn|openvino|migraphx|webgpu"
 PUBLISHED = rf"(?i)pypi(:latest|:(onnxruntime([-_]({_FLAVOURS}))?==)?\d[\w.]*)?"
 """Matches a REF to one of ONNX Runtime's own projects. Anyone may publish under another name."""
@@ -226,8 +228,7 @@ def release(version: str) -> tuple[int, int]:
 
 def parser_text(source: Checkout) -> str:
     """Return the text of the files in which build.py declares its options."""
-    files = (BUILD_PY, "tools/ci_build/build_args.py")
-    return "\n".join(source.read_text(name) or "" for name in files)
+    return "\n".join(source.read_text(name) or "" for name in (BUILD_PY, BUILD_ARGS_PY))
 
 
 def known_flags(source: Checkout) -> set[str]:

@@ -244,12 +244,12 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
     found = read_findings(file, "sessions", "available")
     wanted = found.get("found") or wanted
     asking = [each for each in found["sessions"] if wanted in (each["asked"] or each["used"])[:1]]
-    astray = [each for each in asking if each["used"][:1] != [wanted]]
+    fallen_back = [each for each in asking if each["used"][:1] != [wanted]]
     measures = (
-        Measure(f"sessions on {wanted}", len(asking) - len(astray), at_least=1),
-        Measure("sessions that fell back", len(astray), at_most=0),
+        Measure(f"sessions on {wanted}", len(asking) - len(fallen_back), at_least=1),
+        Measure("sessions that fell back", len(fallen_back), at_most=0),
     )
-    if astray:
+    if fallen_back:
         cause = (
             "Its libraries did not load, it refused an option or the model, or it failed while "
             "running: see that step's log."
@@ -257,7 +257,7 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
             else f"The wheel was built without it. {choices(wanted, found['available'])} "
             "Choose one of those, another wheel, or a plugin."
         )
-        used = (astray[0]["used"] or [PROVIDERS["cpu"]])[0]
+        used = (fallen_back[0]["used"] or [PROVIDERS["cpu"]])[0]
         return Verdict.of(f"{wanted} was asked for, but {used} ran. {cause}", *measures)
     if not asking:
         lacks = wanted not in found["available"]

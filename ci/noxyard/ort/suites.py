@@ -74,7 +74,9 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
                 f"ort_tests.timeout_minutes is {self.timeout_minutes}.", "It must be more than 0."
             )
         if ALL in self.suites and len(self.suites) > 1:
-            raise NoxyardError("ort_tests.suites has other names beside all.", "Leave them out.")
+            raise NoxyardError(
+                "ort_tests.suites cannot combine all with other names.", "Leave them out."
+            )
         for argument in self.args:
             if argument.startswith(("--gtest_filter", "--gtest_brief", "--gtest_list_tests")):
                 raise NoxyardError(
@@ -127,17 +129,17 @@ def choose(
     if cfg.suites:
         plan.note(f"Only these suites are run: {', '.join(cfg.suites)}.")
         return by_kind(plan, source, dict.fromkeys(cfg.suites, cases))
-    python = _usual_python(source, cuda=cuda)
+    python = _default_python_tests(source, cuda=cuda)
     for flag in dict.fromkeys(each.partition("=")[0] for each in flags):
         if gone := [name for name in python if name.endswith(_LEFT_OUT_BY.get(flag, ()))]:
             plan.note(f"As in build.py, {flag} leaves out {', '.join(gone)}.")
             python = [name for name in python if name not in gone]
-    return Suites(_usual_programs(source, cases), dict.fromkeys(python, cases), named=False)
+    return Suites(_default_programs(source, cases), dict.fromkeys(python, cases), named=False)
 
 
 def everything(source: Checkout, cases: str) -> Suites:
     """All that `build.py --test` runs, and the usual programs, of which ctest lacks one."""
-    return Suites(_usual_programs(source, cases), {}, named=False, everything=cases)
+    return Suites(_default_programs(source, cases), {}, named=False, everything=cases)
 
 
 def by_kind(plan: Plan, source: Checkout, filters: Mapping[str, str]) -> Suites:
@@ -165,13 +167,13 @@ def python_tests(built: Built, wheel: Ref, python: str, *, needs: Needs | None =
     plan, cfg = built.environment.plan, built.environment.plan.settings(OrtTests)
     # A filter or a choice of programs is for a desk, and must not narrow a release's tests.
     named = by_kind(plan, built.source, {each: "*" for each in cfg.suites if each != ALL}).python
-    files = named or dict.fromkeys(_usual_python(built.source, cuda=False), "*")
-    place = with_wheel(built.environment, built.source, wheel, python, cfg, needs)
-    return run(place, built.source, Suites({}, files), cfg, Tree.of(built), needs)
+    files = named or dict.fromkeys(_default_python_tests(built.source, cuda=False), "*")
+    environment = with_wheel(built.environment, built.source, wheel, python, cfg, needs)
+    return run(environment, built.source, Suites({}, files), cfg, Tree.of(built), needs)
 
 
 def with_wheel(
-    place: BuildEnvironment,
+    environment: BuildEnvironment,
     source: Checkout,
     wheel: Ref,
     python: str,
@@ -180,27 +182,25 @@ def with_wheel(
 ) -> BuildEnvironment:
     """The same image and mounts, with a Python that has the wheel and what its tests import."""
     listed = f"{PYTHON_TESTS}/requirements.txt"
-    facts = place.plan.facts
+    facts = environment.plan.facts
     # onnx 1.17 has no wheel for these, and would be compiled.
-    newer = re.search(r"3\.?1[3-9]", python) or (facts.system, facts.machine) == (
-        "windows",
-        "aarch64",
-    )
+    on_windows_arm = facts.system == "windows" and facts.machine == "aarch64"
+    newer = re.search(r"3\.?1[3-9]", python) or on_windows_arm
     too_old = newer and "onnx==1.17." in (source.read_text(listed) or "")
-    tools = place.plan.environment(
+    tools = environment.plan.environment(
         "test-tools",
         python,
         ("pytest>=8", *WHEEL_REQUIRES, *cfg.packages),
         requirements=[source / listed] if source.exists(listed) else [],
         overrides=["onnx==1.18.0"] if too_old else [],
-        image=place.image,
+        image=environment.image,
         needs=needs,
     )
-    return replace(place, python=tools.layer("test-wheel", wheel))
+    return replace(environment, python=tools.layer("test-wheel", wheel))
 
 
 def run(
-    place: BuildEnvironment,
+    environment: BuildEnvironment,
     source: Checkout,
     suites: Suites,
     cfg: OrtTests,
@@ -214,7 +214,7 @@ def run(
             name: f"{cases}{':' if '-' in cases else '-'}{_NEED_TEST_LIBRARIES}"
             for name, cases in python.items()
         }
-        place.plan.note("The Python cases that load a library of the C++ tests are left out.")
+        environment.plan.note("The Python cases that load a library of the C++ tests are left out.")
     options: list[Arg] = ["--tree", tree.folder] if tree else []
     options += ["--moved"] if tree and tree.moved else []
     options += [] if suites.named else ["--if-configured"]
@@ -226,7 +226,7 @@ def run(
     texts = [
         each for each in (*(tree.arguments if tree else ()), *env.values()) if isinstance(each, str)
     ]
-    return place.run(
+    return environment.run(
         STEP,
         *(script("ort_tests/run_suites.py"), "--source", source),
         *(f"--program={name}={cases}" for name, cases in suites.programs.items()),
@@ -250,12 +250,12 @@ def _declared_programs(source: Checkout) -> list[str]:
     return re.findall(r"(?:AddTest\((?:\s*DYN)?\s*TARGET|add_executable\()\s*(\w+)", text)
 
 
-def _usual_programs(source: Checkout, cases: str) -> dict[str, str]:
+def _default_programs(source: Checkout, cases: str) -> dict[str, str]:
     declared = _declared_programs(source)
     return {name: cases for name in _PROGRAMS if name in declared or not source.path}
 
 
-def _usual_python(source: Checkout, *, cuda: bool) -> Sequence[str]:
+def _default_python_tests(source: Checkout, *, cuda: bool) -> Sequence[str]:
     files = (*_PYTHON_FILES, *(_CUDA_PYTHON_FILES if cuda else ()))
     return [name for name in files if source.exists(f"{PYTHON_TESTS}/{name}") or not source.path]
 

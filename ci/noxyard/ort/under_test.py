@@ -42,6 +42,8 @@ _ANY_PYTHON = tuple(f"3.{minor}{gil}" for gil in ("", "t") for minor in range(10
 
 @dataclass(frozen=True)
 class Wheel:
+    """A wheel that a plan gets or builds, and what it needs in order to run."""
+
     file: Ref
     version: Version
     python: str
@@ -141,7 +143,7 @@ class _Finder:
         version = checkout_version(self.plan)
         fitting = self._target(version).pythons
         # The build sessions' own Python where it will do, so that their tree is used again.
-        usual = steps.usual_python(self.plan, releases.minor_of(version))
+        usual = steps.default_python(self.plan, releases.minor_of(version))
         python = usual if usual in fitting else self._known_python(version)
         built = steps.build_wheel(self.plan, cuda=self.cuda, python=python)
         if built.python not in fitting:

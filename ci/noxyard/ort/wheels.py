@@ -255,10 +255,12 @@ def take_file(ctx: Context, source: Path, member: str, expected: Expected) -> Ve
             members = [member] if member else archive.matching("*.whl")
             member, name = choose(members, expected.target, expected.origin)
             archive.extract(member, ctx.out / name.file)
-    return described(ctx.out / name.file, name, expected, "file")
+    return check_and_describe(ctx.out / name.file, name, expected, "file")
 
 
-def described(file: Path, name: WheelName, expected: Expected, origin: SubjectOrigin) -> Verdict:
+def check_and_describe(
+    file: Path, name: WheelName, expected: Expected, origin: SubjectOrigin
+) -> Verdict:
     """Name the wheel, and refuse one that the plan's environment would not fit."""
     with open_zip(file, label=name.file) as wheel:
         if "onnxruntime/__init__.py" not in wheel.names:
@@ -375,7 +377,7 @@ def take(
     place, entry = files[file]
     place = Indexes.of(packages).with_login(place)
     fetch(ctx, place, name.file, entry.get("hashes", {}).get("sha256"), lock, options)
-    return described(ctx.out / name.file, name, expected, "index")
+    return check_and_describe(ctx.out / name.file, name, expected, "index")
 
 
 def _look_up(

@@ -21,7 +21,7 @@ from noxyard.ort.builds.steps import (
     BuildEnvironment,
     BuildJob,
     add_build,
-    environment_of,
+    add_environment,
 )
 from noxyard.ort.builds.tree import find_packed, unpack
 from noxyard.ort.releases import ONNXRUNTIME
@@ -67,10 +67,10 @@ def _on_a_build(plan: Plan, recipe: Recipe, settings: Build, chosen: Suites, nee
     if chosen.named and not chosen.python:
         recipe = replace(recipe, wheel=False, targets=tuple(chosen.programs))
     built = add_build(plan, recipe, settings)
-    place = built.environment
+    environment = built.environment
     if chosen.python or (chosen.everything and settings.wheel):
-        place = suites.with_wheel(place, source, built.wheel, built.python, cfg)
-    suites.run(place, source, chosen, cfg, replace(Tree.of(built), env=settings.env), needs)
+        environment = suites.with_wheel(environment, source, built.wheel, built.python, cfg)
+    suites.run(environment, source, chosen, cfg, replace(Tree.of(built), env=settings.env), needs)
 
 
 def _on_a_packed_tree(
@@ -92,28 +92,24 @@ def _on_a_packed_tree(
         source,
     )
     with plan.group("build"):
-        place = environment_of(job)
-    place = replace(place, mounts={**place.mounts, "/build": kept})
+        environment = add_environment(job)
+    environment = replace(environment, mounts={**environment.mounts, "/build": kept})
     wants_wheel = bool(chosen.python or (chosen.everything and settings.wheel))
     if wants_wheel and (wheels or plan.inputs.wheel is not None):
         ref = str(wheels) if plan.inputs.wheel is None else None
         tested = under_test(plan, cuda=recipe.cuda, ref=ref)
-        place = suites.with_wheel(place, source, tested.file, tested.python, cfg)
+        environment = suites.with_wheel(environment, source, tested.file, tested.python, cfg)
     elif wants_wheel:
         remedy = "Pass the build's wheel with --wheel."
         if chosen.everything:
             plan.lack("All the suites of this build need its wheel, and the tree has none.", remedy)
         chosen = _without_python(plan, chosen, "the tree came with no wheel", remedy)
     folder = kept / settings.config
-    binaries = (
-        folder / settings.config
-        if job.system == "windows" and recipe.generator != "Ninja"
-        else folder
-    )
+    binaries = job.binaries_in(folder)
     tree = Tree(
         step, folder, binaries, job.arguments(), job.builds_tests, moved=True, env=settings.env
     )
-    suites.run(place, source, chosen, cfg, tree, needs)
+    suites.run(environment, source, chosen, cfg, tree, needs)
 
 
 def _without_python(plan: Plan, chosen: Suites, reason: str, remedy: str) -> Suites:
@@ -134,9 +130,9 @@ def _on_the_wheel(
         )
     plan.note("The C++ tests are left out, since --wheel names what to test.")
     tested = under_test(plan, cuda=cfg.provider == "cuda")
-    place = BuildEnvironment(plan, runtime_image(plan, Image(), tested), "", {})
-    place = suites.with_wheel(place, source, tested.file, tested.python, cfg)
-    suites.run(place, source, Suites({}, chosen.python), cfg, None, needs)
+    environment = BuildEnvironment(plan, runtime_image(plan, Image(), tested), "", {})
+    environment = suites.with_wheel(environment, source, tested.file, tested.python, cfg)
+    suites.run(environment, source, Suites({}, chosen.python), cfg, None, needs)
 
 
 def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:

@@ -56,11 +56,11 @@ def package(plan: Plan, cfg: Package) -> None:
             f"{', '.join(untested)}: the smoke test uses the CPU only. "
             "Run nox -s smoke with smoke.provider on a machine that has the hardware."
         )
-    if changed := _departures(cfg, plan.settings(Build)):
+    if changed := _changed_build_settings(cfg, plan.settings(Build)):
         plan.note(f"These settings change what the matrix builds: {', '.join(changed)}.")
 
 
-def _departures(cfg: Package, build: Build) -> list[str]:
+def _changed_build_settings(cfg: Package, build: Build) -> list[str]:
     """Return the settings that change the build, so that none shapes a release unnoticed."""
     shaping = ("deps", "args", "without_flags", "defines", "env", "telemetry")
     names = [n for n in shaping if getattr(build, n) != getattr(Build(), n)]

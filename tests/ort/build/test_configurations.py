@@ -5,7 +5,9 @@ import re
 import shutil
 import ssl
 import subprocess
+import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -88,6 +90,38 @@ def test_outputs_hold_no_library_of_an_older_version_and_no_link_to_itself(tmp_p
     }
 
 
+@pytest.mark.needs("posix", "cc", "cmake", "ninja")
+def test_what_only_an_earlier_build_made_reaches_no_artifact(tmp_path):
+    folder = tmp_path / "tree/Release"
+    (tmp_path / "a.c").write_text("int a;")
+    for name in ("old", "new"):
+        (tmp_path / "CMakeLists.txt").write_text(
+            f"""
+            cmake_minimum_required(VERSION 3.20)
+            project(p C)
+            add_library(kept SHARED a.c)
+            add_library({name} SHARED a.c)
+            set_target_properties({name} PROPERTIES VERSION 1)
+            file(WRITE ${{CMAKE_BINARY_DIR}}/docs/configured.txt "")
+            add_custom_command(OUTPUT "docs/{name} one.txt" COMMAND touch "docs/{name} one.txt")
+            add_custom_target(text ALL DEPENDS "docs/{name} one.txt")
+            """
+        )
+        subprocess.run(["cmake", "-GNinja", "-S", tmp_path, "-B", folder], check=True)
+        subprocess.run(["cmake", "--build", folder], check=True)
+    assert (folder / "libold.so.1").exists()
+
+    tree.finish(folder.parent, folder, False, ["lib*", "docs"], tmp_path)
+    made = {"libkept.so", "libnew.so", "libnew.so.1", "configured.txt", "new one.txt"}
+    assert {each.name for each in (tmp_path / tree.OUTPUTS).rglob("*.*")} == made
+    assert not tree.finish(folder.parent, folder, False, ["libold*"], tmp_path).passed
+    tree.pack(SimpleNamespace(out=tmp_path, progress=lambda *_: None), folder)
+    with tarfile.open(tmp_path / tree.ARCHIVE) as archive:
+        packed = {Path(name).name for name in archive.getnames()}
+    assert made <= packed
+    assert packed.isdisjoint({"libold.so", "libold.so.1", "old one.txt"})
+
+
 def test_with_no_name_it_is_the_build_of_the_cpu_wheel(source):
     general, usual = (make_plan(each, source) for each in (ort_build, build_wheel_cpu))
     assert general["build:compile"] == usual["build:compile"]
@@ -127,7 +161,10 @@ def test_flags_of_ours_can_be_left_out_and_variables_choose_the_tree(source):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["args=--minimal_build --disable_exceptions"], "--disable_exceptions cannot go with"),
+        (
+            ["args=--minimal_build --disable_exceptions"],
+            "--disable_exceptions cannot be combined with",
+        ),
         (["args=--build_wasm"], "which a wheel needs. Set build.wheel=false."),
         (["wheel=false", "args=--enable_pybind --disable_rtti"], "--enable_pybind turns on"),
         (["wheel=false", "args=--build_wheel"], "build.wheel is false"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from noxyard.core.settings import VERSION, Image, Recorded, Settings
 from noxyard.errors import NoxyardError
 
 # The steps have to know these, so they cannot arrive as extra arguments.
-_OWN_FLAGS = {
+_RESERVED_FLAGS = {
     "--config": "Set build.config.",
     "--build_dir": "The tree is kept in the work folder: move that with --workdir.",
 }
@@ -30,6 +30,8 @@ _NEEDED_FLAGS = {
     "--use_vcpkg": "Set build.deps=fetch.",
     "--use_cuda": "Use ort_build, which adds CUDA only if build.args asks for it.",
 }
+_INSIDE = r"(?!(.*[/\\])?\.\.([/\\]|$))(?!\.?$)[^/\\:][^:]*"  # A relative path with no `..`.
+_GPU = r"\d{2,3}[af]?(-real|-virtual)?|native|all|all-major"
 
 
 class Build(Settings, table="build"):
@@ -117,27 +119,24 @@ class Build(Settings, table="build"):
         for name in ("jobs", "nvcc_threads", "timeout_minutes", "ccache_gib"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise NoxyardError(f"build.{name} is {value}.", "It must be more than 0.")
-        _expect("python", self.python, r"3\.\d+t?|.*[/\\].*", "3.12 or /usr/bin/python3.12")
-        _expect("cuda", self.cuda, r"\d+\.\d+", "12.8")
-        _expect("gcc", self.gcc, r"\d+", "12")
-        for name in self.defines:
-            _expect("defines", name or "=", r"[^-=\s][^=\s]*", "CMAKE_CXX_FLAGS, with no -D")
-        for target in self.mounts:
-            _expect("mounts", target or ".", r"/[^/].*", "/data/onnx")
-        for name in self.env:
-            _expect("env", name or "=", r"[A-Za-z_]\w*", "CXXFLAGS")
-        for pattern in self.outputs:
-            inside = r"(?!(.*[/\\])?\.\.([/\\]|$))(?!\.?$)[^/\\:][^:]*"
-            _expect("outputs", pattern or "/", inside, "libonnxruntime.so*, inside the tree")
+        require_form(
+            "build.python", [self.python], r"|3\.\d+t?|.*[/\\].*", "3.12 or /usr/bin/python3.12"
+        )
+        require_form("build.cuda", [self.cuda], r"|\d+\.\d+", "12.8")
+        require_form("build.gcc", [self.gcc], r"\d*", "12")
+        require_form(
+            "build.defines", self.defines, r"[^-=\s][^=\s]*", "CMAKE_CXX_FLAGS, with no -D"
+        )
+        require_form("build.mounts", self.mounts, r"/[^/].*", "/data/onnx")
+        require_form("build.env", self.env, r"[A-Za-z_]\w*", "CXXFLAGS")
+        require_form("build.outputs", self.outputs, _INSIDE, "libonnxruntime.so*, inside the tree")
+        require_form("build.without_flags", self.without_flags, r"--\w+", "--build_shared_lib")
         for flag in self.without_flags:
-            _expect("without_flags", flag or "-", r"--\w+", "--build_shared_lib")
-            if remedy := {**_OWN_FLAGS, **_NEEDED_FLAGS}.get(flag):
+            if remedy := {**_RESERVED_FLAGS, **_NEEDED_FLAGS}.get(flag):
                 raise NoxyardError(f"build.without_flags cannot hold {flag}.", remedy)
         if not self.architecture_list:
             raise NoxyardError("build.architectures is empty.", "Write it as 75,86 or native.")
-        for each in self.architecture_list:
-            form = r"\d{2,3}[af]?(-real|-virtual)?|native|all|all-major"
-            _expect("architectures", each, form, "75,86 or native")
+        require_form("build.architectures", self.architecture_list, _GPU, "75,86 or native")
         self._check_args()
         self._check_remote()
 
@@ -151,20 +150,22 @@ class Build(Settings, table="build"):
     def arguments(self) -> list[str]:
         """The words of `args`. An item such as `--one --two` is split too."""
         if isinstance(self.args, str):
-            return _words(self.args)
-        items = (_words(e) if re.match(r"\s*--[\w-]+(\s|=\S*\s+--)", e) else [e] for e in self.args)
+            return split_flags(self.args)
+        items = (
+            split_flags(e) if re.match(r"\s*--[\w-]+(\s|=\S*\s+--)", e) else [e] for e in self.args
+        )
         return [word for words in items for word in words]
 
     def _check_args(self) -> None:
         words = self.arguments
         if words and not words[0].startswith(("--", "@")):
             raise NoxyardError(
-                f"build.args starts with {words[0][:80]!r}, which is no flag of build.py.",
+                f"build.args starts with {words[0][:80]!r}, which is not a flag of build.py.",
                 "Give only the flags. CMake variables go in build.defines.",
             )
         for flag, _ in by_flag(words):
-            if flag in _OWN_FLAGS:
-                raise NoxyardError(f"build.args cannot hold {flag}.", _OWN_FLAGS[flag])
+            if flag in _RESERVED_FLAGS:
+                raise NoxyardError(f"build.args cannot hold {flag}.", _RESERVED_FLAGS[flag])
 
     def _check_remote(self) -> None:
         if re.search(r"://[^/\s]*@|bearer-token", self.ccache_remote):
@@ -172,8 +173,12 @@ class Build(Settings, table="build"):
                 "build.ccache_remote holds a login, and settings are shown and recorded.",
                 "Put the whole address in the variable CCACHE_REMOTE_STORAGE instead.",
             )
-        form = r"(redis|redis\+unix|http|file):.+"
-        _expect("ccache_remote", self.ccache_remote, form, "redis://HOST or http://HOST/PATH")
+        require_form(
+            "build.ccache_remote",
+            [self.ccache_remote],
+            r"|(redis|redis\+unix|http|file):.+",
+            "redis://HOST or http://HOST/PATH",
+        )
 
 
 class Builds(Settings, table="builds", shorthand="chosen"):
@@ -208,7 +213,7 @@ def by_flag(words: Sequence[str], *, whole: bool = False) -> list[tuple[str, lis
     return found
 
 
-def _words(text: str) -> list[str]:
+def split_flags(text: str, setting: str = "build.args") -> list[str]:
     """Split as a shell does, but keep the backslashes of a Windows path."""
     lexer = shlex.shlex(re.sub(r"\\\r?\n", " ", text), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
@@ -216,15 +221,17 @@ def _words(text: str) -> list[str]:
     try:
         words = list(lexer)
     except ValueError:
-        raise NoxyardError("build.args has a quote that is not closed.", "Close it.") from None
+        raise NoxyardError(f"{setting} has a quote that is not closed.", "Close it.") from None
     if unfilled := re.search(r"\$\{\{.{0,60}?}}|\$\(\w[\w.]*\)", text):
-        raise NoxyardError(f"build.args holds {unfilled[0]}.", "Write its value in its place.")
+        raise NoxyardError(f"{setting} holds {unfilled[0]}.", "Write its value in its place.")
     return words
 
 
-def _expect(name: str, value: str, form: str, example: str) -> None:
-    if value and not re.fullmatch(form, value, re.ASCII):
-        raise NoxyardError(f"build.{name} cannot be {value[:80]!r}.", f"Write it as {example}.")
+def require_form(setting: str, values: Iterable[str], form: str, example: str) -> None:
+    """Raise unless each of a setting's values matches the regular expression `form`."""
+    for value in values:
+        if not re.fullmatch(form, value, re.ASCII):
+            raise NoxyardError(f"{setting} cannot be {value[:80]!r}.", f"Write it as {example}.")
 
 
 # What kind of build the settings, and the flags pasted into them, stand for.
@@ -321,7 +328,7 @@ def configured(
         plan.lack(conflict.message, conflict.remedy)
     if name:
         plan.note(f"The build is builds.{name}.")
-    return recipe, _with_flags_read(cfg, recipe.cuda)
+    return recipe, _flags_as_settings(cfg, recipe.cuda)
 
 
 def require_wheel(plan: Plan, cfg: Build) -> None:
@@ -332,7 +339,7 @@ def require_wheel(plan: Plan, cfg: Build) -> None:
         )
 
 
-def _with_flags_read(cfg: Build, cuda: bool) -> Build:
+def _flags_as_settings(cfg: Build, cuda: bool) -> Build:
     """Return the same build, with each flag that stands for a setting moved into that setting."""
     settings: dict[str, Any] = {"deps": "fetch"} if cfg.deps_mirror and cfg.deps == "vcpkg" else {}
     defines, rest = dict(cfg.defines), list[str]()
@@ -355,21 +362,28 @@ def _conflicts(cfg: Build, flags: set[str]) -> Iterator[NoxyardError]:
     """Yield what build.py or CMake would ignore in silence, or refuse only once they run."""
     bindings = sorted(_PYTHON & flags)
     if not cfg.wheel and "--build_wheel" in flags:
-        yield NoxyardError("build.args has --build_wheel, but build.wheel is false.", "Keep one.")
+        yield NoxyardError(
+            "build.args has --build_wheel, but build.wheel is false.", "Remove one of the two."
+        )
     if cfg.wheel and "--enable_pybind" in cfg.without_flags:
         yield NoxyardError("A wheel needs --enable_pybind.", "Set build.wheel=false.")
     for flag in (each for each in _WITHOUT_PYTHON if each in flags and (cfg.wheel or bindings)):
         yield NoxyardError(
-            f"{flag} cannot go with Python bindings, which "
+            f"{flag} cannot be combined with Python bindings, which "
             f"{'a wheel needs' if cfg.wheel else f'{bindings[0]} turns on'}.",
             "Set build.wheel=false." if cfg.wheel else "Leave out one of the two.",
         )
     for flag, others in _ONLY_WITH.items():
         if flag in flags and flags.isdisjoint(others):
-            yield NoxyardError(f"{flag} does nothing without {others[0]}.", "Add that.")
+            yield NoxyardError(
+                f"{flag} does nothing without {others[0]}.", f"Add {others[0]} to build.args."
+            )
     if "--disable_rtti" in flags and _CUDA & flags:
         yield NoxyardError("CMake ignores --disable_rtti in a CUDA build.", "Leave it out.")
     if {"--disable_contrib_ops", "--use_xnnpack"} <= flags:
         yield NoxyardError("CMake ignores --disable_contrib_ops with XNNPACK.", "Leave it out.")
     if cfg.deps_mirror and (cfg.deps == "system" or "--use_vcpkg" in flags):
-        yield NoxyardError("Only CMake's own downloads use build.deps_mirror.", "Keep one.")
+        yield NoxyardError(
+            "Only CMake's own downloads use build.deps_mirror.",
+            "Set build.deps=fetch and leave out --use_vcpkg, or unset the mirror.",
+        )

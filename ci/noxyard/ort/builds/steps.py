@@ -29,6 +29,7 @@ from noxyard.ort.builds.toolchain import (
     ccache_remote_storage,
     ccache_report,
     ccache_variables,
+    fast_linker_defines,
     gradle_variables,
     host_cuda_toolkit,
     host_identity,
@@ -37,9 +38,8 @@ from noxyard.ort.builds.toolchain import (
     mirror_for,
     named_files,
     nvcc_threads_for,
-    shortcut_defines,
-    shortcut_variables,
     toolchain_files,
+    uncompressed_wheel_variables,
 )
 from noxyard.ort.releases import BUILD_PY, ONNXRUNTIME, TOOLKITS, check_flags
 
@@ -50,7 +50,6 @@ if TYPE_CHECKING:
 SYSTEM_IMAGE_PYTHON = "3.13"
 UNIT_TESTS = "onnxruntime_BUILD_UNIT_TESTS"
 _CMAKE_FALSE = ("", "0", "OFF", "NO", "FALSE", "N")
-_BUILD_ARGS = "tools/ci_build/build_args.py"
 _MIRROR_FLAG = "--cmake_deps_mirror_dir"
 _DEPS_FLAGS = {
     "vcpkg": ["--use_vcpkg"],
@@ -62,7 +61,7 @@ _DEPS_FLAGS = {
 }
 
 
-def usual_python(plan: Plan, release: releases.Minor) -> str:
+def default_python(plan: Plan, release: releases.Minor) -> str:
     """Return the wheel's Python for when the settings name none. A host uses one that it has."""
     row = releases.row_for(release)
     if plan.runner == "docker":
@@ -99,7 +98,7 @@ class BuildJob:
     def toolchain(self) -> releases.Toolchain:
         cfg, release = self.cfg, releases.release(self.version)
         default = releases.row_for(release).toolchain
-        python = cfg.python or usual_python(self.plan, release)
+        python = cfg.python or default_python(self.plan, release)
         if self.system_deps:  # The distribution's Python has its NumPy.
             on_host = str(Path("/usr/bin/python3").resolve())
             python = cfg.python or (SYSTEM_IMAGE_PYTHON if self.in_docker else on_host)
@@ -157,6 +156,11 @@ class BuildJob:
         folders = {SOURCE_MOUNT: self.source.path, **self.cfg.mounts}
         return {target: str(path) for target, path in folders.items()} if self.in_docker else None
 
+    def binaries_in(self, folder: Ref) -> Ref:
+        """Return where the binaries are. Visual Studio adds a level for the build type."""
+        is_nested = self.system == "windows" and self.recipe.generator != "Ninja"
+        return folder / self.cfg.config if is_nested else folder
+
     def arguments(self) -> list[Arg]:
         defines = self._defines()
         if self.links_source:
@@ -173,7 +177,7 @@ class BuildJob:
             for name, value in defines.items()
         ]
         defined = ["--cmake_extra_defines", *pairs] if pairs else []
-        ours = ["--build_dir", self.tree, *self._flags(), *self._goals(), *mirror, *defined]
+        ours = ["--build_dir", self.tree, *self._flags(), *self._target_flags(), *mirror, *defined]
         return [*ours, *self.cfg.arguments]
 
     def variable(self, name: str) -> str:
@@ -198,7 +202,7 @@ class BuildJob:
         if self.links_source:
             env["CCACHE_BASEDIR"] = self.tree
             env["BUILD_SOURCE_LINK"] = self.tree / build_tree.SOURCE_LINK
-        return {**env, **shortcut_variables(self), **self.recipe.env, **self.cfg.env}
+        return {**env, **uncompressed_wheel_variables(self), **self.recipe.env, **self.cfg.env}
 
     def tool_variables(self) -> list[str]:
         """The user's variables for Gradle and vcpkg, when they run on the host."""
@@ -220,6 +224,7 @@ class BuildJob:
         )
 
     def _flags(self) -> list[Arg]:
+        """Return noxyard's flags for build.py, less those in `without_flags` and their values."""
         cfg, recipe = self.cfg, self.recipe
         cpus, memory = available_resources(self.plan, self.in_docker)
         jobs = cfg.jobs or jobs_for(cpus, memory, (cfg.nvcc_threads or 1) if recipe.cuda else 0)
@@ -247,7 +252,7 @@ class BuildJob:
             kept += [each] if is_wanted else []
         return kept
 
-    def _goals(self) -> list[str]:
+    def _target_flags(self) -> list[str]:
         """Return the flags that name the targets. An older build.py takes one, or builds all."""
         targets = self.recipe.targets
         if self.recipe.wheel:
@@ -274,7 +279,7 @@ class BuildJob:
         if self.recipe.generator == "Ninja" and not (self.in_docker or self.system_deps):
             # CMake would keep its full path, in an environment that may be made again elsewhere.
             defines["CMAKE_MAKE_PROGRAM"] = "ninja"
-        return {**defines, **shortcut_defines(self), **self.recipe.defines, **self.cfg.defines}
+        return {**defines, **fast_linker_defines(self), **self.recipe.defines, **self.cfg.defines}
 
     def _architectures(self) -> list[str]:
         """Return the architectures with `native` resolved, which CMake cannot do without a GPU."""
@@ -294,7 +299,7 @@ class BuildJob:
     def _may_be_root(self) -> bool:
         """Whether to allow root. Linux always does, so that CI and a desk have the same keys."""
         if self.system == "macos":  # build_args.py declares the flag for Linux alone.
-            return self.plan.facts.uid == 0 and not self.source.exists(_BUILD_ARGS)
+            return self.plan.facts.uid == 0 and not self.source.exists(releases.BUILD_ARGS_PY)
         return self.system == "linux"
 
     def _has_ccache(self) -> bool:
@@ -353,6 +358,8 @@ class BuildEnvironment:
 
 
 class Built(msgspec.Struct, frozen=True):
+    """A build in a plan: its step, its results and the environment that it ran in."""
+
     step: Step
     """The call of build.py. Its output folder holds the one fresh wheel, and `outputs`."""
     source: Checkout
@@ -406,23 +413,22 @@ def build_wheel(plan: Plan, *, cuda: bool, python: str = "") -> Built:
     require_wheel(plan, cfg)
     if cfg.deps != "system":
         cfg = replace(cfg, python=cfg.python or python)
-    way_around = " To test a ready wheel instead, pass --wheel."
+    alternative = " To test a ready wheel instead, pass --wheel."
     if plan.runner == "host":  # The build sessions prefer a container, which has another tree.
-        way_around += " To use what was built in a container, pass --runner docker."
-    return add_build(plan, recipe, cfg, way_around=way_around)
+        alternative += " To use what was built in a container, pass --runner docker."
+    return add_build(plan, recipe, cfg, alternative=alternative)
 
 
-def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -> Built:
+def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, alternative: str = "") -> Built:
     """Add the steps `build:*`. For several builds in one plan, call it inside `plan.group`."""
     job = BuildJob(plan, recipe, cfg, plan.checkout(ONNXRUNTIME))
     tree, folder, arguments = job.tree, job.tree / cfg.config, job.arguments()
     check_flags(plan, job.source, [*arguments, *cfg.without_flags])
     job.compare_with_gpu()
-    multi_config = job.system == "windows" and recipe.generator != "Ninja"
-    binaries = folder / cfg.config if multi_config else folder
+    binaries = job.binaries_in(folder)
 
     with plan.group("build"):
-        environment = environment_of(job)
+        environment = add_environment(job)
         chosen = (job.compilers, *host_linkers(job), *toolchain_files(job))
         kept = (tree, cfg.config)
         outputs = () if recipe.targets else cfg.outputs  # A part of the build may not make them.
@@ -456,7 +462,7 @@ def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -
         if recipe.clean or not (tree.root.path and (tree.root.path / cfg.config).exists()):
             options["announce"] = (
                 f"ONNX Runtime {job.version} is built in an empty tree, "
-                f"which can take hours unless ccache has its objects.{way_around}"
+                f"which can take hours unless ccache has its objects.{alternative}"
             )
         step = environment.run("compile", job.source / BUILD_PY, *arguments, **options)
         if job.cached:
@@ -472,7 +478,8 @@ def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, way_around: str = "") -
     )
 
 
-def environment_of(job: BuildJob) -> BuildEnvironment:
+def add_environment(job: BuildJob) -> BuildEnvironment:
+    """Add the steps that make the build's image and its Python environment."""
     plan, python = job.plan, job.toolchain.python
     image = _add_image(job) if job.in_docker else None
     mounts = _mounts(job) if image else {}
@@ -607,7 +614,7 @@ def _checkout_image(job: BuildJob) -> Step | None:
         replace(image, base="", build_args=arguments),
         dockerfile=source / dockerfile,
         context=source / _CHECKOUT_CONTEXT,
-        files={"scripts/deps.txt": source / "cmake/deps.txt"},
+        files={"scripts/deps.txt": source / releases.DEPS_FILE},
     )
 
 

@@ -25,6 +25,7 @@ from noxyard.core.verdict import Context, Measure, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort import releases
 from noxyard.ort.builds.settings import Build
+from noxyard.ort.releases import DEPS_FILE
 
 if TYPE_CHECKING:
     from noxyard.ort.builds.steps import BuildJob
@@ -292,14 +293,14 @@ def _proxy_options(plan: Plan) -> list[str]:
 _FAST_LINKERS = ("mold", "lld")
 
 
-def shortcut_defines(job: BuildJob) -> dict[str, Arg]:
+def fast_linker_defines(job: BuildJob) -> dict[str, Arg]:
     if not (names := _linkers(job)):
         return {}
     include = script("build/fast_linker.cmake")
     return {"CMAKE_PROJECT_INCLUDE": include, "NOXYARD_LINKERS": ";".join(names)}
 
 
-def shortcut_variables(job: BuildJob) -> dict[str, Arg]:
+def uncompressed_wheel_variables(job: BuildJob) -> dict[str, Arg]:
     if job.recipe.clean or job.cfg.compress_wheel:
         return {}
     return {"DIST_EXTRA_CONFIG": script("build/stored_wheel.cfg")}
@@ -312,16 +313,12 @@ def host_linkers(job: BuildJob) -> list[str]:
 
 
 def _linkers(job: BuildJob) -> tuple[str, ...]:
-    return (
-        _FAST_LINKERS
-        if job.cfg.fast_linker and job.system == "linux" and not job.recipe.clean
-        else ()
-    )
+    is_wanted = job.cfg.fast_linker and job.system == "linux" and not job.recipe.clean
+    return _FAST_LINKERS if is_wanted else ()
 
 
 # The mirror: a folder with the archives of `cmake/deps.txt`, which CMake reads with no network.
 
-DEPS_FILE = "cmake/deps.txt"
 _EIGEN = "1d8b82b0740839c0de7f1242a3585e3390ff5f33"
 # scripts/build/fetched_deps.cmake says why CMake is sent elsewhere for the archive of this hash.
 _MOVED = {

@@ -32,7 +32,7 @@ FORMAT = 1
 SOURCE_LINK = "source"
 OUTPUTS = "outputs"
 _RECORD = "noxyard-sources.json"
-_WHOLE = "noxyard-package-is-whole"
+_PACKAGE_COMPLETE = "noxyard-package-is-whole"
 """There from the end of a build that made a wheel, until the next one starts."""
 # setup.py's copies, and CMake's of the package. Neither tool ever removes a file.
 _PACKED = ("build", "dist")
@@ -64,12 +64,12 @@ def prepare(
 
     built, sources = record.get("sources", {}), json.loads(listing.read_bytes())
     changed = [name for name in sources if built.get(name, sources[name]) != sources[name]]
-    if _has_half_a_vcpkg(tree):
+    if _has_incomplete_vcpkg(tree):
         ctx.log("The clone of vcpkg was interrupted, so build.py will make it again.")
         _remove(tree / "vcpkg")
     names = hashlib.sha256(json.dumps(list(sources)).encode()).hexdigest()
-    same_files = (tree / _WHOLE).exists() and record.get("names") == names
-    _remove(tree / _WHOLE)
+    same_files = (tree / _PACKAGE_COMPLETE).exists() and record.get("names") == names
+    _remove(tree / _PACKAGE_COMPLETE)
     stale = [folder / name for name in _PACKED]
     if not (same_files and refresh_staged(folder, source, changed)):
         # The Python sources are copied into the package only when the extension is linked.
@@ -89,34 +89,57 @@ def needs_preparing(tree: Path, config: str) -> str:
     """Say why `prepare` has work though its inputs are unchanged, or return ""."""
     if leftover := next((tree / config / "dist").glob("*.whl"), None):
         return f"{leftover.name} was left in the build tree"
-    if _has_half_a_vcpkg(tree):
+    if _has_incomplete_vcpkg(tree):
         return "the clone of vcpkg was interrupted"
     return ""
 
 
 def finish(tree: Path, folder: Path, wheel: bool, outputs: Sequence[str], out: Path) -> Verdict:
     """Take the build's wheel, if it was to make one, and the files that `outputs` match."""
-    taken = 0
+    taken, dead = 0, _dead_outputs(folder) if outputs else set()
+
+    def dead_among(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name) in dead]
+
     for pattern in outputs:
-        if not (matches := sorted(folder.glob(pattern))):
+        if not (matches := sorted(set(folder.glob(pattern)) - dead)):
             return Verdict(
                 False, f"The build made nothing that fits {pattern}. Correct build.outputs."
             )
         for match in matches:
-            (copy := out / OUTPUTS / match.relative_to(folder)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            copy = out / OUTPUTS / match.relative_to(folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             _remove(copy)
             # A library's shorter names stay links. Any other link could lead nowhere elsewhere.
             if match.is_symlink() and match.parent / match.readlink() in matches:
                 copy.symlink_to(os.path.relpath(match.parent / match.readlink(), match.parent))
+            elif match.is_dir():
+                shutil.copytree(match, copy, ignore=dead_among)
             else:
-                (shutil.copytree if match.is_dir() else shutil.copy)(match, copy)
+                shutil.copy(match, copy)
         taken += len(matches)
     if not wheel:
         return Verdict(True, f"built, with {plural(taken, 'output')}" if taken else "built")
-    (tree / _WHOLE).touch()
+    (tree / _PACKAGE_COMPLETE).touch()
     return take_wheel(folder, out)
+
+
+def _dead_outputs(folder: Path) -> set[Path]:
+    """Return the files that Ninja once made in `folder`, and that the build no longer has.
+
+    They are those that `ninja -t cleandead` would remove. That command cannot be run here, since
+    the build's Ninja may be in a container. Other generators keep no such log.
+    """
+    if not re.search(
+        rb"(?m)^CMAKE_GENERATOR:INTERNAL=Ninja\r?$", _content(folder / "CMakeCache.txt")
+    ):
+        return set()
+    rows = (line.split("\t") for line in os.fsdecode(_content(folder / ".ninja_log")).splitlines())
+    made = {row[3] for row in rows if len(row) == 5}
+    declared = _declared_paths(os.fsdecode(_content(folder / "build.ninja")))
+    # The log also has a custom command's output by its full path, and always uses forward slashes.
+    dead = made - {name.replace("\\", "/") for name in declared}
+    return {folder / name for name in dead if not Path(name).is_absolute()}
 
 
 def take_wheel(folder: Path, out: Path) -> Verdict:
@@ -131,7 +154,7 @@ def take_wheel(folder: Path, out: Path) -> Verdict:
     return Verdict(True, f"{wheel.name}, {size_text(wheel.stat().st_size)}", subject=subject)
 
 
-def _has_half_a_vcpkg(tree: Path) -> bool:
+def _has_incomplete_vcpkg(tree: Path) -> bool:
     """build.py clones vcpkg only if its folder is missing. Git writes the index last."""
     clone = tree / "vcpkg"
     return clone.exists() and not (clone / ".git" / "index").exists()
@@ -157,6 +180,7 @@ def pack(ctx: Context, folder: Path) -> None:
     import tarfile
 
     executables: list[str] = []
+    dead = _dead_outputs(folder)
 
     def keep(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         ctx.progress(len(archive.getmembers()), None)
@@ -164,6 +188,8 @@ def pack(ctx: Context, folder: Path) -> None:
         if parts[:1] in (("onnxruntime",), ("pybind11",), ("models",), ("perms.txt",)):
             return None
         if parts[:1] == ("_deps",) and parts[1:2] not in ((), ("onnx-src",)):
+            return None
+        if folder.joinpath(*parts) in dead:
             return None
         if entry.isfile() and entry.mode & 0o111:
             executables.append("/".join((".", *parts)))
@@ -320,7 +346,7 @@ def files_read(folder: Path, mounts: Mapping[str, str] | None) -> Iterator[str]:
     probes = sorted(folder.glob("CMakeFiles/*/CMake*Compiler.cmake"))
     probed = "\n".join(os.fsdecode(file.read_bytes()) for file in probes)
     libraries = set(_libraries_by_name(rules, probed))
-    names = {*_compiled_inputs(folder), *_declared_inputs(rules), *_COMPILER.findall(probed)}
+    names = {*_compiled_inputs(folder), *_declared_paths(rules), *_COMPILER.findall(probed)}
     ours = (folder.parent, folder.parent.resolve(), shipped_folder("scripts"))
     for name in names | libraries:
         path = None if _PYTHON.search(name) else _on_host(name, mounts)
@@ -370,7 +396,7 @@ def _compiled_inputs(folder: Path) -> Iterator[str]:
             yield os.fsdecode(data[start : at - 4].rstrip(b"\0"))
 
 
-def _declared_inputs(rules: str) -> Iterator[str]:
+def _declared_paths(rules: str) -> Iterator[str]:
     """Yield the libraries that are linked by their paths, and the files that CMake read."""
     for line in rules.splitlines():
         if line.startswith("build "):

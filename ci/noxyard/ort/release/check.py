@@ -28,9 +28,9 @@ from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
-from noxyard.ort.release import matrix, previous, sbom
-from noxyard.ort.release.findings import Fault, WheelFinding, idle_waivers, table, waive
-from noxyard.ort.release.matrix import Leg, find_wheels, leg_of
+from noxyard.ort.release import previous, sbom
+from noxyard.ort.release.findings import Fault, WheelFinding, table, unused_waivers, waive
+from noxyard.ort.release.matrix import Leg, architectures_of, find_wheels, leg_of, unserved_gpus
 from noxyard.ort.release.settings import is_version
 from noxyard.ort.release.wheel import (
     Inspection,
@@ -39,6 +39,7 @@ from noxyard.ort.release.wheel import (
     is_extra,
     requirement_text,
 )
+from noxyard.ort.releases import minor_of
 from noxyard.ort.wheels import WheelName
 
 FORMAT = 1
@@ -109,13 +110,11 @@ def check_release(
             places = " and ".join(str(wheel.path.parent) for wheel in each)
             findings.append(each[0].finding(Fault("set", f"has different copies, in {places}")))
     wheels = [max(copies[file], key=lambda w: bool(w.origin.manifest)) for file in sorted(copies)]
-    findings += [
-        *_set_faults(wheels, wanted),
-        *_versions(wheels, wanted),
-        *_commits(wheels, wanted),
-    ]
+    findings += _set_faults(wheels, wanted)
+    findings += _versions(wheels, wanted)
+    findings += _commits(wheels, wanted)
     findings += _requirements(wheels)
-    findings += _unserved_gpus(ctx, wheels, wanted)
+    findings += _gpu_faults(ctx, wheels, wanted)
     findings += previous.read_findings(changes) if changes else []
     if wanted.approved is not None:
         findings += _differences_from_approved(
@@ -124,7 +123,7 @@ def check_release(
 
     reasons = wanted.waivers
     standing, waived = waive(findings, reasons)
-    standing += idle_waivers(waived, standing, wanted.other_legs)
+    standing += unused_waivers(waived, standing, wanted.other_legs)
     waived = {name: found for name, found in waived.items() if found}
     _warn(ctx, wheels, wanted)
     for waiver, found in waived.items():
@@ -146,7 +145,7 @@ def check_release(
     sound = "sound, and part of the release" if wanted.lacking else "whole and sound"
     state = f"passed with {plural(len(waived), 'waiver')}" if waived else sound
     summary = f"{plural(len(wheels), 'wheel')} of {wheels[0].name.version}, {state}"
-    return Verdict(True, summary, table=Table(("Wheel", "Size", "WheelOrigin"), rows))
+    return Verdict(True, summary, table=Table(("Wheel", "Size", "Origin"), rows))
 
 
 def _examine(
@@ -193,6 +192,7 @@ def _warn(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> None:
 
 
 def _set_faults(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+    """Check that each leg has exactly one wheel, and each wheel a leg whose glibc it fits."""
     by_leg = defaultdict(list)
     for wheel in wheels:
         by_leg[wheel.leg].append(wheel.path.name)
@@ -227,7 +227,7 @@ def _versions(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
         if version != expected:
             text = f"is {version}; {source} {expected}"
         elif version.is_devrelease != wanted.nightly:
-            kind = "a nightly" if version.is_devrelease else "no nightly"
+            kind = "a nightly" if version.is_devrelease else "not a nightly"
             text = f"is {kind}; package.nightly is {str(wanted.nightly).lower()}"
         elif wanted.dev not in (None, version.dev):
             text = f"is {version}; package.build_number means dev{wanted.dev}"
@@ -244,20 +244,20 @@ def _commits(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
                 yield wheel.finding(Fault("origin", wheel.origin.text))
         elif wheel.origin.commit != (common := commits.most_common(1)[0][0]):
             yield wheel.finding(
-                Fault("origin", f"is of {wheel.origin.text}; others of {common[:12]}")
+                Fault("origin", f"is from {wheel.origin.text}; others are from {common[:12]}")
             )
 
 
-def _unserved_gpus(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
+def _gpu_faults(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:
     for wheel in wheels:
         if not wheel.leg or (code := wheel.inspection.gpu_code) is None:
             continue
-        release = wheel.name.version.major, wheel.name.version.minor
-        listed = matrix.architectures_of(wheel.leg.target, release, wanted.cuda)
+        release = minor_of(wheel.name.version)
+        listed = architectures_of(wheel.leg.target, release, wanted.cuda)
         if not listed or not any(code):
             ctx.warn(f"The GPUs that {wheel.path.name} serves are unknown, and were not compared.")
             continue
-        for gpu in matrix.unserved_gpus(code, listed, release):
+        for gpu in unserved_gpus(code, listed, release):
             text = f"has no code that runs on sm_{gpu}, which its target ({listed}) serves"
             yield wheel.finding(Fault("gpus", text, f"sm_{gpu}"))
 
@@ -346,6 +346,8 @@ SMOKE_TEST = "smoke_test"
 
 @dataclass(frozen=True)
 class WheelOrigin:
+    """The manifest that lists a wheel, if there is one, and what is wrong with its build."""
+
     manifest: Manifest | None = None
     faults: tuple[str, ...] = ()
 
@@ -392,11 +394,8 @@ class WheelOrigin:
 
 SUMS_FILE = "SHA256SUMS"
 MANIFEST = "release-manifest.json"
-_FILES = (
-    SUMS_FILE,
-    sbom.SBOM,
-    MANIFEST,
-)  # A folder counts by its manifest, so that is copied last.
+# An approval counts only once its manifest is there, so the manifest is copied last.
+_FILES = (SUMS_FILE, sbom.SBOM, MANIFEST)
 _LINE = re.compile(r"(?P<digest>[0-9a-f]{64})\s+\*?(?P<file>.+)", re.IGNORECASE)
 _REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in release.approved."
 

@@ -72,7 +72,7 @@ def waive(
     return [each for each in findings if each not in excused], waived
 
 
-def idle_waivers(
+def unused_waivers(
     waived: Mapping[str, list[WheelFinding]],
     standing: Sequence[WheelFinding],
     left_out: Sequence[str],

@@ -58,7 +58,7 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     if target.os == "windows":
         year = visual_studio(plan, cfg, plan.checkout(ONNXRUNTIME))
         settings = replace(settings, tools=_tools_for(year, settings.tools))
-        recipe = replace(recipe, generator=cmake_generator(year))
+        recipe = replace(recipe, generator=_VISUAL_STUDIOS[year][1])
 
     with plan.group(leg.id):
         built = add_build(plan, recipe, settings)
@@ -70,8 +70,8 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
         # Preflight checks the whole leg's disk with `pack`, which is never skipped.
         gib = _LEAST_CUDA_DISK_GIB if recipe.cuda else _LEAST_DISK_GIB
         tree = built.folder.root.path
-        has_its_room = tree and (tree / settings.config).exists()
-        room = replace(here, disk_gib=_REBUILD_DISK_GIB if has_its_room else gib)
+        tree_exists = tree and (tree / settings.config).exists()
+        room = replace(here, disk_gib=_REBUILD_DISK_GIB if tree_exists else gib)
         # The binaries were just compiled and signed in the tree, which no key covers.
         packing = StepOptions(
             cwd=built.binaries, env=env, after=[signed or built.step], needs=room, remember=False
@@ -374,10 +374,6 @@ def visual_studio(plan: Plan, cfg: Package, source: Checkout) -> str:
         "Install it, or choose another builder. package.visual_studio overrides what was found.",
     )
     return accepted[0]
-
-
-def cmake_generator(year: str) -> str:
-    return _VISUAL_STUDIOS[year][1]
 
 
 def _tools_for(year: str, tools: tuple[str, ...]) -> tuple[str, ...]:

@@ -342,7 +342,7 @@ def _check_without_flags(cfg: Package, version: str) -> None:
     for flag in cfg.without_flags:
         if flag not in known:
             raise NoxyardError(
-                f"package.without_flags names {flag}, which no leg has of its own.",
+                f"package.without_flags names {flag}, which is not a flag of any target.",
                 "Set build.deps instead." if "vcpkg" in flag else did_you_mean(flag, known),
             )
 
@@ -411,7 +411,8 @@ def dev_number(number: str) -> int:
         match = None
     if match is None:
         raise NoxyardError(
-            f"{number!r} cannot number a nightly: it must be a date, and at most a run below 1000.",
+            f"{number!r} cannot number a nightly: it must be a date, "
+            "optionally followed by a run number below 1000.",
             "Set package.build_number to YYYYMMDD or YYYYMMDD.RUN.",
         )
     return int(match[1] + (match[2].zfill(3) if match[2] else ""))

@@ -18,7 +18,6 @@ from noxyard.ort.release.wheel import is_extra, requirement_text
 from noxyard.ort.wheels import WheelName
 
 SBOM = "sbom.cdx.json"
-DEPS = "cmake/deps.txt"
 
 _GITHUB = re.compile(r"https://github\.com/([\w.-]+)/([\w.-]+)/")
 # The tag or commit, in the archive addresses of GitHub and GitLab.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 import re
-import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import field
 from pathlib import Path
@@ -18,12 +17,13 @@ from noxyard.core.files import shipped_dockerfile
 from noxyard.core.network.access import refuse_exposure
 from noxyard.core.settings import VERSION, Image, Location, Recorded, Settings
 from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.ort.builds.settings import require_form, split_flags
 from noxyard.ort.release.findings import WAIVER
 
 BuildType = Literal["Debug", "Release", "RelWithDebInfo", "MinSizeRel"]
 
 PYPI = "https://pypi.org/simple/"
-_LEGS_OWN = ("--build_dir", "--build_wheel", "--config", "--wheel_name_suffix")
+_RESERVED_FLAGS = ("--build_dir", "--build_wheel", "--config", "--wheel_name_suffix")
 _PYTHON, _MANYLINUX = r"3\.[1-9][0-9]t?", r"2_[0-9]{1,3}"
 
 
@@ -69,11 +69,13 @@ class TargetSettings(Settings):
 
     def check(self, name: str) -> None:
         key = f"package.targets.{name}"
-        _expect("A name in package.targets", [name], r"[a-z][a-z0-9_]{0,39}", "linux_openvino")
-        _expect(f"{key}.pythons", self.pythons or (), _PYTHON, "3.11")
-        _expect(f"{key}.manylinux", filter(None, [self.manylinux]), _MANYLINUX, "2_28")
-        _expect(f"{key}.suffix", filter(None, [self.suffix]), r"[a-z0-9]+(-[a-z0-9]+)*", "openvino")
-        _expect(f"{key}.builder", filter(None, [self.builder]), r"[a-z][\w-]*", "linux-x86_64")
+        require_form("A name in package.targets", [name], r"[a-z][a-z0-9_]{0,39}", "linux_openvino")
+        require_form(f"{key}.pythons", self.pythons or (), _PYTHON, "3.11")
+        require_form(f"{key}.manylinux", filter(None, [self.manylinux]), _MANYLINUX, "2_28")
+        require_form(
+            f"{key}.suffix", filter(None, [self.suffix]), r"[a-z0-9]+(-[a-z0-9]+)*", "openvino"
+        )
+        require_form(f"{key}.builder", filter(None, [self.builder]), r"[a-z][\w-]*", "linux-x86_64")
         for flags in (self.flags or (), self.more_flags):
             _check_flags(f"{key}.flags", flags)
         families = [each[7:] for each in vars(Package) if each.startswith("enable_")]
@@ -86,22 +88,16 @@ class TargetSettings(Settings):
             SpecifierSet(self.releases or "")
         except ValueError:
             raise NoxyardError(
-                f"{key}.releases cannot be {self.releases!r}.", 'Write it as ">=1.24,<1.30" is.'
+                f"{key}.releases cannot be {self.releases!r}.", 'Write it as ">=1.24,<1.30".'
             ) from None
-
-
-def _expect(key: str, values: Iterable[str], form: str, example: str) -> None:
-    for value in values:
-        if not re.fullmatch(form, value, re.ASCII):
-            raise NoxyardError(f"{key} cannot be {value!r}.", f'Write it as "{example}" is.')
 
 
 def _check_flags(key: str, words: Iterable[str]) -> None:
     for number, word in enumerate(words):
-        if word.partition("=")[0] in _LEGS_OWN or (number == 0 and not word.startswith("--")):
+        if word.partition("=")[0] in _RESERVED_FLAGS or (number == 0 and not word.startswith("--")):
             raise NoxyardError(
                 f"{key} cannot hold {word}.",
-                f"It takes flags of build.py, other than {', '.join(_LEGS_OWN)}.",
+                f"It takes flags of build.py, other than {', '.join(_RESERVED_FLAGS)}.",
             )
 
 
@@ -176,9 +172,9 @@ class Package(Settings, table="package"):
     )
 
     def __post_init__(self) -> None:
-        _expect("package.python", self.python, _PYTHON, "3.11")
-        _expect("package.manylinux", [self.manylinux], _MANYLINUX, "2_28")
-        _expect("package.cuda_version", filter(None, [self.cuda_version]), r"\d+\.\d+", "12.2")
+        require_form("package.python", self.python, _PYTHON, "3.11")
+        require_form("package.manylinux", [self.manylinux], _MANYLINUX, "2_28")
+        require_form("package.cuda_version", filter(None, [self.cuda_version]), r"\d+\.\d+", "12.2")
         _check_flags("package.build_py_parameters", self.build_py_words())
         for name, target in self.targets.items():
             target.check(name)
@@ -187,16 +183,7 @@ class Package(Settings, table="package"):
         return self.targets.get(name, TargetSettings())
 
     def build_py_words(self) -> list[str]:
-        words = shlex.shlex(self.build_py_parameters, posix=True)
-        # Backslashes are Windows paths more often than escapes.
-        words.whitespace_split, words.escape, words.commenters = True, "", ""
-        words.whitespace += "\N{NO-BREAK SPACE}"
-        try:
-            return list(words)
-        except ValueError:
-            raise NoxyardError(
-                "package.build_py_parameters has a quote that is not closed.", "Close it."
-            ) from None
+        return split_flags(self.build_py_parameters, "package.build_py_parameters")
 
 
 class Release(Settings, table="release"):

@@ -16,13 +16,13 @@ from noxyard.core.references import OUT, Ref, Secret, Unkeyed, script
 from noxyard.core.steps import Step
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError
-from noxyard.ort.release import check, matrix, previous, sbom
+from noxyard.ort.release import check, matrix, previous
 from noxyard.ort.release.check import Approvals, read_sums
 from noxyard.ort.release.findings import abridged
 from noxyard.ort.release.matrix import Leg, common_version, find_wheels, leg_of
 from noxyard.ort.release.settings import PYPI, Package, Release, is_version
 from noxyard.ort.release.wheel import WheelRules
-from noxyard.ort.releases import ONNXRUNTIME
+from noxyard.ort.releases import DEPS_FILE, ONNXRUNTIME
 from noxyard.ort.wheels import WheelName
 
 TWINE = "twine==7.0.0"
@@ -88,7 +88,7 @@ class ReleaseSteps:
                 f"{', '.join(abridged(failed))} did not pass.",
                 f"Fix what it found, and run {call}.",
             )
-        plan.note(f"Only the files of {file} may go up.")
+        plan.note(f"Only the files of {file} may be uploaded.")
         return sums
 
     def _lacking(self) -> tuple[str, ...]:
@@ -166,10 +166,10 @@ class ReleaseSteps:
         plan, version = self.plan, common_version(self.wheels.values()) or self.version
         if plan.has_checkout(ONNXRUNTIME):
             source = plan.checkout(ONNXRUNTIME)
-            if source.exists(sbom.DEPS) and _base(version) == _base(self.version):
-                return (source / sbom.DEPS).only()
+            if source.exists(DEPS_FILE) and _base(version) == _base(self.version):
+                return (source / DEPS_FILE).only()
         plan.note(
-            f"The SBOM has no C++ libraries: pass --source with the {sbom.DEPS} of {version}."
+            f"The SBOM has no C++ libraries: pass --source with the {DEPS_FILE} of {version}."
         )
         return None
 

@@ -101,6 +101,8 @@ class Member:
 
 @dataclass
 class Inspection:
+    """The faults of one wheel, and the facts about it that the checks across wheels need."""
+
     faults: list[Fault] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """The modules that the model tools import, and the wheel lacks."""
@@ -269,7 +271,7 @@ def _metadata(archive: Archive, name: WheelName) -> Iterator[str]:
     }:
         with contextlib.suppress(ValueError):  # The index check reports what is no range.
             if not SpecifierSet(requires).contains(f"3.{python[3:]}.99"):
-                yield f"Requires-Python {requires} shuts out its own tag, {python}"
+                yield f"Requires-Python {requires} excludes its own tag, {python}"
 
     wheel = BytesHeaderParser().parsebytes(archive.read(_dist_info(archive, "WHEEL")))
     tags = sorted({str(tag).strip().lower() for tag in wheel.get_all("Tag", [])})
@@ -759,7 +761,6 @@ def wheel_requirements(data: bytes | str) -> dict[str, str]:
 
     All are normalised, since each platform's setuptools writes them in its own way.
     """
-
     fields, _ = parse_email(data)
     found = {}
     for line in (*fields.get("requires_dist", ()), f"python{fields.get('requires_python', '')}"):
