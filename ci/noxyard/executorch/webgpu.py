@@ -1,4 +1,4 @@
-"""ExecuTorch's WebGPU tests: the checkout's scripts, the driver, and the verdict on a run."""
+"""Sets up the WebGPU tests of ExecuTorch and of Dawn, and judges their results."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def users_path(plan: Plan, variable: str) -> Path | None:
 
 
 def users_dawn(plan: Plan) -> Ref | None:
-    """Return the folder that DAWN_PREBUILT_DIR names. It is writable if Dawn is yet to come."""
+    """Return the folder that DAWN_PREBUILT_DIR names. It is writable until it holds Dawn."""
     folder = users_path(plan, "DAWN_PREBUILT_DIR")
     if folder is None:
         return None
@@ -145,7 +145,7 @@ def overridden_pins(plan: Plan) -> dict[str, str]:
 def pinned_cache(
     plan: Plan, source: Checkout, name: str, pins: tuple[str, ...], built_in: object = None
 ) -> Ref:
-    """Return a cache folder that is named after `pins`, since the script reuses any folder."""
+    """Return a cache folder for these `pins`. The script would reuse one made for other pins."""
     script = source.read_text(DEPS) or ""
     values = [overridden_pins(plan).get(pin) or _default(script, pin) or script for pin in pins]
     digest = hashlib.sha256(repr((values, built_in)).encode()).hexdigest()
@@ -182,13 +182,13 @@ UPSTREAM_SKIPS = (
     "*WEBGPU_TEST_HEAVY*",
     "heavy case, *",
 )
-"""The reasons for which cases skip in ExecuTorch's own green run."""
+"""These are the reasons for which cases are skipped in ExecuTorch's own passing CI run."""
 
 
 def upstream_skips(source: Checkout, patterns: Sequence[str]) -> list[str]:
-    """Return `patterns`, less those for a missing variable that the checkout's script sets."""
+    """Return `patterns` without those about a missing variable that the checkout's script sets."""
     script = re.sub(r"(?m)^\s*#.*", "", source.read_text(TESTS) or "")
-    # The script keeps WEBGPU_TEST_NAME's value in NAME, and either shows that it has the model.
+    # The script may assign WEBGPU_TEST_NAME or just NAME. Either shows that it has the model.
     names = re.findall(r"\b(?:WEBGPU_TEST_)?(\w+)=", script)
     given = {f"WEBGPU_TEST_{name} not set" for name in names}
     return [pattern for pattern in patterns if pattern not in given]
@@ -209,7 +209,7 @@ _GOOGLETEST = re.compile(r"\[=+\] Running \d+ tests? from")
 
 @dataclass
 class _Run:
-    """One start of a test program. With no status, the script ended in it."""
+    """Holds one run of a test program. Its status is None if the script ended before it did."""
 
     name: str
     lines: list[str] = field(default_factory=list)
@@ -249,7 +249,7 @@ def _reason(said: str) -> str:
 
 
 def judge_native_tests(log: Path, allow_skips: Sequence[str], status: int = 0) -> Verdict:
-    """Passes when a test passed, none failed, and `allow_skips` covers all that was left out."""
+    """Pass if at least one test passed, none failed, and `allow_skips` covers every skip."""
     cases = cases_in(gtest.lines_of(log), status)
     failed = [case.name for case in cases if case.status == "failed"]
     skipped = [case for case in cases if case.status == "skipped"]
@@ -320,7 +320,7 @@ def cases_in(lines: Iterable[str], status: int = 0) -> tuple[Case, ...]:
         if name in left_out or any(run.name == name for run in runs):
             continue
         if closed and not runs and not unmarked_cases:
-            # A script that starts plain test programs some other way is taken at its word.
+            # The script started its programs without our markers, so trust its closing line.
             cases.append(Case(name, "passed"))
         else:
             left_out[name] = "It was built, but never started."
@@ -343,7 +343,7 @@ def _left_out_by(line: str) -> Iterator[str]:
 
 
 def _allows(allowed: str, case: Case) -> bool:
-    """Whether `allowed` names a skip, or is a pattern that fits its name or its reason.
+    """Return whether `allowed` names a skip, or is a pattern for its name or its reason.
 
     A test's name, long or short, also stands for its export and for the cases inside it.
     """

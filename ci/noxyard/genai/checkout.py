@@ -1,4 +1,4 @@
-"""onnxruntime-genai's DirectML build: the packages that it needs, and what it makes."""
+"""Knows how onnxruntime-genai is built for DirectML: its packages, tools, commands and tests."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class BuildPackage:
     required: Mapping[str, str]
     """The members that every version has, each with the folder that it is staged in."""
     whole: tuple[str, ...] = ()
-    """The staged folders that also get all that lies beside their required members."""
+    """The staged folders that also get every file next to their required members."""
 
     def url(self, version: str) -> str:
         """Return the address at which Microsoft publishes `version`."""
@@ -214,7 +214,7 @@ def other_test_programs(source: Checkout) -> list[str]:
 
 @dataclass(frozen=True)
 class BuildCommands:
-    """How one layout of the checkout is built."""
+    """Holds the commands that configure and build a checkout."""
 
     tree: Ref
     """The folder that holds CMakeCache.txt."""
@@ -258,7 +258,7 @@ def with_build_py(
         )
     common: list[Arg] = [python, "build.py", "--config", "Release", "--build_dir", BUILD_FOLDER]
     common += ["--use_dml", "--ort_home", ort_home, "--parallel", *more]
-    # It would build them after every phase, against an ort folder in the checkout.
+    # Otherwise it builds the examples after every phase, against an ort folder in the checkout.
     if "--skip_examples" in (source.read_text("build.py") or ""):
         common.append("--skip_examples")
     defines = (*_switches(source), *_python_defines("", python), *(a[2:] for a in cmake_args))
@@ -270,7 +270,7 @@ def with_build_py(
 
 
 def _switches(source: Checkout) -> list[str]:
-    """Return what is turned off, unless a later define of the user's turns it on."""
+    """Return the CMake options that noxyard turns off. The user's later defines override them."""
     has_telemetry = "ENABLE_TELEMETRY" in (source.read_text("cmake/options.cmake") or "")
     return ["TEST_PHI2=False", *(["ENABLE_TELEMETRY=OFF"] if has_telemetry else [])]
 
@@ -332,7 +332,7 @@ def collect(ctx: Context, build: Path, ort_home: Path, others: Sequence[str] = (
                 f"The build left no {file}.", "The log of the step `files` lists what it left."
             )
         shutil.copy(file, tests)
-    # Without its own beside it, the program would load the older onnxruntime.dll of Windows.
+    # Without these next to it, the program would load Windows' own, older onnxruntime.dll.
     for folder in dict.fromkeys((ort_home / "lib", build / "Release", program.parent)):
         for library in folder.glob("*.dll"):
             shutil.copy(library, tests)

@@ -19,9 +19,9 @@ Code = tuple[tuple[str, ...], tuple[str, ...]]
 """The architectures of the machine code, and those of the PTX."""
 
 _FATBIN = b"\x50\xed\x55\xba\x01\x00\x10\x00"
-"""A container's magic number, version and header size. Its own size follows, then its entries."""
+"""This starts a fat binary: magic number, version and header size. Its size and entries follow."""
 _ENTRY = struct.Struct("<HHIQ12xI8xQ")
-"""Kind, version, header size, payload size, architecture and flags."""
+"""An entry starts with its kind, version, header size, payload size, architecture and flags."""
 _EXACT_GPU, _FAMILY = 0x100000, 0x200000
 CUDA_LIBRARY = "*onnxruntime_providers_cuda.*"
 _PTX = 1
@@ -30,7 +30,7 @@ _OTHER_TORCH = "Use a torch that has: Blackwell needs a build for CUDA 12.8 or l
 
 
 def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
-    """Check a wheel's CUDA version in preflight, and its architectures once it is there."""
+    """Check a wheel's CUDA version in preflight, and its architectures once it is fetched."""
     code = GpuCode(what, cuda, remedy=_OTHER_WHEEL)
     plan.gpu_code.append(code)
     if gpu := _gpu_to_check(plan):
@@ -38,16 +38,18 @@ def check_wheel(plan: Plan, wheel: Ref, cuda: str, what: str) -> None:
 
 
 def check_build(plan: Plan, architectures: Sequence[str], cuda: str, *, adds_ptx: bool) -> None:
-    """Check a build's CMake `architectures`. With `adds_ptx`, one with no suffix gets PTX too."""
+    """Have preflight compare a build's CMake `architectures` with the GPU."""
     code = compiled_for(architectures, adds_ptx=adds_ptx)
     plan.gpu_code.append(GpuCode("This build", cuda, *code, "Set build.architectures=native."))
 
 
 def compiled_for(architectures: Sequence[str], *, adds_ptx: bool) -> Code:
-    """Return what a build makes of CMake's `architectures`, or nothing if one is like `all`.
+    """Return the machine code and the PTX that a build has for CMake's `architectures`.
 
-    Without `adds_ptx`, ONNX Runtime's cuda_configuration.cmake rewrites them. It gives machine
-    code from Hopper on the mark `a`, and keeps only the last `-virtual`.
+    Both are empty if an architecture is a word such as `all`. With `adds_ptx`, one with no suffix
+    gets PTX too, as usual in CMake. Otherwise ONNX Runtime's cuda_configuration.cmake rewrites the
+    list: it adds the suffix `a` to machine code for Hopper and later, and keeps only the last
+    `-virtual`.
     """
     named = [re.fullmatch(r"((\d+)[af]?)(-real|-virtual)?", each) for each in architectures]
     found = [each for each in named if each] if all(named) else []
@@ -60,7 +62,7 @@ def compiled_for(architectures: Sequence[str], *, adds_ptx: bool) -> Code:
 
 
 def code_in(chunks: Iterable[bytes]) -> Code:
-    """Return what a library holds."""
+    """Return the architectures of the machine code and the PTX in a library's bytes."""
     entries = sorted(set(fatbin_entries(chunks)), key=lambda e: (int(e[1].rstrip("af")), e[1]))
     machine_code = tuple(dict.fromkeys(name for kind, name in entries if kind != _PTX))
     return machine_code, tuple(name for kind, name in entries if kind == _PTX)
@@ -127,8 +129,8 @@ def _judge(ctx: Context, code: GpuCode, gpu: Gpu) -> Verdict:
 
 def fatbin_entries(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
     """Yield the kind and architecture of each piece of CUDA code in a Linux or Windows library."""
-    data, base = b"", 0  # The bytes at hand, and their place in the file.
-    at = end = 0  # What to read next, and the end of the container that it is in.
+    data, base = b"", 0  # These are the buffered bytes, and their offset in the file.
+    at = end = 0  # These are the next offset to read, and the end of its fat binary.
     for chunk in chunks:
         done = min(at - base, len(data))
         data, base = data[done:] + chunk, base + done

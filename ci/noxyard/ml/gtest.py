@@ -1,4 +1,4 @@
-"""GoogleTest's cases, read from what it prints: a program that crashes writes no XML report."""
+"""Reads GoogleTest's results from its output, since a program that crashes writes no XML report."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def judge_suites(log: Path) -> Verdict:
     """Judge the programs that scripts/ort_tests ran. Their cases are named `SUITE::CASE`."""
     lines, cases, headlines = lines_of(log), list[Case](), list[str]()
     for line in lines:
-        if line == _FIRST_LINE:  # A leak checker fails while watched, and the step starts again.
+        if line == _FIRST_LINE:  # A leak checker fails under tracing, so the step may restart.
             cases, headlines = [], []
         elif suite := _SUITE.fullmatch(line):
             reports = _Reports(suite[1])
@@ -116,7 +116,7 @@ def judge_suites(log: Path) -> Verdict:
 
 
 class _Reports:
-    """The first report of a sanitizer in each case of a suite, and the first outside its cases."""
+    """Collects the first sanitizer report in each case of a suite, and the first outside them."""
 
     def __init__(self, suite: str) -> None:
         self.suite = suite
@@ -124,7 +124,7 @@ class _Reports:
         """Each report's headline, and then its first lines."""
 
     def among(self, lines: Iterator[str]) -> Iterator[str]:
-        """Pass the lines on, and note the reports in them."""
+        """Yield the lines unchanged, and collect the reports in them."""
         name, said = self.suite, list[str]()
         for line in lines:
             if start := _START.search(line):
@@ -141,7 +141,7 @@ class _Reports:
             yield line
 
     def fail(self, cases: list[Case]) -> list[Case]:
-        """Fail the cases that have a report, whatever their program made of them."""
+        """Mark each case that has a report as failed, even if its program said that it passed."""
         details = {name: "\n".join(said) for name, said in self.by_case.items()}
         unknown = details.keys() - {each.name for each in cases}
         return [
@@ -159,7 +159,7 @@ def _report_in(line: str) -> str:
 
 
 def _cases_of_suite(suite: str, lines: Iterator[str]) -> list[Case]:
-    """Read one program's lines. A failure that is no case's is a case named after the suite."""
+    """Read one program's cases. A failure outside them becomes a case named after the suite."""
     said: deque[str] = deque(maxlen=DETAIL_LINES)
     ended, status = False, None
 

@@ -1,4 +1,4 @@
-"""A model's weights as a plan's input: from the hub, pinned by revision, or from a folder."""
+"""Gets a model's weights for a plan, from a folder or from a pinned revision on the hub."""
 
 from __future__ import annotations
 
@@ -43,9 +43,10 @@ _ID = re.compile(
 
 
 def fetch_model(plan: Plan, name: str, model: Location, patterns: Sequence[str] = ()) -> Ref:
-    """The folder of `model`: a path, a hub id, or `ID@REVISION`. It is named as the model is.
+    """Return the folder of `model`, which is a path, a hub id or `ID@REVISION`.
 
-    `patterns` name the files to fetch, for a model that transformers or diffusers would not load.
+    The folder has the model's name. `patterns` name the files to fetch, for a model that
+    transformers or diffusers would not load.
     """
     if _means_the_hub(model):
         model = Location(model.typed)
@@ -70,7 +71,7 @@ def fetch_model(plan: Plan, name: str, model: Location, patterns: Sequence[str] 
         _download,
         model_id,
         revision,
-        # As one argument, because the arguments name the model's entry in a bundle.
+        # These stay one argument, because stored bundles name the model's entry by the arguments.
         Unkeyed((lock, plan.settings(Downloads))),
         tuple(patterns),
         recheck=call(_pin_changed, OUT / _REVISION, model_id, revision, Unkeyed(lock)),
@@ -251,7 +252,7 @@ def _shards(name: str, file: Path) -> list[str]:
 
 
 def _copy(ctx: Context, source: Path, target: Path) -> None:
-    """Copy the file. A container cannot follow a symbolic link, and a hard one shares damage."""
+    """Copy the file. A container could not follow a symlink, and a hard link would share damage."""
     size = source.stat().st_size
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb") as file:
@@ -264,9 +265,10 @@ def _copy(ctx: Context, source: Path, target: Path) -> None:
 def _listing(
     ctx: Context, model_id: str, revision: str, patterns: Sequence[str], network: Network
 ) -> tuple[str, list[str], str]:
-    """Return the commit, its files, and why they are private, if they are.
+    """Return the commit, its files, and the reason why they are private or "".
 
-    The hub's cache cannot tell which files it lacks, nor who may have them, so both are noted.
+    The hub's cache records neither a model's full list of files nor whether it is public, so both
+    are saved for offline use.
     """
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
@@ -276,7 +278,7 @@ def _listing(
     except (RepositoryNotFoundError, RevisionNotFoundError, NoxyardError):
         raise
     except Exception:
-        # Offline, by choice or not. The hub's cache may have the model all the same.
+        # The hub cannot be reached, but its cache may have the model.
         if not (folder := _snapshot(model_id, revision)):
             raise
         note = read_own_json(_listing_file(folder.name))
@@ -308,7 +310,7 @@ def _why_private(model_id: str, info: Any, files: Sequence[str]) -> str:
         return f"which is {'gated' if info.gated else 'private'}"
     if info.gated is False and info.private is False:
         return ""
-    # A mirror may not say. Then it has to offer each file to a stranger.
+    # A mirror may not say. The model then counts as public if every file is offered with no token.
     if "@" not in constants.ENDPOINT:
         with suppress(Exception):
             for name in files:
@@ -333,7 +335,7 @@ def _snapshot(model_id: str, revision: str) -> Path | None:
 
 
 def _looks_complete(folder: Path, names: Sequence[str], patterns: Sequence[str]) -> bool:
-    """Whether it has weights, and each part that its own files name."""
+    """Return whether a cached model has weights, and every part that its index names."""
     if patterns:
         return all(needed(names, [each]) for each in patterns)
     index = read_own_json(folder / "model_index.json")
@@ -348,7 +350,7 @@ def _looks_complete(folder: Path, names: Sequence[str], patterns: Sequence[str])
 
 
 def _progress_bar(ctx: Context) -> Any:
-    """A tqdm class that draws nothing, and tells `ctx` instead."""
+    """Return a tqdm class that reports its progress to `ctx`, and draws nothing."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):

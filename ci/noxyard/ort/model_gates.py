@@ -114,7 +114,7 @@ def same_words(transcript: Path, expected: Path, exact: bool, max_error_rate: fl
     return replace(Verdict.of(summary, rate), diff=word_diff(pairs))
 
 
-# What the `whisper` session reads, and its checks besides the transcript's.
+# The inputs of the `whisper` session, and its other gates.
 
 NO_LIBSNDFILE = Hint(
     "cannot load library .*sndfile",
@@ -177,7 +177,7 @@ def whisper_converted(out: Path) -> Verdict:
 
 
 def whisper_parity(result: Path, limit: float) -> Verdict:
-    """Pass if the tokens score as in PyTorch, and the search took the best one at each step."""
+    """Pass if each token scores as it does in PyTorch, and the search always chose the best."""
     found = read_findings(result, "tokens", "largest_difference", "largest_regret")
     measures = (
         Measure("largest log-probability difference", found["largest_difference"], at_most=limit),
@@ -189,7 +189,7 @@ def whisper_parity(result: Path, limit: float) -> Verdict:
     return Verdict.of(f"ONNX Runtime {agrees} PyTorch.", *measures)
 
 
-# Judges a converted Llama: by the converter's own verdicts, and by its distance from PyTorch.
+# The gates for Llama, which read the converter's own checks and compare the model with PyTorch.
 
 _PASSES = ("prompt", "next token")
 _MIN_AGREEMENT = 0.9  # Not 1: two almost equally likely tokens may swap places.
@@ -201,7 +201,7 @@ def llama_name(model: Location) -> str:
 
 
 def note_missing_patches(plan: Plan, python: Runtime) -> None:
-    """Say in the summary that scripts/ort/launch.py makes up for what the wheel leaves out."""
+    """Add a note if scripts/ort/launch.py has to replace a module that the wheel lacks."""
     wheel = python.wheel
     unsure = wheel.assumed or bool(releases.outside_table(wheel.version))
     if not python.tools and (unsure or releases.row_for(wheel.version).lacks_export_patches):
@@ -275,15 +275,16 @@ def llama_parity(file: Path, rounded: bool, max_divergence: float) -> Verdict:
     )
 
 
-# Judges a drawn image: against PyTorch's, or by the checkout's own checker.
+# The gates for Stable Diffusion, which compare an image with PyTorch's or read the checkout's
+# checker.
 
 SIMILARITY = 95
-"""Where check_image.py draws its line, on a scale to 100."""
+"""The score, out of 100, from which check_image.py takes two images to be the same."""
 _MAX_OTHER_SEED_PSNR = 30
 
 
 def collect_images(ctx: Context, work: Path) -> None:
-    """Copy the demo's images from among its gigabytes of models."""
+    """Copy the images out of the demo's work folder, which also holds gigabytes of models."""
     for image in work.glob("*/*/output/*.png"):
         shutil.copyfile(image, ctx.out / image.name)
         ctx.log(image.name)
@@ -338,7 +339,7 @@ def _score(log: Path, status: int) -> float:
 
 
 def like_pytorch(errors: Path, image: Path, references: Path, min_psnr: float) -> Verdict:
-    """Judge the errors that scripts/diffusion/compare.py found between `image` and `references`."""
+    """Judge how far `image` is from PyTorch's, as scripts/diffusion/compare.py measured it."""
     found = read_findings(errors, "same-seed", "other-seed")
     same = Measure("PSNR, same seed", _psnr(found["same-seed"]), at_least=min_psnr, unit="dB")
     other = Measure(

@@ -1,4 +1,4 @@
-"""The model sessions' environment: ONNX Runtime's model tools and the packages that they need."""
+"""Installs the environment of the model sessions: ONNX Runtime's model tools and their packages."""
 
 from __future__ import annotations
 
@@ -43,13 +43,14 @@ WHISPER_BENCHMARK = (
     "tiktoken==0.14.0",
 )
 OPENAI_WHISPER = ("openai-whisper==20250625",)
-"""Installed without its dependencies, among which is a GPU compiler that it does not need."""
+"""This is installed without its dependencies, which include a GPU compiler that is not needed."""
 
-# One set for every lite session: an environment costs a gigabyte, nearly all of it torch.
+# All lite sessions share these packages, since each environment with torch takes a gigabyte.
 _COMMON = (
     "torch==2.13.0",
     "numpy==2.2.6",
-    "numpy<2.4",  # Also over a machine's own: the tools call int() on arrays of one element.
+    # This also limits the NumPy of `--python`: the tools call int() on arrays of one element.
+    "numpy<2.4",
     "psutil==7.2.2",
     "huggingface-hub==0.36.2",
     "diffusers==0.30.3",
@@ -86,12 +87,12 @@ def install_for_models(
     system_packages: Sequence[str] = (),
     replacing: Callable[[releases.ReleaseRow], Sequence[str]] = lambda _row: (),
 ) -> Runtime:
-    """Add the steps that get or build the wheel, and install it.
+    """Add the steps that get or build the wheel, and install it with the model tools' packages.
 
-    `requirements` are files of the checkout, below its tools, in which `{cuda}` stands for CUDA's
-    major version. With none, the pins for the tools' release are installed, with torch for the
-    CPU. `packages` come on top of either, and `replacing` gives pins that win over either.
-    `system_packages` are Debian's, for our own image.
+    `requirements` are files below the checkout's tools folder, in whose names `{cuda}` stands for
+    CUDA's major version. Without them, noxyard's pins for the tools' release are installed, with
+    torch for the CPU. In both cases `packages` are added, and the pins that `replacing` returns
+    override the others. `system_packages` are Debian packages for noxyard's own image.
     """
     cuda = provider == "cuda"
     pythons = None if requirements else functools.partial(_pythons_of_the_pins, plan)
@@ -100,7 +101,7 @@ def install_for_models(
     if not cuda:
         plan.note("This does not use the CUDA provider, so it tests no CUDA code.")
 
-    # The pins serve the tools, so they follow the checkout if there is one.
+    # The pins are for the tools, so they follow the checkout's release if there is a checkout.
     version = checkout_version(plan) if tools else tested.version
     known = bool(tools) or not tested.assumed
     replacements = _unless_overridden(
@@ -117,7 +118,7 @@ def install_for_models(
         tested.python,
         no_deps=no_deps,
         torch_backend=torch_backend,
-        needs=Needs(disk_gib=2),  # The least that one with torch takes, with uv's cache.
+        needs=Needs(disk_gib=2),  # An environment with torch, and uv's cache, need this much.
         image=runtime_image(plan, image, tested, system_packages),
     )
     besides = (*WHEEL_REQUIRES, *libraries, *packages)
@@ -144,9 +145,10 @@ def install_for_models(
 
 
 def torch_has_cuda(runtime: Runtime, from_checkout: bool) -> bool:
-    """Return whether the environment's torch, ours or that of `--python`, can use the GPU.
+    """Return whether the environment's torch can use the GPU.
 
-    Ours can only when it was installed for CUDA `from_checkout`, by the checkout's requirements.
+    If `--python` has a torch, that one decides. noxyard itself installs torch for CUDA only when
+    the packages come from the checkout's requirements, which `from_checkout` says.
     """
     own = runtime.environment.plan.inputs.python
     if own and not runtime.environment.image and "torch" in own.packages:
@@ -192,14 +194,14 @@ def _tools(plan: Plan, tested: Wheel, required: bool) -> Ref | None:
 
 @dataclass(frozen=True)
 class AgedPin:
-    """A line in upstream's files that no longer installs, or gives what the tools cannot use."""
+    """Replaces a requirement of upstream's that no longer installs, or no longer works."""
 
     pin: str
     replacement: str
     last_python: tuple[int, int] = (0, 0)
     """The newest Python with which the line still works. By default there is none."""
     torch_backends: tuple[str, ...] = ()
-    """The only builds of PyTorch that have it. Empty when that does not matter."""
+    """The builds of PyTorch with which the line still works. Empty means all of them."""
 
 
 # The Pythons are those of the wheels on PyPI.
@@ -215,11 +217,11 @@ AGED_PINS = (
     # Stable Diffusion's.
     AgedPin("tensorrt==8.5.1.7", "tensorrt==10.8.0.43", (3, 10)),  # As in 1.21's own images.
     AgedPin("nvtx==0.2.5", "nvtx==0.2.13", (3, 10)),
-    # It holds torch at 2.0.1. For CUDA 12, upstream's file asks for torch 2.4 or later by hand.
+    # This pin forces torch 2.0.1, while for CUDA 12 upstream tells users to install 2.4 or later.
     # From 2.10, torch for CUDA 13 needs the bindings of cuda-python 13.
     AgedPin("torchvision==0.15.2", "torchvision>=0.19,<0.25", (3, 11), ("cpu", "cu118")),
     AgedPin("cuda-python>=12.1.0", "cuda-python>=12.1,<13"),  # 13 has no cuda.cudart.
-    # The same file's optimum and huggingface_hub both rule it out.
+    # The pins of optimum and huggingface_hub in the same file both conflict with this one.
     AgedPin("transformers==4.50.0", "transformers==4.41.2"),
 )
 LEFT_OUT = {
@@ -230,7 +232,7 @@ LEFT_OUT = {
 
 
 def _for_cuda(plan: Plan, file: str, cuda: str) -> str:
-    """Fill in `{cuda}` with CUDA's major version, or the newest before it that the checkout has."""
+    """Replace `{cuda}` with the newest major version, up to `cuda`, whose file the checkout has."""
     major = int(cuda.partition(".")[0] or 12)
     names = [file.replace("{cuda}", str(each)) for each in (major, *range(major - 1, 10, -1))]
     return next(filter(plan.checkout(ONNXRUNTIME).exists, names), names[0])

@@ -1,4 +1,4 @@
-"""The names of execution providers, and plugins that bring one. The wheel says which exist."""
+"""Names execution providers, and reads the setting that adds one from a plugin."""
 
 from __future__ import annotations
 
@@ -46,10 +46,10 @@ if TYPE_CHECKING:
 else:
 
     class Provider(str):
-        """The type of a `provider` setting. Its value is plain text, as `short_name` gives it."""
+        """This is the type of a `provider` setting. Its value is the text from `short_name`."""
 
         plain_form = r"\w+"
-        """A stranger's run record may set any such value: a name loads no code."""
+        """`reproduce` accepts any value of this form from an untrusted record: it loads no code."""
 
         def __new__(cls, name):
             return short_name(name)
@@ -72,11 +72,11 @@ def choices(wanted: str, available: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Plugin:
-    """A provider's library that the launcher registers: a file, or one in a Python package."""
+    """A plugin is a provider's library, given as a file or inside a Python package."""
 
     library: Path | None = None
     package: str = ""
-    """The name of the distribution."""
+    """The name of the Python distribution that holds the library."""
     installs: tuple[str | Path, ...] = ()
 
     @classmethod

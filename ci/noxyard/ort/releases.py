@@ -1,4 +1,4 @@
-"""What differs between ONNX Runtime's releases, and how a checkout states its own facts."""
+"""Lists what differs between ONNX Runtime's releases, and reads a checkout's version and flags."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ class CudaToolkit(msgspec.Struct, frozen=True):
     """The image and the Python packages that go with one version of CUDA."""
 
     base_image: str
-    """Ubuntu 22.04 throughout, so that a wheel built in one runs in the model sessions' images."""
+    """All are Ubuntu 22.04, so that a wheel built in one runs in the model sessions' images."""
     torch_backend: str
-    """The name of PyTorch's build for it."""
+    """The name of PyTorch's build for this CUDA, such as `cu126`."""
     libraries: tuple[str, ...] = ()
     """The Python packages that onnxruntime-gpu's extras install, for a host with no toolkit."""
 
@@ -87,18 +87,18 @@ class ReleaseRow(msgspec.Struct, frozen=True):
     wheel_pythons: tuple[str, ...]
     """The Pythons that it is published for. A `t` marks a free-threaded one, on Linux only."""
     pythons: tuple[str, ...]
-    """The Pythons for which it and all of its pins have wheels. The first has been tested."""
+    """The Pythons for which it and all of its pins have wheels. We test with the first."""
     pins: tuple[str, ...]
-    """What the lite sessions install for this release's tools, besides the common packages."""
+    """The packages that the lite sessions install for this release, besides the common ones."""
     published_cuda: str
     """The CUDA that onnxruntime-gpu on PyPI was built with, as its own build information says."""
     macos: str
     """The oldest macOS that the published wheels run on."""
     toolchain: Toolchain
     llama_pins: tuple[str, ...] = ()
-    """What `llama2` takes in place of `pins`, or of the checkout's requirements."""
+    """The packages that `llama2` installs in place of `pins` or the checkout's requirements."""
     unlisted: tuple[str, ...] = ()
-    """What its tools import, although their requirements files leave it out."""
+    """The packages that its tools import, although their requirements files leave them out."""
     lacks_export_patches: bool = False
     """The wheel leaves out `models.torch_export_patches`, which its Llama converter imports."""
 
@@ -241,9 +241,9 @@ def known_flags(source: Checkout) -> set[str]:
 
 
 def check_flags(plan: Plan, source: Checkout, arguments: Iterable[object]) -> None:
-    """Fail preflight for each flag that build.py lacks. An abbreviation counts as lacking."""
+    """Fail preflight for each flag that build.py lacks. Abbreviated flags are refused too."""
     known = known_flags(source)
-    if not known:  # No checkout yet, or a parser that cannot be read: build.py will judge.
+    if not known:  # There is no checkout, or its flags cannot be read. build.py checks them later.
         return
     for argument in arguments:
         flag = argument.partition("=")[0] if isinstance(argument, str) else ""

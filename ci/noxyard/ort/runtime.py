@@ -43,7 +43,8 @@ BenchProvider = Literal["migraphx", "rocm", "cuda", "cpu"]
 
 PROVIDERS_FILE = "providers.json"
 
-# The wheel is a layer of its own, so what any release of it requires has to be underneath.
+# The wheel is installed as a separate layer, so the environment under it must already hold every
+# package that any release requires.
 WHEEL_REQUIRES = ("coloredlogs", "flatbuffers", "numpy", "packaging", "protobuf", "sympy")
 # Earlier wheels were compiled against NumPy 1, and most of them do not say so.
 _FIRST_WITH_NUMPY_2 = Version("1.19")
@@ -65,7 +66,7 @@ class Launcher:
 
     @property
     def launch_options(self) -> list[str | Path]:
-        """The launcher's options that make the provider ready."""
+        """The options that make the launcher load the provider's libraries."""
         options: list[str | Path] = ["--preload-cuda"] if self.preloads_cuda else []
         if self.plugin or self.provider not in PROVIDERS.values():
             options += ["--find", self.provider]
@@ -79,7 +80,7 @@ class Launcher:
         return words
 
     def check_plugin(self) -> None:
-        """Stop at a plugin that cannot work here, so that no model is blamed for it."""
+        """Add a step that fails early if the plugin cannot load, so that no model is blamed."""
         if self.plugin:
             needs = Needs(gpu=needs_gpu(self.provider))
             argv = (script("ort/launch.py"), *self.launch_options)
@@ -112,7 +113,7 @@ class Launcher:
         return self._launch(name, [*launcher, program, *args], on_provider, options)
 
     def provider_gate(self, name: str, step: Step) -> Step:
-        """Fail unless a step of `run` had sessions on the provider, and it took nodes in each."""
+        """Add a gate that fails unless the provider ran nodes in each of `step`'s sessions."""
         record = step.out / PROVIDERS_FILE
         return self.environment.plan.gate(name, judge_provider, record, self.provider)
 
@@ -134,11 +135,11 @@ class Launcher:
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Launcher):
-    """The wheel under test, installed."""
+    """A runtime is an environment in which the wheel under test is installed."""
 
     wheel: Wheel
     without_wheel: Environment
-    """The environment underneath, for steps that a new wheel should not rerun."""
+    """The environment without the wheel. Steps that run in it are not rerun for a new wheel."""
 
 
 def wheel_under_test(plan: Plan, provider: Provider = "cpu") -> Wheel:
@@ -198,20 +199,20 @@ def install_over(
 
 
 def requirements_of(wheel: Wheel) -> tuple[str, ...]:
-    """Return the packages that `wheel` needs underneath it."""
+    """Return the packages to install in the environment under `wheel`."""
     # Only its shape inference tool imports SymPy, which would take most of the time to install.
     required = tuple(each for each in WHEEL_REQUIRES if each != "sympy")
     return (*required, "numpy<2") if wheel.version < _FIRST_WITH_NUMPY_2 else required
 
 
 def cuda_packages(plan: Plan, wheel: Wheel) -> tuple[str, ...]:
-    """Return the packages that bring CUDA's libraries where no image of NVIDIA's does."""
+    """Return the packages with CUDA's libraries, unless NVIDIA's image supplies those."""
     bare = wheel.cuda and (plan.runner == "host" or not _cuda_base(plan, wheel.cuda))
     return toolkit_for(wheel.cuda).libraries if bare else ()
 
 
 def _cuda_base(plan: Plan, cuda: str) -> str:
-    """Return NVIDIA's image for a wheel's CUDA and this GPU, or "" if it refuses the driver."""
+    """Return NVIDIA's image for this CUDA and GPU, or "" if the GPU's driver is too old for it."""
     gpus = plan.facts.gpus
     base = toolkit_for(cuda, gpus).base_image
     return "" if any(driver_for_image(gpu, base) for gpu in gpus) else base
@@ -220,7 +221,7 @@ def _cuda_base(plan: Plan, cuda: str) -> str:
 def runtime_image(
     plan: Plan, image: Image, tested: Wheel, system_packages: Sequence[str] = ()
 ) -> Step | None:
-    """Add the image that the settings name, or else ours on a base with the wheel's CUDA."""
+    """Add the image that the settings name, or else noxyard's, on a base with the wheel's CUDA."""
     if image.name or image.dockerfile:
         return plan.image("image", image)
     if tested.image and not image.base:
@@ -268,9 +269,10 @@ def judge_provider(file: Path, wanted: str) -> Verdict:
 
 
 def judge_nodes(sessions: Sequence[Mapping[str, int] | None], wanted: str) -> Verdict:
-    """Pass if `wanted` took a node in each session, given the launcher's `count_nodes` of each.
+    """Pass if `wanted` ran at least one node in each session.
 
-    A provider that supports none of a model's operators is still the session's first.
+    Each session maps a provider to its number of nodes. The count is needed because a provider that
+    supports none of a model's operators is still listed first by the session.
     """
     total: Counter[str] = Counter()
     for nodes in sessions:
@@ -278,7 +280,7 @@ def judge_nodes(sessions: Sequence[Mapping[str, int] | None], wanted: str) -> Ve
     measures = tuple(Measure(f"nodes on {name}", count) for name, count in total.most_common())
     shares = ", ".join(f"{count} on {name}" for name, count in total.most_common())
     shares = shares and f" Nodes: {shares}."
-    # The CPU's provider takes whatever there is, and a model may be folded to no node at all.
+    # The CPU provider is exempt: it runs whatever remains, and constant folding may leave no node.
     idle = [
         each for each in sessions if wanted != PROVIDERS["cpu"] and not (each or {}).get(wanted)
     ]
@@ -332,7 +334,10 @@ def smoke_steps(
     provider_options: Mapping[str, str] | None = None,
     **options: Unpack[StepOptions],
 ) -> list[Step]:
-    """Add the smoke test and return its gates. `clean` has only the wheel and what it requires."""
+    """Add the smoke test and return its gates.
+
+    `clean` is an environment that holds only the wheel and what it requires.
+    """
     python = Launcher(environment=clean, provider=full_name(provider), plugin=plugin)
     python.check_plugin()
     options = {"timeout_s": 600, "hints": _HINTS, **options}

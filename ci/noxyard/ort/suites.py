@@ -1,4 +1,4 @@
-"""The checkout's own tests: which suites and cases run, and the step that runs them."""
+"""Chooses which of the checkout's own tests to run, and adds the step that runs them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ALL = "all"
 BUILD_PY_OPTION = "--build-py"
 PYTHON_TESTS = "onnxruntime/test/python"
 _PROGRAMS_FILE = "cmake/onnxruntime_unittests.cmake"
-# The usual ones. The build tree says which of them a configuration has.
+# These programs run by default, if the build's configuration has them.
 _PROGRAMS = tuple(
     f"onnxruntime_{name}"
     for name in (
@@ -36,7 +36,7 @@ _CUDA_PYTHON_FILES = (
     "onnxruntime_test_python_iobinding.py",
     "onnxruntime_test_python_cudagraph.py",
 )
-# The flags with which build.py leaves out one of those files, or all.
+# With each of these flags, build.py leaves out the Python files whose names end as given.
 _LEFT_OUT_BY = {
     "--disable_contrib_ops": "_sparse_matmul.py",
     "--disable_ml_ops": "_mlops.py",
@@ -47,18 +47,18 @@ _NEED_TEST_LIBRARIES = "*.test_register_custom_ops_library:*.test_register_custo
 
 
 class OrtTests(Settings, table="ort_tests", shorthand="filter"):
-    """The checkout's own tests."""
+    """Which of the checkout's own tests the `ort_tests` session runs."""
 
     filter: str = ""
-    """The cases, as for `--gtest_filter`: `A.*:B.*-*Slow*`. A bare word finds the names with it."""
+    """The cases to run, as for `--gtest_filter`. A plain word selects the names that contain it."""
     suites: tuple[str, ...] = ()
-    """GoogleTest programs, files or folders in `onnxruntime/test/python`, or `all`."""
+    """The GoogleTest programs, or paths in `onnxruntime/test/python`, to run; or `all`."""
     tree: Path | None = None
-    """A tree of `build.pack_tree` to test, in place of a build: its folder, zip or tar.gz."""
+    """A tree packed by `build.pack_tree`, to test instead of building: a folder, zip or tar.gz."""
     failed: bool = False
     """Run only the cases that failed last time."""
     provider: CpuOrCuda = "cpu"
-    """Which build is tested. `cuda` needs a GPU."""
+    """Whether to test the CPU build or the CUDA build, which needs a GPU."""
     args: tuple[str, ...] = ()
     """More arguments for each GoogleTest program, such as `--gtest_repeat=10`."""
     packages: tuple[str, ...] = ()
@@ -87,16 +87,16 @@ class OrtTests(Settings, table="ort_tests", shorthand="filter"):
 
 @dataclass(frozen=True)
 class Suites:
-    """What to run: each suite's name, with the filter for its cases."""
+    """The suites to run. Each mapping gives the filter for a suite's cases, by the suite's name."""
 
     programs: Mapping[str, str]
     python: Mapping[str, str]
     named: bool = True
-    """Whether the user named them. Otherwise those that the build does not have are left out."""
+    """Whether the user named the suites. If not, any that the build lacks are left out."""
     everything: str = ""
-    """The filter for all that `build.py --test` runs, if that is wanted too."""
+    """If set, everything that `build.py --test` runs is run too, with this filter."""
     only: Mapping[str, str] = field(default_factory=dict)
-    """Narrows `everything` to some suites, each with its own filter."""
+    """If set, `everything` runs only these suites, each with its own filter."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Tree:
     folder: Ref
     binaries: Ref
     arguments: Sequence[Arg]
-    """What build.py was given."""
+    """The arguments that build.py was given."""
     has_tests: bool = True
     moved: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class Tree:
 def choose(
     plan: Plan, source: Checkout, cfg: OrtTests, *, cuda: bool, flags: Sequence[str]
 ) -> Suites:
-    """The suites that the settings name, or else the usual ones for a build with these flags."""
+    """Return the suites that the settings name, or else the defaults for these build flags."""
     cases = _filter(cfg.filter or plan.facts.variable("GTEST_FILTER"))
     if cases != "*":
         plan.note(f"Only the cases that fit {cases} are run.")
@@ -138,7 +138,7 @@ def choose(
 
 
 def everything(source: Checkout, cases: str) -> Suites:
-    """All that `build.py --test` runs, and the usual programs, of which ctest lacks one."""
+    """Return all that `build.py --test` runs, and the default programs, as ctest misses one."""
     return Suites(_default_programs(source, cases), {}, named=False, everything=cases)
 
 
@@ -163,9 +163,9 @@ def by_kind(plan: Plan, source: Checkout, filters: Mapping[str, str]) -> Suites:
 
 
 def python_tests(built: Built, wheel: Ref, python: str, *, needs: Needs | None = None) -> Step:
-    """Add the step `tests`: the checkout's Python tests, on `wheel` as installed in `python`."""
+    """Add the step `tests`, which runs the checkout's Python tests on `wheel`."""
     plan, cfg = built.environment.plan, built.environment.plan.settings(OrtTests)
-    # A filter or a choice of programs is for a desk, and must not narrow a release's tests.
+    # Filters and C++ suites are for local work, and must not narrow a release's tests.
     named = by_kind(plan, built.source, {each: "*" for each in cfg.suites if each != ALL}).python
     files = named or dict.fromkeys(_default_python_tests(built.source, cuda=False), "*")
     environment = with_wheel(built.environment, built.source, wheel, python, cfg, needs)
@@ -180,10 +180,10 @@ def with_wheel(
     cfg: OrtTests,
     needs: Needs | None = None,
 ) -> BuildEnvironment:
-    """The same image and mounts, with a Python that has the wheel and what its tests import."""
+    """Return `environment` with a new Python, which has the wheel and what its tests import."""
     listed = f"{PYTHON_TESTS}/requirements.txt"
     facts = environment.plan.facts
-    # onnx 1.17 has no wheel for these, and would be compiled.
+    # onnx 1.17 has no wheel for Python 3.13 or Windows on ARM, and would have to be compiled.
     on_windows_arm = facts.system == "windows" and facts.machine == "aarch64"
     newer = re.search(r"3\.?1[3-9]", python) or on_windows_arm
     too_old = newer and "onnx==1.17." in (source.read_text(listed) or "")
@@ -239,7 +239,7 @@ def run(
         after=[tree.step] if tree else [],
         check=call(gtest.judge_suites, LOG),
         needs=replace(needs or Needs(), processor=True),
-        # LeakSanitizer does not work while it is watched, so everything would run twice.
+        # LeakSanitizer fails when file access is traced, and the whole step would then run twice.
         watch=not any("sanitize" in each.lower() for each in texts),
         timeout_s=cfg.timeout_minutes * 60,
     )
@@ -261,7 +261,7 @@ def _default_python_tests(source: Checkout, *, cuda: bool) -> Sequence[str]:
 
 
 def _filter(typed: str) -> str:
-    """GoogleTest's filter, in which a word with no dot and no wildcard stands for `*word*`."""
+    """Return a GoogleTest filter, in which a word with no dot or wildcard has become `*word*`."""
 
     def patterns(text: str) -> str:
         words = re.findall(r"[^:,\s]+", text.replace("::", "."))

@@ -51,9 +51,9 @@ class Wheel:
     cuda: str = ""
     """The CUDA version that it needs, when CUDA was asked for."""
     image: Step | None = None
-    """The only image that it runs in, for a wheel that links to its build image's libraries."""
+    """If the wheel links to the libraries of its build image, the image that it must run in."""
     assumed: bool = False
-    """`version` is a guess: only the file, once it is fetched, says which release this is."""
+    """Whether `version` is a guess, because the release is known only after the download."""
 
 
 def under_test(
@@ -64,16 +64,17 @@ def under_test(
     ref: str | None = None,
     role: str = "The wheel under test",
 ) -> Wheel:
-    """Add the steps that get the wheel. `pythons` gives those that will do for a release.
+    """Add the steps that get the wheel under test.
 
-    `ref` is taken in place of `--wheel`, and `role` is what the summary calls the wheel. For a
-    second wheel in one plan, call this inside `plan.group`.
+    `pythons` returns the Python versions that are acceptable for a release. `ref` is used in place
+    of `--wheel`, and `role` is what the summary calls the wheel. For a second wheel in one plan,
+    call this inside `plan.group`.
     """
     finder = _Finder(plan, cuda, pythons or _any_python, role)
     reference = plan.inputs.wheel if ref is None else ref
     has_checkout = plan.has_checkout(ONNXRUNTIME)
     if reference is None:
-        # A named build with no checkout fails, so that no published wheel is taken for it.
+        # With --build and no checkout, fail: a published wheel must not pass for that build.
         builds = has_checkout or plan.inputs.config.has_choice("build")
         wheel = finder.built() if builds else finder.from_index("")
     else:
@@ -142,7 +143,7 @@ class _Finder:
 
         version = checkout_version(self.plan)
         fitting = self._target(version).pythons
-        # The build sessions' own Python where it will do, so that their tree is used again.
+        # Prefer the Python that the build sessions use, so that their build tree is reused.
         usual = steps.default_python(self.plan, releases.minor_of(version))
         python = usual if usual in fitting else self._known_python(version)
         built = steps.build_wheel(self.plan, cuda=self.cuda, python=python)
@@ -232,7 +233,7 @@ class _Finder:
             name = self._choose([file], shown(url))[1]
             version, file, python = name.version, name.file, self._python_for(name)
         else:
-            # The pins follow whatever it holds. Only its Python and CUDA have to be guessed.
+            # The pins are chosen after the download. Only the Python and CUDA are guessed now.
             version, file = self._assumed_version(), "artifact.zip"
             python = self._target(version).pythons[0]
         download = self.plan.download("wheel:download", url, file=file, sha256=sha256)
@@ -294,7 +295,7 @@ class _Finder:
         return Expected(target, release, cuda, origin)
 
     def _choose(self, paths: list[str], place: str) -> tuple[str, WheelName]:
-        """Choose twice: first to learn the release, then among the Pythons that it accepts."""
+        """Choose a wheel in two rounds: find its release, then a Python that suits that release."""
         anything = self._target(None)
         try:
             version = choose(paths, anything, place)[1].version
@@ -304,7 +305,7 @@ class _Finder:
 
     def _known_python(self, version: Version) -> str:
         known, fitting = releases.row_for(version).pythons, self._target(version).pythons
-        # The pins were tried with the first, so it wins over nox's own Python if it is installed.
+        # The pins were tested with the first Python, so prefer it to nox's own if it is installed.
         tried = known[0] in fitting and self.plan.runner == "host"
         if tried and self.plan.facts.which(f"python{known[0]}"):
             return known[0]

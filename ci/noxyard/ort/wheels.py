@@ -40,7 +40,7 @@ _SECOND_DOWNLOAD = re.compile(r" ?\(\d+\)(?=\.whl$)")  # What a browser adds to 
 
 @dataclass(frozen=True)
 class InstallTarget:
-    """Where the wheel has to run. `pythons` are the versions that would do, the best first."""
+    """Describes where a wheel has to run. `pythons` are the acceptable versions, best first."""
 
     system: str
     architecture: str
@@ -53,11 +53,11 @@ class InstallTarget:
 
 @dataclass(frozen=True)
 class Platform:
-    """What a wheel's platform tag promises."""
+    """The system and the processor that a wheel's platform tag names."""
 
     os: str
     arch: str
-    """`x86_64`, `arm64` or `universal2`, under these names on every system."""
+    """One of `x86_64`, `arm64` and `universal2`, whatever the system itself calls it."""
     glibc: int | None = None
     """The N of glibc 2.N, for a manylinux tag."""
 
@@ -90,7 +90,7 @@ class Platform:
 
 @dataclass(frozen=True)
 class WheelName:
-    """What a wheel's file name says."""
+    """The project, the version and the tags in a wheel's file name."""
 
     file: str
     project: str
@@ -99,7 +99,7 @@ class WheelName:
 
     @classmethod
     def of(cls, file: str) -> WheelName | None:
-        """Read a file name exactly as it is. Return None if it is not a wheel's."""
+        """Parse a file name without repairing it. Return None if it is not a wheel's name."""
         try:
             project, version, _, tags = parse_wheel_filename(file)
         except ValueError:
@@ -108,7 +108,7 @@ class WheelName:
 
     @classmethod
     def parse(cls, path: str) -> WheelName:
-        """Read the name in a user's path, and undo what a browser or Windows did to it."""
+        """Parse the file name in a user's path, allowing for `.WHL` and for a browser's ` (1)`."""
         file = re.sub(r"(?i)\.whl$", ".whl", re.split(r"[/\\]", path)[-1])
         file = _SECOND_DOWNLOAD.sub("", file)
         if name := cls.of(file):
@@ -125,7 +125,7 @@ class WheelName:
 
     @property
     def python(self) -> str | None:
-        """The Python that it needs, such as 3.11 or the free-threaded 3.13t; None for any."""
+        """The Python that it needs, such as 3.11 or 3.13t, or None if any will do."""
         abis = (re.fullmatch(r"cp3(\d+t?)m?", tag.abi) for tag in self.tags)
         return min((f"3.{abi[1]}" for abi in abis if abi), default=None)
 
@@ -140,7 +140,7 @@ class WheelName:
         return min(each.os if each else "" for each in self.platforms)
 
     def is_of(self, project: str, version: str) -> bool:
-        """Return whether these are its project and its version, in any spelling."""
+        """Return whether the wheel has this project and version, however they are spelled."""
         try:
             return (canonicalize_name(project), Version(version)) == (self.project, self.version)
         except ValueError:
@@ -208,7 +208,7 @@ def _listed(lines: Sequence[str], most: int = 8) -> str:
 
 
 def wheels_under(folder: Path) -> Iterator[str]:
-    """Yield the relative path of each wheel below `folder`. Hidden names are passed over."""
+    """Yield the relative path of each wheel below `folder`, ignoring hidden files and folders."""
     seen = 0
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -221,21 +221,21 @@ def wheels_under(folder: Path) -> Iterator[str]:
                 yield PurePath(parent, name).relative_to(folder).as_posix()
 
 
-# The step that takes the wheel under test from wherever it is, and says what it is.
+# The step that copies the wheel under test from a file, a folder or a zip, and describes it.
 
 _BUILD_INFO = "onnxruntime/capi/build_and_package_info.py"
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What the plan assumed about the wheel when it chose the environment."""
+    """Holds what the plan assumed about the wheel when it chose the environment."""
 
     target: InstallTarget
     release: releases.Minor | None
-    """None when the plan can follow any release."""
+    """The minor release, or None if the plan works with any."""
     cuda: str
     origin: str
-    """Such as `from dist`. It joins the step's key, so it holds no absolute path."""
+    """A phrase such as `from dist`. It is part of the step's key, so it has no absolute path."""
 
 
 def cuda_of(wheel: Archive) -> str:
@@ -261,7 +261,7 @@ def take_file(ctx: Context, source: Path, member: str, expected: Expected) -> Ve
 def check_and_describe(
     file: Path, name: WheelName, expected: Expected, origin: SubjectOrigin
 ) -> Verdict:
-    """Name the wheel, and refuse one that the plan's environment would not fit."""
+    """Return a verdict that describes the wheel. Raise if it is not what the plan assumed."""
     with open_zip(file, label=name.file) as wheel:
         if "onnxruntime/__init__.py" not in wheel.names:
             raise NoxyardError(f"{name.file} holds no onnxruntime package.", "Build it again.")
@@ -298,9 +298,9 @@ class IndexRequest:
     version: Version
     """The release that the plan is made for."""
     specifiers: tuple[str, ...]
-    """Such as `==1.32.0`. The first that the index can satisfy is taken."""
+    """Version specifiers, such as `==1.32.0`. The first that the index can satisfy is used."""
     description: str
-    """What the summary calls it."""
+    """The phrase for this release in the run's summary."""
     moving: bool = False
     """A later upload may change the answer, so the index is asked on every run."""
     any_release: bool = False
@@ -348,7 +348,7 @@ def nearest_release(version: Version, project: str) -> IndexRequest:
 
 
 def resolve(ctx: Context, uv: Path, requirements: Sequence[str], target: InstallTarget) -> Verdict:
-    """Write which release the index has now, so that an unchanged one is not downloaded again."""
+    """Write down the release that the index offers, so that only a new one is downloaded."""
     package = _look_up(ctx, uv, requirements, target)
     (ctx.out / RESOLVED).write_text(f"{package['name']}=={package['version']}")
     return Verdict(True, f"The package index gives {package['name']} {package['version']}.")
@@ -383,7 +383,7 @@ def take(
 def _look_up(
     ctx: Context, uv: Path, requirements: Sequence[str], target: InstallTarget
 ) -> dict[str, Any]:
-    """Return the package's entry in a pylock.toml. uv knows the user's indexes and what fits."""
+    """Have uv resolve the package on the user's indexes, and return its pylock.toml entry."""
     wanted, found = ctx.tmp / "wanted.txt", ctx.tmp / "pylock.toml"
     argv: list[str | Path] = [uv, "pip", "compile", "--quiet", "--no-deps", "--no-build"]
     argv += ["--python", sys.executable, "--python-version", target.pythons[0]]

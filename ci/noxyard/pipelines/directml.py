@@ -12,32 +12,32 @@ from noxyard.genai import checkout as genai
 from noxyard.genai.checkout import PACKAGES, pinned_version, stage_packages
 from noxyard.ml import gtest
 
-# Set by the user, these would hide cases from the log, or leave some out.
+# These override the user's values, which could hide cases from the log or leave some out.
 _EVERY_CASE = {"GTEST_BRIEF": "0", "GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
 
 
 class NugetPackage(Settings):
     version: str = ""
-    """The package's version. Unset: the one that the checkout pins."""
+    """The package's version. The default is the one that the checkout pins."""
     url: Location = Location("")
-    """Its zip or NuGet package, as a URL or a file, with `{version}`. Unset: Microsoft's."""
+    """The URL or path of the package, which may hold `{version}`. The default is Microsoft's."""
     sha256: str = ""
-    """Its checksum. Unset: the one in noxyard.lock, which the first download records."""
+    """Its SHA-256. The default is the one that the first download records in noxyard.lock."""
 
 
 class DirectML(Settings, table="directml"):
     """The `directml_deps` and `directml` sessions."""
 
     ort: NugetPackage = NugetPackage()
-    """ONNX Runtime's DirectML build."""
+    """The package with ONNX Runtime's DirectML build."""
     dml: NugetPackage = NugetPackage()
-    """DirectML."""
+    """The package with DirectML."""
     d3d12: NugetPackage = NugetPackage()
-    """The Direct3D 12 Agility SDK."""
+    """The package with the Direct3D 12 Agility SDK."""
     python: str = "3.11"
     """The Python that the wheel is built for and imported in: a version or a path."""
     cmake_args: tuple[str, ...] = ()
-    """More arguments for configuring, such as `-DUSE_GUIDANCE=ON`."""
+    """More arguments for CMake's configure step, such as `-DUSE_GUIDANCE=ON`."""
     build_args: tuple[str, ...] = ()
     """More arguments for build.py, in a checkout that has no presets, such as `--use_guidance`."""
     test_filter: str = "*"
@@ -63,7 +63,8 @@ def directml(plan: Plan, cfg: DirectML) -> None:
     windows = Needs(system="windows")
     with_cmake = Needs(system="windows", tools=("cmake",))
 
-    # No cached environment: the build runs pip in it, and the wheel is installed into it.
+    # This cannot be a cached environment: the build runs pip in it, and the wheel is installed
+    # there.
     venv = plan.state("genai") / "python"
     python = venv / "Scripts/python.exe"
     common = [(source / name).only() for name in genai.build_requirements(source)]

@@ -17,7 +17,7 @@ class Precision(Settings):
     flags: tuple[str, ...] = ()
     """More arguments for the converter."""
     random_cache_counts: bool = True
-    """Fail when the converter's next-token check does, which feeds the model a random cache."""
+    """Fail if the converter's next-token check fails. That check uses a random key-value cache."""
     gpu_memory_gib: float = 0
     """The GPU memory that this precision needs on CUDA."""
 
@@ -26,30 +26,30 @@ class Llama(Settings, table="llama2", shorthand="model"):
     """The `llama2` sessions."""
 
     model: Location = Location("HuggingFaceTB/SmolLM2-135M-Instruct")
-    """A hub id, `ID@REVISION`, or a folder."""
+    """The model to convert, as a hub id, `ID@REVISION` or a folder."""
     provider: CpuOrCuda = "cpu"
     """The execution provider that has to run the model."""
     max_divergence: float = 0.001
     """The limit on the mean KL divergence from PyTorch's predictions, in nats."""
     fp16: Precision = Precision(random_cache_counts=False)
-    """The float16 conversion. A sound SmolLM2 passes or fails on a random cache by chance."""
+    """The float16 conversion. Here a correct SmolLM2 fails the random-cache check at random."""
     fp32: Precision = Precision()
     """The float32 conversion."""
     int4: Precision = Precision()
-    """The 4-bit conversion. Its reference assumes the converter's default block size."""
+    """The 4-bit conversion. The comparison with PyTorch assumes the default block size."""
     memory_gib: float = 4
     """The memory that a conversion needs."""
     disk_gib: float = 3
     """The free disk that a conversion needs."""
     requirements: tuple[str, ...] = ()
-    """Requirements files below the checkout's `transformers` folder. Empty: noxyard's pins."""
+    """Requirements files in the checkout's `transformers` folder, in place of noxyard's pins."""
     image: Image = Image()
-    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+    """The image to run in. The default is Debian, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded()
 
 
-# The needs follow from the weights, 25 GiB in float32, of which a conversion holds two or three.
+# The weights take 25 GiB in float32, and a conversion holds two or three copies of them.
 FULL = Llama(
     model=Location("meta-llama/Llama-2-7b-hf"),
     provider="cuda",
@@ -87,8 +87,8 @@ def llama2(plan: Plan, cfg: Llama) -> None:
     if target != cfg.provider:
         plan.note("The model is converted as for a CPU, and then run on CUDA.")
 
-    # Four bits move a model further from its weights than a ruined matrix does, so int4 is
-    # compared with PyTorch on weights that were rounded alike.
+    # Rounding to four bits changes the predictions more than a real fault may, so int4 is compared
+    # with PyTorch on weights that were rounded in the same way.
     int4 = precision == "int4"
     rounding = ("--int4", "fp32" if target == "cpu" else "fp16") if int4 else ()
     reference = python.without_wheel.run(

@@ -76,7 +76,7 @@ def _on_a_build(plan: Plan, recipe: Recipe, settings: Build, chosen: Suites, nee
 def _on_a_packed_tree(
     plan: Plan, path: Path, recipe: Recipe, settings: Build, chosen: Suites, needs: Needs
 ) -> None:
-    """Test a tree from elsewhere, in the image and with the flags of the build that made it."""
+    """Test a packed build tree, in the image and with the flags of the build that made it."""
     cfg, source = plan.settings(OrtTests), plan.checkout(ONNXRUNTIME)
     file, wheels = find_packed(path)
     plan.note(f"Nothing is built. The tree is {file}, and its test data is the checkout's.")
@@ -142,7 +142,7 @@ def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
         return None
     failed: dict[str, list[str]] = {}
     for suite, _, case in (name.partition(gtest.IN_SUITE) for name in names):
-        # A filter has no way to spell its own punctuation. A suite that crashed runs whole.
+        # A filter cannot escape `-` or `:`, so `?` stands for them. A crashed suite runs in full.
         failed.setdefault(suite, []).append(re.sub(r"[-:]", "?", case) or "*")
     filters = {suite: "*" if "*" in cases else ":".join(cases) for suite, cases in failed.items()}
     if sum(map(len, filters.values())) > _LONGEST_FILTERS:
@@ -154,7 +154,7 @@ def _failed_last_time(plan: Plan, source: Checkout) -> Suites | None:
 
 
 def _last_failures(plan: Plan) -> tuple[str, list[str], bool]:
-    """Find the newest run that reached its cases: its id, its failures, and whether it ran all."""
+    """Return the id and failures of the newest run with results, and whether it ran `all`."""
     files = sorted(plan.inputs.workdir.glob("runs/*/run.json"), reverse=True)
     for record in readable_runs(files, plan.note):
         for step in record.steps if record.session == plan.session else ():

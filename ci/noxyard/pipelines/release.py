@@ -102,7 +102,7 @@ def publish(plan: Plan, cfg: Release) -> None:
         timeout_s=4 * 3600 + cfg.index_wait_s,
     )
     files = [plan.folder(release.wheels[name]) for name in sorted(release.wheels)]
-    # With --only, the sums may be those that a check of an earlier approval left.
+    # With --only, the sums may be left from an earlier approval, so the upload checks their digest.
     sending: list[Arg] = [
         "--approved",
         hashlib.sha256(sums_text(approved).encode()).hexdigest(),

@@ -18,13 +18,13 @@ class Smoke(Settings, table="smoke"):
     """The `smoke` session."""
 
     provider: Provider = "cpu"
-    """The execution provider that has to run the model: any that the wheel or `plugin` has."""
+    """The execution provider that must run the model. The wheel or `plugin` has to have it."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
     """The provider's own options, as in `provider_options.device_type=GPU`."""
     plugin: Location = Location("")
     """The package, wheel or library file of a plugin that has the provider."""
     image: Image = Image()
-    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+    """The image to run in. The default is Debian, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded()
 
@@ -42,7 +42,7 @@ def smoke(plan: Plan, cfg: Smoke) -> None:
     image = runtime_image(plan, cfg.image, tested)
     more = plugin.installs if plugin else ()
     clean = plan.environment("install", tested.python, [tested.file, *more], image=image)
-    if more:  # A plugin may require another ONNX Runtime, which has the same files.
+    if more:  # A plugin may install another ONNX Runtime over the wheel's files.
         clean = clean.layer("install-wheel", tested.file)
     smoke_steps(clean, cfg.provider, plugin, cfg.provider_options)
     if cfg.provider == "cpu":

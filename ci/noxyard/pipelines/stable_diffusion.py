@@ -33,9 +33,9 @@ class StableDiffusion(Settings, table="stable_diffusion", shorthand="model"):
     demo: bool = False
     """Run the checkout's demo and its two image checks, instead of comparing with PyTorch."""
     model: Location = Location("")
-    """Without `demo`: a hub id, `ID@REVISION`, or a folder. Empty: seeded random weights."""
+    """Without `demo`, the model's hub id, `ID@REVISION` or folder. By default it is random."""
     prompt: str = "astronaut riding a horse on mars"
-    """What to draw."""
+    """The prompt that describes the image."""
     seed: int = 1
     """The seed of the starting noise."""
     denoising_steps: int = 10
@@ -43,17 +43,17 @@ class StableDiffusion(Settings, table="stable_diffusion", shorthand="model"):
     flags: tuple[str, ...] = ()
     """More arguments for the optimiser, such as `--disable_attention`, or for the demo."""
     min_psnr: float = 60
-    """Without `demo`: how close the image has to be to PyTorch's, in dB."""
+    """Without `demo`, the lowest PSNR, in dB, that the image may have against PyTorch's."""
     expected: Path | None = None
-    """With `demo`: the image to match. Unset: the checkout's."""
+    """With `demo`, the image that the result must match. The default is the checkout's."""
     known_bad: Path | None = None
-    """With `demo`: the image not to match. Unset: the checkout's."""
+    """With `demo`, an image that the result must not match. The default is the checkout's."""
     provider: CpuOrCuda = "cpu"
     """The execution provider that has to run the models."""
     gpu_memory_gib: float = 0
     """The GPU memory that the models need on CUDA."""
     image: Image = Image()
-    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+    """The container image. The default is Debian, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded(texts={"prompt": r"\w.*"}, files=("expected", "known_bad"))
 
@@ -90,7 +90,8 @@ def _demo(plan: Plan, cfg: StableDiffusion) -> Step:
         cfg.provider,
         requirements=[
             DEMO + "/requirements/cuda{cuda}/requirements.txt",
-            DEMO + "/requirements/requirements.txt",  # Included, but a change has to be seen.
+            # The first file includes this one. It is listed so that it joins the key.
+            DEMO + "/requirements/requirements.txt",
         ],
         packages=[NUMPY, "polygraphy", "onnx-graphsurgeon"],
         system_packages=["git", "libgl1", "libglib2.0-0"],

@@ -22,19 +22,19 @@ class WebGpu(Settings, table="webgpu"):
     """The `webgpu_native` session."""
 
     allow_skips: tuple[str, ...] = ()
-    """Full: more skips to accept, as names or as patterns such as `*f16*` over names or reasons."""
+    """More skips for `full` to accept: names, or patterns such as `*f16*` for names or reasons."""
     upstream_skips: tuple[str, ...] = webgpu.UPSTREAM_SKIPS
-    """Full: the skips of ExecuTorch's own green run, which are accepted too. `[]` accepts none."""
+    """The skips in ExecuTorch's own CI, which `full` accepts too. Set `[]` to accept none."""
     timeout_minutes: float = 150
-    """Full: how long each of ExecuTorch's scripts may take."""
+    """In the full profile, how long each of ExecuTorch's scripts may take."""
     python: str = ""
-    """On the host: the Python to use, as a version or a path. Unset: any that fits."""
+    """The Python to use on the host, as a version or a path. By default, any that fits."""
     torch: str = ""
-    """Full: the requirement for torch, unless the image has it. Unset: from torch_pin.py."""
+    """The torch that `full` installs if the image has none. The default is from torch_pin.py."""
     vulkan_driver: Path | None = None
-    """On the host: a Vulkan driver's manifest. Unset: SwiftShader, which in lite is Chromium's."""
+    """The manifest of the Vulkan driver to use on the host. The default is SwiftShader's."""
     image: Image = Image()
-    """To build on ExecuTorch's own CI image, give that as `base`."""
+    """The image to run in. To build on ExecuTorch's own CI image, give that as `base`."""
 
     _recorded = Recorded(texts={"allow_skips": TEST_FILTER, "python": VERSION})
 
@@ -59,7 +59,7 @@ def webgpu_native(plan: Plan, cfg: WebGpu) -> None:
 
 
 def _without_paths(image: Image) -> tuple[Image, str]:
-    """Describe an image alike on every machine: its Dockerfile counts by what it holds."""
+    """Describe an image without paths, which differ between machines."""
     file = image.dockerfile
     content = sha256_file(file) if file and os.path.isfile(file) else ""  # noqa: PTH113 (never raises)
     return replace(image, dockerfile=None, context=None), content

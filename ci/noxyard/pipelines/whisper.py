@@ -31,15 +31,15 @@ class Whisper(Settings, table="whisper", shorthand="model"):
     """The `whisper` session."""
 
     model: Location = Location("openai/whisper-tiny")
-    """A hub id, `ID@REVISION`, or a folder."""
+    """The model to convert, as a hub id, `ID@REVISION` or a folder."""
     audio: Path | None = None
-    """Up to 30 s of speech. Unset: noxyard's clip in lite, and the checkout's in full."""
+    """Up to 30 s of speech. The default is noxyard's clip in lite, and the checkout's in full."""
     expected: Path | None = None
-    """A text file of what the audio says. Unset: the text of the profile's clip."""
+    """A text file with the words in the recording. The default is the default clip's text."""
     flags: tuple[str, ...] = ()
     """More arguments for the converter, such as `--optimize_onnx`."""
     exact: bool = False
-    """Case and punctuation have to match too."""
+    """Require case and punctuation to match too."""
     max_word_error_rate: float = 0.0
     """The percentage of words that may be wrong."""
     parity_limit: float = 0.01
@@ -49,11 +49,11 @@ class Whisper(Settings, table="whisper", shorthand="model"):
     gpu_memory_gib: float = 0
     """The GPU memory that the model needs on CUDA."""
     requirements: tuple[str, ...] = ()
-    """Requirements files below the checkout's `transformers` folder. Empty: noxyard's pins."""
+    """Requirements files in the checkout's `transformers` folder, in place of noxyard's pins."""
     benchmark: bool = False
     """Transcribe with ONNX Runtime's `models.whisper.benchmark`, which needs ffmpeg."""
     image: Image = Image()
-    """By default Debian with Python, or NVIDIA's image for the wheel's CUDA."""
+    """The image to run in. The default is Debian, or NVIDIA's image for the wheel's CUDA."""
 
     _recorded = Recorded(files=("audio", "expected"))
 
@@ -62,7 +62,7 @@ FULL = Whisper(
     model=Location("openai/whisper-large-v3"),
     exact=True,
     provider="cuda",
-    gpu_memory_gib=20,  # The original's A10 has 24 GB, of which the driver reports less.
+    gpu_memory_gib=20,  # The original pipeline's A10 has 24 GB, but its driver reports less.
     requirements=("models/whisper/requirements.txt",),
     benchmark=True,
 )
@@ -84,7 +84,7 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
     weights = fetch_model(plan, "model", cfg.model)
     recording, expected = check_speech(plan, cfg.audio, cfg.expected)
 
-    # A mistake in these shows in a second, so the conversion waits for them.
+    # These checks take a second, so the slow conversion waits for them.
     inputs = plan.call("inputs", whisper_inputs, weights, expected, cfg.exact)
     audio = python.without_wheel.run(
         "audio",

@@ -1,4 +1,4 @@
-"""What users may set about any build of ONNX Runtime."""
+"""Declares the settings of a build, and works out which kind of build they ask for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from noxyard.core.references import Arg
 from noxyard.core.settings import VERSION, Image, Recorded, Settings
 from noxyard.errors import NoxyardError
 
-# The steps have to know these, so they cannot arrive as extra arguments.
+# noxyard's own steps depend on these flags, so users cannot pass them in build.args.
 _RESERVED_FLAGS = {
     "--config": "Set build.config.",
     "--build_dir": "The tree is kept in the work folder: move that with --workdir.",
@@ -40,27 +40,27 @@ class Build(Settings, table="build"):
     config: Literal["Release", "RelWithDebInfo", "MinSizeRel", "Debug"] = "Release"
     """The build type."""
     python: str = ""
-    """The wheel's Python, as a version or a path; by default the release's, or nox's own."""
+    """The Python to build for, as a version or a path. The default is the release's, or nox's."""
     deps: Literal["vcpkg", "fetch", "system"] = "vcpkg"
-    """Who supplies the libraries: vcpkg, CMake's downloads, or the distribution (no network)."""
+    """Where the C++ libraries come from: vcpkg, CMake's downloads, or the system (offline)."""
     deps_mirror: Path | None = None
-    """A folder with the archives of `cmake/deps.txt`, for CMake. vcpkg is then not used."""
+    """A folder with the archives of `cmake/deps.txt`, which CMake then uses in place of vcpkg."""
     args: tuple[str, ...] | str = ()
-    """More arguments for build.py: a list, or one text as it stands in a workflow."""
+    """More arguments for build.py, as a list or as one line pasted from a workflow."""
     without_flags: tuple[str, ...] = ()
-    """Flags that noxyard would give build.py, to leave out, such as `--build_shared_lib`."""
+    """Flags that noxyard should not pass to build.py, such as `--build_shared_lib`."""
     defines: Mapping[str, str] = field(default_factory=dict)
-    """More CMake variables."""
+    """More CMake variables, by name."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """More variables for build.py, such as `CC`."""
+    """More environment variables for build.py, such as `CC`."""
     wheel: bool = True
-    """Make Python bindings and a wheel."""
+    """Build the Python bindings and a wheel."""
     outputs: tuple[str, ...] = ()
-    """More files for the artifact, as patterns in the tree, such as `libonnxruntime.so*`."""
+    """Patterns for more files of the build tree to put in the artifact, as `libonnxruntime.so*`."""
     telemetry: bool = False
-    """Build Microsoft's telemetry in."""
+    """Include Microsoft's telemetry in the build."""
     java: bool | None = None
-    """Build the Java bindings too; by default, only where the pipeline does."""
+    """Build the Java bindings too. By default, only the standard CUDA build has them."""
     tools: tuple[str, ...] = (
         "cmake==3.31.6",
         "flatbuffers==25.2.10",
@@ -73,27 +73,27 @@ class Build(Settings, table="build"):
     """The Python packages that build.py runs with, unless `deps` is `system`."""
 
     cuda: str = ""
-    """The CUDA version, such as `12.8`; by default, the release's."""
+    """The CUDA version, such as `12.8`. The default depends on the release."""
     cuda_home: str = ""
-    """The toolkit's folder where the build runs; by default, it is looked for."""
+    """The CUDA toolkit's folder, as the build sees it. By default, noxyard looks for it."""
     cudnn_home: str = ""
-    """cuDNN's folder; by default, `cuda_home`."""
+    """The folder of cuDNN. The default is `cuda_home`."""
     architectures: tuple[str, ...] = ("75", "86")
-    """CUDA architectures; `native` means those of this machine's GPUs."""
+    """The CUDA architectures to compile for. `native` means those of this machine's GPUs."""
 
     image: Image = Image()
-    """The image to build in; by default, one of noxyard's Dockerfiles on a public base."""
+    """The image to build in. The default is one of noxyard's Dockerfiles on a public base."""
     checkout_dockerfile: bool = False
     """Use the checkout's own Dockerfile, with the build arguments of ONNX Runtime's CI."""
     gcc: str = ""
-    """The GCC version in noxyard's image; by default, the release's."""
+    """The GCC version in noxyard's image. The default depends on the release."""
     mounts: Mapping[str, Path] = field(default_factory=dict)
-    """Folders that the container may read, by their path there, such as `/data/onnx`."""
+    """Host folders to mount read-only, by their paths in the container, such as `/data/onnx`."""
 
     jobs: int | None = None
-    """Parallel jobs; by default, as many as the CPUs and the memory allow."""
+    """The number of parallel jobs. The default is as many as the CPUs and the memory allow."""
     nvcc_threads: int | None = None
-    """Threads of each nvcc; by default, as many as the remaining memory allows."""
+    """The number of threads for each nvcc. The default is what the remaining memory allows."""
     timeout_minutes: float = 720
     """How long build.py may take. A cold CUDA build takes many hours on a small machine."""
 
@@ -102,13 +102,13 @@ class Build(Settings, table="build"):
     ccache_gib: int = 20
     """How large the local ccache may grow."""
     ccache_remote: str = ""
-    """A `redis://` or `http://` ccache store. Put one with a password in CCACHE_REMOTE_STORAGE."""
+    """The URL of a remote ccache store. If it has a password, set CCACHE_REMOTE_STORAGE instead."""
     fast_linker: bool = True
-    """On Linux, link with mold or lld where there is one. A release leg never does."""
+    """On Linux, link with mold or lld if one is installed. Release wheels never do."""
     compress_wheel: bool = False
-    """Compress the wheel, which is slow. A release leg's always is."""
+    """Compress the wheel, which is slow. Release wheels are always compressed."""
     pack_tree: bool = False
-    """Also leave the pruned build tree, with perms.txt, as an artifact."""
+    """Also save the build tree as an artifact, pruned as in ONNX Runtime's CI, with perms.txt."""
 
     _recorded = Recorded(
         without=("jobs", "nvcc_threads", "ccache*", "*_home", "mounts", "deps_mirror"),
@@ -142,13 +142,13 @@ class Build(Settings, table="build"):
 
     @property
     def architecture_list(self) -> list[str]:
-        """In CMake's spelling, also when given as `75;86`, `8.6` or `sm_86`."""
+        """The architectures as CMake spells them, even if given as `75;86`, `8.6` or `sm_86`."""
         words = re.findall(r"[^;,\s]+", " ".join(self.architectures).lower())
         return [word.removeprefix("sm_").replace(".", "") for word in words]
 
     @property
     def arguments(self) -> list[str]:
-        """The words of `args`. An item such as `--one --two` is split too."""
+        """The separate arguments in `args`. A list item such as `--one --two` is split too."""
         if isinstance(self.args, str):
             return split_flags(self.args)
         items = (
@@ -182,12 +182,12 @@ class Build(Settings, table="build"):
 
 
 class Builds(Settings, table="builds", shorthand="chosen"):
-    """Named sets of `[build]` settings. Each is laid over `[build]`."""
+    """Named sets of `[build]` settings. The chosen set overrides `[build]`."""
 
     chosen: str = ""
-    """The NAME of the one to build. `--build` sets this."""
+    """The name of the set to build. `--build` sets this."""
     by_name: Mapping[str, Build] = field(default_factory=dict)
-    """The sets. `[builds.NAME]` is short for `[builds.by_name.NAME]`."""
+    """The sets, by name. `[builds.NAME]` is short for `[builds.by_name.NAME]`."""
 
     _rest = "by_name"
     _presets_of = "build"
@@ -202,7 +202,7 @@ class Builds(Settings, table="builds", shorthand="chosen"):
 
 
 def by_flag(words: Sequence[str], *, whole: bool = False) -> list[tuple[str, list[str]]]:
-    """Return each flag with its values, or with `whole` with all of its words as they were."""
+    """Return each flag with its values, or, if `whole`, with the words that were typed for it."""
     found: list[tuple[str, list[str]]] = []
     for word in words:
         if found and not word.startswith(("--", "@")):
@@ -214,10 +214,10 @@ def by_flag(words: Sequence[str], *, whole: bool = False) -> list[tuple[str, lis
 
 
 def split_flags(text: str, setting: str = "build.args") -> list[str]:
-    """Split as a shell does, but keep the backslashes of a Windows path."""
+    """Split `text` as a shell does, but keep the backslashes of a Windows path."""
     lexer = shlex.shlex(re.sub(r"\\\r?\n", " ", text), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
-    lexer.whitespace += "\xa0\u202f"  # As pasted from a web page.
+    lexer.whitespace += "\xa0\u202f"  # Text pasted from a web page may have no-break spaces.
     try:
         words = list(lexer)
     except ValueError:
@@ -239,27 +239,27 @@ def require_form(setting: str, values: Iterable[str], form: str, example: str) -
 
 @frozen
 class Recipe:
-    """What one pipeline's build has of its own. Users' choices are in `Build`, and win."""
+    """A recipe holds what a session needs from its build. The user's `Build` overrides it."""
 
     flags: tuple[Arg, ...] = ()
     defines: Mapping[str, Arg] = field(default_factory=dict)
     env: Mapping[str, Arg] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
     cuda: bool = False
-    """Adds the CUDA flags, from the settings."""
+    """Whether to add the CUDA flags, whose values come from the settings."""
     java: bool = False
     generator: str = "Ninja"
-    """Empty for build.py's default."""
+    """The CMake generator, or "" for build.py's default."""
     system: System | None = None
-    """Windows and macOS builds always run on the host."""
+    """The system to build on. Windows and macOS builds always run on the host."""
     machine: str | None = None
     wheel: bool = True
-    """False stops before setup.py, for a caller that signs the binaries first."""
+    """If false, the build stops before setup.py, so that the binaries can be signed first."""
     clean: bool = False
     """Empty the tree on every run."""
     remote_cache: bool = True
     targets: tuple[str, ...] = ()
-    """The CMake targets that are wanted; by default, all. The tree is the same for any."""
+    """The CMake targets to build, or all if empty. They do not affect which tree is used."""
 
 
 CPU = Recipe(
@@ -268,7 +268,7 @@ CPU = Recipe(
     pass_env=("NIGHTLY_BUILD", "BUILD_BUILDNUMBER"),
 )
 CUDA = replace(CPU, cuda=True, java=True, flags=(*CPU.flags, "--enable_cuda_profiling"))
-"""The build of ONNX Runtime's big-models pipeline."""
+"""This is the build in ONNX Runtime's big-models pipeline."""
 
 # The image, the mounts and the tree depend on these flags, so each is read as its setting.
 _VALUES = {
@@ -281,7 +281,7 @@ _VALUES = {
 _SWITCHES: dict[str, dict[str, str]] = {
     "--build_java": {"java": "true"},
     "--use_vcpkg": {"deps": "vcpkg"},
-    # noxyard passes these itself where they apply. Tests are for `ort_tests`.
+    # noxyard passes these itself where they apply, and runs tests only in `ort_tests`.
     **{flag: {} for flag in ("--update", "--build", "--skip_submodule_sync", "--parallel")},
     **{flag: {} for flag in ("--build_wheel", "--use_cache", "--use_cuda", "--skip_tests")},
 }
@@ -291,7 +291,7 @@ _WITHOUT_PYTHON = (
     *("--minimal_build", "--disable_exceptions", "--disable_rtti"),
     *("--build_wasm", "--build_wasm_static_lib", "--android"),
 )
-# Upstream ignores each of these unless one of the others is there too.
+# build.py ignores each key unless one of the flags in its value is given too.
 _ONLY_WITH = {
     **dict.fromkeys(
         ("--cuda_version", "--cuda_home", "--cudnn_home", "--enable_cuda_profiling"),
@@ -359,7 +359,7 @@ def _flags_as_settings(cfg: Build, cuda: bool) -> Build:
 
 
 def _conflicts(cfg: Build, flags: set[str]) -> Iterator[NoxyardError]:
-    """Yield what build.py or CMake would ignore in silence, or refuse only once they run."""
+    """Yield an error for each set of flags that the build would ignore, or refuse only late."""
     bindings = sorted(_PYTHON & flags)
     if not cfg.wheel and "--build_wheel" in flags:
         yield NoxyardError(

@@ -1,4 +1,4 @@
-"""Works out one call of build.py, and adds the steps that make it to any plan."""
+"""Works out how to call build.py, and adds a build's steps to a plan."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ _DEPS_FLAGS = {
 
 
 def default_python(plan: Plan, release: releases.Minor) -> str:
-    """Return the wheel's Python for when the settings name none. A host uses one that it has."""
+    """Return the Python to build for by default. On the host, that is nox's own if it fits."""
     row = releases.row_for(release)
     if plan.runner == "docker":
         return row.toolchain.python
@@ -71,7 +71,7 @@ def default_python(plan: Plan, release: releases.Minor) -> str:
 
 
 class BuildJob:
-    """One call of build.py, from a recipe, the settings, the checkout and the machine."""
+    """Works out one call of build.py from a recipe, the settings, the checkout and the machine."""
 
     def __init__(self, plan: Plan, recipe: Recipe, cfg: Build, source: Checkout) -> None:
         self.plan, self.recipe, self.cfg, self.source = plan, recipe, cfg, source
@@ -91,7 +91,8 @@ class BuildJob:
         self.cached = self._has_ccache()
         shares = self.cached and recipe.remote_cache
         self.remote = ccache_remote_storage(plan, cfg) if shares else None
-        # A container always sees the same paths. On the host, a link gives all worktrees the same.
+        # ccache keys on paths. A container always has the same ones, and on the host a link to the
+        # checkout gives all worktrees the same.
         self.links_source = self.cached and not self.in_docker and self.system != "windows"
 
     @cached_property
@@ -99,10 +100,10 @@ class BuildJob:
         cfg, release = self.cfg, releases.release(self.version)
         default = releases.row_for(release).toolchain
         python = cfg.python or default_python(self.plan, release)
-        if self.system_deps:  # The distribution's Python has its NumPy.
+        if self.system_deps:  # Only the distribution's own Python has the distribution's NumPy.
             on_host = str(Path("/usr/bin/python3").resolve())
             python = cfg.python or (SYSTEM_IMAGE_PYTHON if self.in_docker else on_host)
-        elif not self.in_docker:  # The build's environment is made of `--python`, as all are.
+        elif not self.in_docker:  # Like every environment, the build's is based on `--python`.
             python = self.plan.fixed_python or python
         cuda = self.host_cuda.version if self.host_cuda else default.cuda
         if self.in_docker and cfg.checkout_dockerfile and not cfg.image.base:
@@ -120,7 +121,7 @@ class BuildJob:
         return self.cfg.cuda_home or found or f"/usr/local/cuda-{self.toolchain.cuda}"
 
     def compare_with_gpu(self) -> None:
-        """Have preflight say when this machine's GPU could not run what is built."""
+        """Have preflight report it if this machine's GPU could not run the build's CUDA code."""
         named = self._defines().get("CMAKE_CUDA_ARCHITECTURES")
         if self.recipe.cuda and isinstance(named, str):
             adds_ptx = not self.source.exists("cmake/external/cuda_configuration.cmake")
@@ -135,12 +136,12 @@ class BuildJob:
 
     @cached_property
     def compilers(self) -> str:
-        """A digest of the host's compilers. An image answers for its own."""
+        """A digest of the host's compilers, or "" in a container, where the image covers them."""
         return "" if self.in_docker else host_identity(self)
 
     @cached_property
     def tree(self) -> Ref:
-        """CMake remembers what it was once told, so a tree serves one configuration only."""
+        """The build tree. Each configuration has its own, since CMake caches earlier options."""
         cfg = self.cfg
         flags = [each for each in self._flags() if not isinstance(each, Unkeyed)]
         variables = [self.plan.facts.variable(name) for name in self.compiler_variables]
@@ -152,7 +153,7 @@ class BuildJob:
 
     @property
     def mounted(self) -> dict[str, str] | None:
-        """The user's folders by their paths in the container; None for a build on the host."""
+        """The user's folders by their paths in the container, or None for a build on the host."""
         folders = {SOURCE_MOUNT: self.source.path, **self.cfg.mounts}
         return {target: str(path) for target, path in folders.items()} if self.in_docker else None
 
@@ -188,7 +189,9 @@ class BuildJob:
         # Otherwise build.py leaves __pycache__ in the checkout, and its lines come out of order.
         env: dict[str, Arg | Secret] = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
         if not self.recipe.clean:
-            # CMake would write the commit's id into a header that nearly every source includes.
+            # Hide the repository from git. CMake would write the commit's id into a header that
+            # nearly every source includes. git's two "not a git repository" lines in the log come
+            # from this.
             env["GIT_CEILING_DIRECTORIES"] = self.source
             if self.cfg.deps == "vcpkg":
                 env["VCPKG_DEFAULT_BINARY_CACHE"] = self.plan.cache("vcpkg")
@@ -197,15 +200,17 @@ class BuildJob:
         if self.cached:
             env |= ccache_variables(self.plan, self.cfg, self.remote)
         if self.cached and not self.in_docker:
-            env["CCACHE_SLOPPINESS"] = "locale"  # Or users of another language would share nothing.
-            env["CCACHE_NAMESPACE"] = self.compilers  # ccache sees no further than a wrapper.
+            # Otherwise users with different locales share no objects.
+            env["CCACHE_SLOPPINESS"] = "locale"
+            # ccache hashes only a compiler's wrapper script, and not the compiler behind it.
+            env["CCACHE_NAMESPACE"] = self.compilers
         if self.links_source:
             env["CCACHE_BASEDIR"] = self.tree
             env["BUILD_SOURCE_LINK"] = self.tree / build_tree.SOURCE_LINK
         return {**env, **uncompressed_wheel_variables(self), **self.recipe.env, **self.cfg.env}
 
     def tool_variables(self) -> list[str]:
-        """The user's variables for Gradle and vcpkg, when they run on the host."""
+        """Return the names of the user's variables that Gradle and vcpkg get on the host."""
         names = ["JAVA_HOME", "JAVA_TOOL_OPTIONS", "ANDROID_*"] if self.java else []
         names += ["VCPKG_ROOT", "VCPKG_OVERLAY_*"] if self.cfg.deps == "vcpkg" else []
         return [] if self.in_docker else names
@@ -277,7 +282,7 @@ class BuildJob:
         if self.recipe.cuda:
             defines["CMAKE_CUDA_ARCHITECTURES"] = ";".join(self._architectures())
         if self.recipe.generator == "Ninja" and not (self.in_docker or self.system_deps):
-            # CMake would keep its full path, in an environment that may be made again elsewhere.
+            # CMake would cache Ninja's full path, which changes when the environment is made again.
             defines["CMAKE_MAKE_PROGRAM"] = "ninja"
         return {**defines, **fast_linker_defines(self), **self.recipe.defines, **self.cfg.defines}
 
@@ -297,7 +302,7 @@ class BuildJob:
         return list(dict.fromkeys(names))
 
     def _may_be_root(self) -> bool:
-        """Whether to allow root. Linux always does, so that CI and a desk have the same keys."""
+        """Return whether to allow root. On Linux it always is, so that all users share keys."""
         if self.system == "macos":  # build_args.py declares the flag for Linux alone.
             return self.plan.facts.uid == 0 and not self.source.exists(releases.BUILD_ARGS_PY)
         return self.system == "linux"
@@ -312,7 +317,10 @@ class BuildJob:
 
 
 def _system_defines(empty: Ref) -> dict[str, Arg]:
-    """CMake finds what it can, and an empty folder stands in for what it insists on fetching."""
+    """Return the defines that make CMake use the system's libraries, and download nothing.
+
+    An empty folder stands in for each library that CMake insists on fetching.
+    """
     fetched = ("EIGEN", "PROTOBUF", "RE2", "UTF8_RANGE")
     return {
         UNIT_TESTS: "OFF",
@@ -334,7 +342,7 @@ _WINDOWS_REQUIREMENTS = "tools/ci_build/requirements/pybind/requirements.txt"
 
 @frozen
 class BuildEnvironment:
-    """Where a build runs: its image, Python and mounts."""
+    """Holds the image, the Python and the mounts that a build runs with."""
 
     plan: Plan
     image: Step | None
@@ -343,7 +351,7 @@ class BuildEnvironment:
     mounts: dict[str, Ref | Path]
 
     def run(self, name: str, *args: Arg, **options: Unpack[StepOptions]) -> Step:
-        """Run `python ARGS` as build.py is run."""
+        """Add a step that runs `python ARGS` in the same environment as build.py."""
         options["mounts"] = {**self.mounts, **options.get("mounts", {})} if self.image else {}
         if isinstance(self.python, Environment):
             return self.python.run(name, *args, **options)
@@ -351,7 +359,7 @@ class BuildEnvironment:
 
     @property
     def toolchain(self) -> list[Ref | Path]:
-        """Files that change when the image or the build tools do."""
+        """The files whose contents change when the image or the build tools do."""
         steps = self.python.steps if isinstance(self.python, Environment) else ()
         packages: list[Ref | Path] = [step.out / "packages.txt" for step in steps]
         return [self.image.out / "image.json", *packages] if self.image else packages
@@ -369,15 +377,15 @@ class Built(msgspec.Struct, frozen=True):
     python: str
     """The wheel's Python version, such as `3.10`."""
     cuda: str
-    """The CUDA version; empty for a CPU build."""
+    """The CUDA version, or "" for a CPU build."""
     image: Step | None
     """The image that the wheel must run in, when it links to that image's libraries."""
     binaries: Ref
-    """Where the programs and libraries are: `folder`, or with Visual Studio one further down."""
+    """The folder of the programs and libraries: `folder`, or a subfolder with Visual Studio."""
     has_tests: bool
     """Whether the tree is configured with the checkout's C++ tests."""
     arguments: tuple[Arg, ...] = ()
-    """What build.py was given."""
+    """The arguments that build.py was given."""
 
     @property
     def wheel(self) -> Ref:
@@ -405,7 +413,7 @@ def build(plan: Plan, name: str = "", **settings: Any) -> Built:
 
 
 def build_wheel(plan: Plan, *, cuda: bool, python: str = "") -> Built:
-    """Add the build for a session that tests its wheel.
+    """Add the build for a session that tests the built wheel.
 
     `python` replaces the release's default, but not the user's setting or the system's Python.
     """
@@ -447,7 +455,7 @@ def add_build(plan: Plan, recipe: Recipe, cfg: Build, *, alternative: str = "") 
             check=call(build_tree.finish, tree, binaries, recipe.wheel, outputs, OUT),
             watch=job.system == "linux" and not job.in_docker,
             finds=call(build_tree.files_read, folder, Unkeyed(job.mounted)),
-            share=True,  # Those cover the user's mounts, and Gradle's files are no input.
+            share=True,  # `finds` covers the user's mounts, and Gradle's files are not an input.
             remember=not recipe.clean,
             publishes=False,  # Its secrets are for ccache and Gradle's proxy.
             cwd=tree,
@@ -495,7 +503,7 @@ def add_environment(job: BuildJob) -> BuildEnvironment:
 
 
 def _mounts(job: BuildJob) -> dict[str, Ref | Path]:
-    """Mount at the paths of ONNX Runtime's CI. They are fixed, since ccache keys on them."""
+    """Return the mounts. Their paths are those of ONNX Runtime's CI, and ccache keys on them."""
     plan = job.plan
     mounts: dict[str, Ref | Path] = {SOURCE_MOUNT: job.source, "/build": job.tree}
     if job.java:  # Gradle builds in its source folder.
@@ -541,7 +549,7 @@ class _UpstreamCuda(NamedTuple):
     tensorrt: str = ""
 
 
-# That of the big-models pipeline. No workflow of a later checkout has CUDA 11.
+# This is from the big-models pipeline. The workflows of later checkouts have no CUDA 11.
 _CUDA_11 = _UpstreamCuda(
     "onnxruntimebuildcache.azurecr.io/internal/azureml/onnxruntime/build/"
     "cuda11_x64_almalinux8_gcc11:20250124.1",
@@ -551,7 +559,7 @@ _CUDA_11 = _UpstreamCuda(
 
 
 def _checkout_cuda(source: Checkout, cuda: str) -> _UpstreamCuda:
-    """Read from the checkout's own workflows how they build with this major version of CUDA."""
+    """Return the base image and the versions that the checkout's CI has for this major CUDA."""
     if (major := cuda.partition(".")[0]) == "11":
         return _CUDA_11
     text = "\n".join(source.read_text(name) or "" for name in _CUDA_WORKFLOWS)
@@ -564,7 +572,7 @@ def _checkout_cuda(source: Checkout, cuda: str) -> _UpstreamCuda:
 
 
 def _add_image(job: BuildJob) -> Step | None:
-    """Add the user's image, else the checkout's Dockerfile if asked for, else noxyard's own."""
+    """Add the user's image, the checkout's Dockerfile if that was asked for, or noxyard's own."""
     plan, image, toolchain = job.plan, job.cfg.image, job.toolchain
     if image.name or image.dockerfile:
         return plan.image("image", image)

@@ -1,4 +1,4 @@
-"""The tools that a build uses: its compilers, linker, CUDA toolkit, ccache and Gradle."""
+"""Sets up what a build uses: compilers, linker, CUDA, ccache, Gradle and the dependency mirror."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from noxyard.ort.builds.steps import BuildJob
 
 
-# What the user's variables, defines and arguments make a build use: compilers and files.
+# The compilers and the files that the user's variables, defines and arguments select.
 
 SOURCE_MOUNT = "/onnxruntime_src"
 
@@ -48,7 +48,7 @@ HOST_VARIABLES = (
 
 
 def host_compilers(job: BuildJob) -> list[list[str]]:
-    """The commands that CMake will choose: by a define, else by a variable, else by the PATH."""
+    """Return the compilers that CMake will use. It tries a define, a variable, then the PATH."""
     windows = job.system == "windows"
     languages = [
         ("CMAKE_C_COMPILER", "CC", "cl" if windows else "cc"),
@@ -68,7 +68,7 @@ def host_compilers(job: BuildJob) -> list[list[str]]:
 
 
 def host_identity(job: BuildJob) -> str:
-    """A digest of the host's compilers, and of which headers the user's search paths offer."""
+    """Return a digest of the host's compilers, and of the headers' names on the search paths."""
     facts = job.plan.facts
     compilers = [facts.compiler(*command) for command in host_compilers(job)]
     folders = [each for name in _HEADER_PATHS for each in job.variable(name).split(os.pathsep)]
@@ -77,7 +77,7 @@ def host_identity(job: BuildJob) -> str:
 
 
 def toolchain_files(job: BuildJob) -> list[Path]:
-    """CMake reads a toolchain file's compilers and flags only in an empty tree."""
+    """Return the user's CMake toolchain file. CMake applies it only to an empty tree."""
     name = "CMAKE_TOOLCHAIN_FILE"
     text = _defines(job).get(name) or job.variable(name)
     # CMake looks for a relative one beside the top CMakeLists.txt.
@@ -86,7 +86,7 @@ def toolchain_files(job: BuildJob) -> list[Path]:
 
 
 def named_files(job: BuildJob) -> list[Path]:
-    """The files that the settings name by a full path, such as a list of operators."""
+    """Return the files that the settings name by a full path, such as a list of operators."""
     arguments = [each.removeprefix("@").rpartition("=")[2] for each in job.cfg.arguments]
     return _files(job, [*arguments, *job.cfg.defines.values(), *job.cfg.env.values()])
 
@@ -98,7 +98,7 @@ def _defines(job: BuildJob) -> dict[str, str]:
 
 
 def _words(command: str) -> list[str]:
-    """Split CC as CMake does: into a program whose path has a space, or one with arguments."""
+    """Split a variable such as CC into arguments, unless all of it is a path, as CMake does."""
     if os.path.isfile(command):  # noqa: PTH113 (no error for a name that is too long)
         return [command]
     try:
@@ -127,12 +127,15 @@ _REMEDY = "Set CUDA_HOME or build.cuda_home to a toolkit that fits, or use --run
 
 
 def _usable_majors(release: releases.Minor) -> range:
-    """CUDA 13 first builds with onnxruntime#26153, which came after the 1.23 branch was cut."""
+    """Return the major versions of CUDA that a release builds with.
+
+    CUDA 13 needs onnxruntime#26153, which was merged after the 1.23 branch was cut.
+    """
     return range(11 if release < (1, 25) else 12, 13 if release < (1, 24) else 100)
 
 
 def host_cuda_toolkit(plan: Plan, cfg: Build, release: releases.Minor) -> InstalledToolkit | None:
-    """Choose a toolkit, or make preflight fail. A version that `build.cuda` names is trusted."""
+    """Choose a toolkit or fail preflight. The version in `build.cuda` is used for any release."""
     if cfg.cuda_home:
         found = list(filter(None, [toolkit_at(Path(cfg.cuda_home))]))
     else:
@@ -159,15 +162,15 @@ def host_cuda_toolkit(plan: Plan, cfg: Build, release: releases.Minor) -> Instal
     return next(iter(found), None)
 
 
-# How many compilers a machine can bear.
+# How many compilers can run at once.
 
-# build.py allows an nvcc thread the same, for the flash attention kernels.
+# build.py reserves the same for each nvcc thread, because of the flash attention kernels.
 MEMORY_PER_NVCC_THREAD = 4 * GIB
 MEMORY_PER_CXX_JOB = 2 * GIB
 
 
 def available_resources(plan: Plan, in_docker: bool) -> tuple[int, int]:
-    """The CPUs and the memory that a build may use: a container has the daemon's."""
+    """Return the CPUs and the memory that a build may use. A container gets the engine's."""
     facts = plan.facts
     if not in_docker:
         return facts.cpus, facts.memory
@@ -182,7 +185,7 @@ def jobs_for(cpus: int, memory: int, nvcc_threads: int = 0) -> int:
 
 
 def nvcc_threads_for(jobs: int, memory: int, architectures: int) -> int:
-    """nvcc compiles one architecture a thread. Threads get the memory that the jobs leave."""
+    """Return one thread for each architecture, as far as the memory left by the jobs allows."""
     return max(1, min(architectures, memory // (jobs * MEMORY_PER_NVCC_THREAD)))
 
 
@@ -257,7 +260,7 @@ def gradle_variables(plan: Plan) -> dict[str, Arg | Secret]:
 
 
 def _proxy_options(plan: Plan) -> list[str]:
-    """Java ignores the proxy variables, so they are written as its properties."""
+    """Return the proxy variables as Java system properties, since Java ignores the variables."""
 
     def variable(name: str) -> str:
         return plan.facts.variable(name) or plan.facts.variable(name.upper())
@@ -265,7 +268,7 @@ def _proxy_options(plan: Plan) -> list[str]:
     options = []
     for scheme in ("http", "https"):
         text = variable(f"{scheme}_proxy")
-        with contextlib.suppress(ValueError):  # The other tools will refuse it by name.
+        with contextlib.suppress(ValueError):  # Other tools will report a malformed proxy.
             proxy = urlsplit(text if "://" in text else f"//{text}")
             if proxy.hostname:
                 port = proxy.port or (443 if proxy.scheme == "https" else 80)
@@ -288,7 +291,7 @@ def _proxy_options(plan: Plan) -> list[str]:
 
 # What makes a rebuild in a kept tree quick: a fast linker, and a wheel that is not compressed.
 #
-# Neither changes an object file. A build in a clean tree, as for a release, takes neither.
+# Neither changes an object file. A build in a clean tree, such as a release's, uses neither.
 
 _FAST_LINKERS = ("mold", "lld")
 
@@ -307,7 +310,7 @@ def uncompressed_wheel_variables(job: BuildJob) -> dict[str, Arg]:
 
 
 def host_linkers(job: BuildJob) -> list[str]:
-    """A digest of each fast linker that the host has. An image answers for its own."""
+    """Return a digest of each fast linker on the host. In a container, the image covers them."""
     names = () if job.in_docker else _linkers(job)
     return list(filter(None, (job.plan.facts.compiler(f"ld.{name}") for name in names)))
 
@@ -320,7 +323,7 @@ def _linkers(job: BuildJob) -> tuple[str, ...]:
 # The mirror: a folder with the archives of `cmake/deps.txt`, which CMake reads with no network.
 
 _EIGEN = "1d8b82b0740839c0de7f1242a3585e3390ff5f33"
-# scripts/build/fetched_deps.cmake says why CMake is sent elsewhere for the archive of this hash.
+# This archive has to come from another address. scripts/build/fetched_deps.cmake says why.
 _MOVED = {
     "5ea4d05e62d7f954a46b3213f9b2535bdd866803": (
         f"github.com/eigen-mirror/eigen/archive/{_EIGEN}/eigen-{_EIGEN}.zip",
@@ -330,7 +333,7 @@ _MOVED = {
 
 
 def mirror_for(plan: Plan, source: Checkout, folder: Path) -> Ref:
-    """Return the folder that CMake gets: the user's, or with a bundle the bundle's copy of it."""
+    """Return the mirror for CMake: the user's folder, or its copy in the offline bundle."""
     if plan.inputs.bundle:
         arguments = (deps_archives(source), Unkeyed(folder), Unkeyed(plan.settings(Downloads)))
         what = f"the archives of {DEPS_FILE}"

@@ -1,4 +1,4 @@
-"""Looks after a kept build tree, before and after build.py runs in it."""
+"""Manages a build tree: prepares it for build.py, collects the results, and packs or unpacks it."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ SOURCE_LINK = "source"
 OUTPUTS = "outputs"
 _RECORD = "noxyard-sources.json"
 _PACKAGE_COMPLETE = "noxyard-package-is-whole"
-"""There from the end of a build that made a wheel, until the next one starts."""
-# setup.py's copies, and CMake's of the package. Neither tool ever removes a file.
+"""This file exists from the end of a build that made a wheel until the next build starts."""
+# setup.py and CMake copy the package into these folders, and neither ever removes a file.
 _PACKED = ("build", "dist")
 _STAGED = "onnxruntime"
 
@@ -49,9 +49,9 @@ def prepare(
     clean: bool,
     link_source: bool,
 ) -> None:
-    """Make sure that the next build packs a whole, fresh wheel.
+    """Remove whatever could make the next build's wheel stale or incomplete.
 
-    `toolchain` holds files and digests. When one of them changes, the tree starts again.
+    `toolchain` holds files and digests. When one of them has changed, the whole tree is emptied.
     """
     record, folder = read_own_json(tree / _RECORD), tree / config
     tools = [each if isinstance(each, str) else sha256_file(each) for each in toolchain]
@@ -74,7 +74,8 @@ def prepare(
     if not (same_files and refresh_staged(folder, source, changed)):
         # The Python sources are copied into the package only when the extension is linked.
         stale += [folder / _STAGED, *folder.glob("onnxruntime_pybind11_state.*")]
-    if "VERSION_NUMBER" in changed:  # Or `outputs` would match the old version's library too.
+    # Without Ninja's log, `outputs` would match the old library too.
+    if "VERSION_NUMBER" in changed:
         stale += [*folder.glob("libonnxruntime*.so*"), *folder.glob("libonnxruntime*.dylib")]
     for entry in stale:
         _remove(entry)
@@ -86,7 +87,7 @@ def prepare(
 
 
 def needs_preparing(tree: Path, config: str) -> str:
-    """Say why `prepare` has work though its inputs are unchanged, or return ""."""
+    """Return why `prepare` must run although its inputs are unchanged, or ""."""
     if leftover := next((tree / config / "dist").glob("*.whl"), None):
         return f"{leftover.name} was left in the build tree"
     if _has_incomplete_vcpkg(tree):
@@ -95,7 +96,7 @@ def needs_preparing(tree: Path, config: str) -> str:
 
 
 def finish(tree: Path, folder: Path, wheel: bool, outputs: Sequence[str], out: Path) -> Verdict:
-    """Take the build's wheel, if it was to make one, and the files that `outputs` match."""
+    """Put the wheel, if one was wanted, and the files that `outputs` match into `out`."""
     taken, dead = 0, _dead_outputs(folder) if outputs else set()
 
     def dead_among(parent: str, names: list[str]) -> list[str]:
@@ -110,7 +111,7 @@ def finish(tree: Path, folder: Path, wheel: bool, outputs: Sequence[str], out: P
             copy = out / OUTPUTS / match.relative_to(folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             _remove(copy)
-            # A library's shorter names stay links. Any other link could lead nowhere elsewhere.
+            # A link to another match stays a link. Any other would dangle, so its target is copied.
             if match.is_symlink() and match.parent / match.readlink() in matches:
                 copy.symlink_to(os.path.relpath(match.parent / match.readlink(), match.parent))
             elif match.is_dir():
@@ -155,7 +156,10 @@ def take_wheel(folder: Path, out: Path) -> Verdict:
 
 
 def _has_incomplete_vcpkg(tree: Path) -> bool:
-    """build.py clones vcpkg only if its folder is missing. Git writes the index last."""
+    """Return whether vcpkg's clone was interrupted, which build.py would not notice.
+
+    Git writes the index last.
+    """
     clone = tree / "vcpkg"
     return clone.exists() and not (clone / ".git" / "index").exists()
 
@@ -176,7 +180,7 @@ _SAME_BUILD = "Pass the --build and the settings that it was built with."
 
 
 def pack(ctx: Context, folder: Path) -> None:
-    """Write the tree as ONNX Runtime's CI prunes it, and leave the tree itself whole."""
+    """Write an archive of the tree, pruned as in ONNX Runtime's CI. The tree is not changed."""
     import tarfile
 
     executables: list[str] = []
@@ -219,7 +223,7 @@ def find_packed(path: Path) -> tuple[Path, Path | None]:
 
 
 def unpack(ctx: Context, file: Path, tree: Path, config: str, cuda: bool) -> None:
-    """Replace what `tree` holds, and check that it is the kind of build that the plan expects."""
+    """Unpack `file` over an emptied `tree`. Raise if it is not the expected kind of build."""
     import tarfile
 
     def safe(member: tarfile.TarInfo, into: str) -> tarfile.TarInfo | None:
@@ -259,7 +263,7 @@ def _is_tar(file: Path) -> bool:
 
 
 def _wheel_of_same_run(artifact: Path) -> Path | None:
-    """A build leaves its wheel in the artifact `NAME`, and its tree in `NAME-tree`."""
+    """Given the artifact `NAME-tree`, return the artifact `NAME` if it has that run's wheel."""
     both = (artifact, other := artifact.parent / artifact.name.removesuffix("-tree"))
     if not (all((each / MANIFEST_NAME).is_file() for each in both) and any(other.glob("*.whl"))):
         return None
@@ -305,7 +309,7 @@ def _copies(folder: Path) -> dict[Path, str]:
     (_, here), *others = map(shlex.split, os.fsdecode(commands[1]).split(" && "))
     root = os.fsdecode(checkout[1])
     origins: dict[PurePosixPath, PurePosixPath] = {}
-    touched: list[PurePosixPath] = []  # By more than a copy, as by appending.
+    touched: list[PurePosixPath] = []  # These are changed in other ways, such as by appending.
     for _, mode, verb, *words in (each for each in others if each != ["cd", here]):
         paths = [PurePosixPath(os.path.normpath(Path(here, each))) for each in words]
         if mode != "-E":
@@ -328,9 +332,10 @@ def _copies(folder: Path) -> dict[Path, str]:
     }
 
 
-# What a build read, from CMake's and Ninja's own files, for where it cannot be watched.
+# Finding the files that a build read in CMake's and Ninja's records, for builds that cannot be
+# traced.
 
-# The environment's step answers for its Python, which lies elsewhere for each user.
+# Python's own files are covered by the environment's key, and their paths differ between users.
 _PYTHON = re.compile(r"/include/python3|/libpython3")
 _COMPILER = re.compile(r'^set\(CMAKE_(?:C|CXX|CUDA)_COMPILER "(.*)"\)$', re.MULTILINE)
 _LINK_FOLDERS = re.compile(r'^set\(CMAKE_\w+_IMPLICIT_LINK_DIRECTORIES "(.*)"\)$', re.MULTILINE)
@@ -340,7 +345,8 @@ _LINK_FLAG = re.compile(r"""[\s,]"?-([lL]) ?("[^"]+"|[^\s",]+)""")
 def files_read(folder: Path, mounts: Mapping[str, str] | None) -> Iterator[str]:
     """Yield the host's paths of the headers, libraries, CMake files and compilers of a build.
 
-    `mounts` has a container's folders of the user's. The image answers for all other paths.
+    For a container, `mounts` maps its paths to the user's folders. Its image covers all other
+    paths.
     """
     rules = os.fsdecode(_content(folder / "build.ninja"))
     probes = sorted(folder.glob("CMakeFiles/*/CMake*Compiler.cmake"))
@@ -387,7 +393,7 @@ def _libraries_by_name(rules: str, probed: str) -> Iterator[str]:
 
 
 def _compiled_inputs(folder: Path) -> Iterator[str]:
-    """Yield the headers, from the records of paths in Ninja's log of dependencies."""
+    """Yield the headers that Ninja has recorded in its binary log of dependencies."""
     data, at = _content(folder / ".ninja_deps"), len("# ninjadeps\n") + 4
     while at + 4 <= len(data):
         (word,) = struct.unpack_from("<I", data, at)
@@ -397,7 +403,7 @@ def _compiled_inputs(folder: Path) -> Iterator[str]:
 
 
 def _declared_paths(rules: str) -> Iterator[str]:
-    """Yield the libraries that are linked by their paths, and the files that CMake read."""
+    """Yield each path in Ninja's `build` statements: outputs, libraries and CMake's own files."""
     for line in rules.splitlines():
         if line.startswith("build "):
             for word in re.findall(r"(?:\$.|[^ :$])+", line):

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from noxyard.ort.wheels import Platform
 
-# Which processors a program or library is for, from its first bytes.
+# Identifying a binary's format and processors from its first bytes.
 
 HEAD = 1 << 16
 """How many of a file's first bytes `identify` needs."""
@@ -32,7 +32,7 @@ _FIRST_JAVA_VERSION = 45
 class Binary:
     format: str
     architectures: frozenset[str]
-    """Empty when the header is cut short."""
+    """The processors that it runs on. The set is empty if the header is truncated."""
 
     def __str__(self) -> str:
         return f"{self.format} for {' and '.join(sorted(self.architectures)) or 'no processor'}"
@@ -161,14 +161,14 @@ def unmet_needs(needs: LibraryNeeds, system: str, bundled: Collection[str]) -> I
             yield library
 
 
-# Checks a Linux library against its manylinux tag. Unlike auditwheel, this runs on any system.
+# Checking a Linux library against its manylinux tag. Unlike auditwheel, this runs on any system.
 
 CUDA_LIBRARIES = (
     "cuda", "cublas", "cublasLt", "cudart", "cudnn", "cufft", "cufftw", "cupti", "curand",
     "cusolver", "cusparse", "nccl", "nvJitLink", "nvrtc", "nvrtc-builtins",
     "nvinfer", "nvinfer_plugin", "nvonnxparser",
 )  # fmt: skip
-"""What users install themselves: a wheel may need these, and must not carry them."""
+"""Users install these libraries themselves. A wheel may need them, but must not bundle them."""
 
 CUDA_SONAMES = tuple(f"lib{name}.so*" for name in CUDA_LIBRARIES)
 CUDA_FILE = re.compile(
@@ -214,11 +214,12 @@ class LibraryNeeds:
 
 def _wants_executable_stack(elf: Any) -> bool:
     flags = {segment["p_type"]: segment["p_flags"] for segment in elf.iter_segments()}
-    if "PT_INTERP" in flags:  # A program may have one; only loading a library is refused.
+    if "PT_INTERP" in flags:  # glibc refuses an executable stack only in a library.
         return False
     if "PT_GNU_STACK" in flags:
         return bool(flags["PT_GNU_STACK"] & 1)
-    return "PT_LOAD" in flags and elf["e_machine"] == "EM_X86_64"  # That processor's default.
+    # With no such header, the stack is executable on x86-64.
+    return "PT_LOAD" in flags and elf["e_machine"] == "EM_X86_64"
 
 
 def manylinux_breaches(

@@ -47,7 +47,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the settings require of the release."""
+    """Holds what the settings require of the release."""
 
     legs: tuple[Leg, ...]
     rules: WheelRules
@@ -55,7 +55,7 @@ class Wanted:
     version: str = ""
     nightly: bool = False
     dev: int | None = None
-    """The number after `.dev`, where the settings fix it."""
+    """The number that must follow `.dev`, if the settings give one."""
     require_origin: bool = False
     waivers: Mapping[str, str] = field(default_factory=dict)
     other_legs: tuple[str, ...] = ()
@@ -89,10 +89,10 @@ def check_release(
     deps: Path | None = None,
     approvals: Approvals | None = None,
 ) -> Verdict:
-    """Report every finding. With none, write the sums, the release manifest and the SBOM.
+    """Report every finding. If there is none, write the checksums, the manifest and the SBOM.
 
-    `changes` is the comparison with the previous release, and `deps` the checkout's deps.txt.
-    The verdict is entered in `approvals`, if they are given.
+    `changes` is the comparison with the previous release, and `deps` the checkout's deps.txt. The
+    verdict is entered in `approvals`, if they are given.
     """
     paths = {path: folder for folder in folders for path in find_wheels(folder)}
     names = {path: name for path in paths if (name := WheelName.of(path.name))}
@@ -402,7 +402,7 @@ _REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in r
 
 @dataclass(frozen=True)
 class Approvals:
-    """The verdicts of `release_check` in one work folder. `publish` only reads them.
+    """Stores the verdicts of `release_check` in a work folder. `publish` only reads them.
 
     The newest approval is the artifact `release`. `approvals/VERSION` keeps an earlier one, and
     `approvals/withdrawn` has a file for each wheel whose last check did not pass, named by its
@@ -443,9 +443,9 @@ class Approvals:
             try:
                 run = RunRecord.read(file)
             except NoxyardError:
-                return True  # It may have, so the wheels need a new check.
+                return True  # The run may have failed, so the wheels need a new check.
             ran = {step.name for step in run.steps if step.status == "ran"}
-            if {"suspend", "check"} <= ran:  # A replay suspends nothing, and decides nothing.
+            if {"suspend", "check"} <= ran:  # A replay runs no `suspend`, so it does not count.
                 return run.status != "passed"
         return False
 
@@ -466,7 +466,7 @@ class Approvals:
                     write_atomically(self._kept / version / name, file.read_bytes())
 
     def passed(self, version: str, digests: Sequence[str]) -> None:
-        """Lift these wheels' withdrawal, and delete the earlier approval of their version."""
+        """Record that these wheels passed, and delete the earlier approval of their version."""
         write_atomically(self._kept / "last-passed", "\n".join(digests))
         for name in reversed(_FILES):
             (self._kept / version / name).unlink(missing_ok=True)
@@ -496,7 +496,7 @@ def suspend(
 
 
 def left_by_publish(folder: Path) -> bool:
-    """Return whether an older `publish` wrote this folder, which only looks like an approval."""
+    """Return whether an older `publish` wrote this folder. Such a folder is not an approval."""
     return (folder / MANIFEST_NAME).exists() and Manifest.read(folder).session == "publish"
 
 

@@ -1,4 +1,4 @@
-"""What the checks find, and the waivers that excuse a finding by its name."""
+"""Defines the findings of the release checks, and matches them with the user's waivers."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from noxyard.core.verdict import Table
 from noxyard.errors import did_you_mean
 
 WAIVER = re.compile(r"(?:(?P<leg>[\w*]+)/)?(?P<name>[a-z]+(?::.+)?)", re.IGNORECASE)
-"""A waiver's form: CHECK or CHECK:SUBJECT, after an optional LEG/."""
+"""A waiver is written as CHECK or CHECK:SUBJECT, after an optional LEG/."""
 
 _NEVER_WAIVED = ("approved", "waiver")
 _MOST_LISTED = 3
 
 
 class Fault(NamedTuple):
-    """What one check found in one wheel."""
+    """A fault is one problem that a check found in one wheel."""
 
     check: str
     text: str
@@ -34,7 +34,7 @@ class Fault(NamedTuple):
 @dataclass(frozen=True, order=True)
 class WheelFinding:
     where: str
-    """A wheel's file name, or the leg that has none."""
+    """The wheel's file name, or the id of a leg whose wheel is missing."""
     fault: Fault
     leg: str = ""
 
@@ -58,14 +58,14 @@ def _fits(text: str, pattern: str) -> bool:
 
 
 def _fits_leg(leg: str, pattern: str) -> bool:
-    """Whether the pattern fits the leg's id, or its target's name."""
+    """Return whether the pattern matches the leg's id or its target's name."""
     return _fits(leg, pattern) or _fits(leg.rpartition("_")[0], pattern)
 
 
 def waive(
     findings: Iterable[WheelFinding], waivers: Mapping[str, str]
 ) -> tuple[list[WheelFinding], dict[str, list[WheelFinding]]]:
-    """Return the findings that no waiver excuses, and those that each waiver does."""
+    """Return the findings that are not waived, and the findings that each waiver covers."""
     findings = sorted(set(findings))
     waived = {name: [each for each in findings if each.is_waived_by(name)] for name in waivers}
     excused = {each for found in waived.values() for each in found}

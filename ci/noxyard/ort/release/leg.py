@@ -1,4 +1,4 @@
-"""The steps of one leg: compile, sign, pack, repair, check and smoke-test."""
+"""Adds the steps that make one release wheel: compile, sign, pack, repair, check and smoke-test."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
 _LEAST_DISK_GIB, _LEAST_CUDA_DISK_GIB, _REBUILD_DISK_GIB = 5, 20, 1
 DELOCATE = ("delocate==0.13.0",)
 
-# Each setting's title, the variable that stands in for it, and its flag.
+# For each SDK's setting: its name in messages, its fallback variable, and its flag for build.py.
 _SDKS = {
     "cuda_home": ("the CUDA toolkit", "CUDA_PATH", ""),
     "tensorrt_home": ("TensorRT", "TENSORRT_HOME", "--tensorrt_home"),
@@ -54,7 +54,7 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
     gpus = _cuda_architectures(plan, target, release, cuda) if target.provider == "cuda" else ""
     settings, recipe = _settings(plan, leg, cfg, sdks, cuda, gpus), _recipe(leg, cfg, sdks, env)
     require_wheel(plan, settings)
-    configured(plan, cuda=recipe.cuda, cfg=settings)  # For its checks; the matrix has the recipe.
+    configured(plan, cuda=recipe.cuda, cfg=settings)  # This only checks the flags for conflicts.
     if target.os == "windows":
         year = visual_studio(plan, cfg, plan.checkout(ONNXRUNTIME))
         settings = replace(settings, tools=_tools_for(year, settings.tools))
@@ -67,16 +67,16 @@ def add_leg(plan: Plan, leg: Leg, cfg: Package, version: str, nightly: str) -> N
 
         signing = _sign(plan, leg, cfg, built, here) if cfg.sign else None
         signed = None if plan.inputs.replay else signing  # A replay goes on without it.
-        # Preflight checks the whole leg's disk with `pack`, which is never skipped.
+        # The whole leg's disk space is declared on `pack`, because that step is never skipped.
         gib = _LEAST_CUDA_DISK_GIB if recipe.cuda else _LEAST_DISK_GIB
         tree = built.folder.root.path
         tree_exists = tree and (tree / settings.config).exists()
         room = replace(here, disk_gib=_REBUILD_DISK_GIB if tree_exists else gib)
-        # The binaries were just compiled and signed in the tree, which no key covers.
+        # `pack` always runs, because no key covers the binaries that were just built and signed.
         packing = StepOptions(
             cwd=built.binaries, env=env, after=[signed or built.step], needs=room, remember=False
         )
-        if signed:  # So --only cannot pack a wheel that was never signed.
+        if signed:  # Otherwise --only could pack a wheel that was never signed.
             packing["reads"] = [signed.out]
         wheel = _pack(leg, built, nightly, packing).out.one("*.whl")
         wheel = _repair(plan, leg, cfg, built, settings.python, wheel, env, here)
@@ -173,7 +173,7 @@ def _sign(plan: Plan, leg: Leg, cfg: Package, built: Built, here: Needs) -> Step
         built.binaries / "onnxruntime/capi",
         cwd=plan.folder(plan.inputs.root),
         env={"RELEASE_LEG": leg.id},
-        pass_env=["*"],  # Any signing tool, with any login. It is never skipped.
+        pass_env=["*"],  # A signing tool may need any variable.
         after=[built.step],
         needs=here,
         remember=False,
@@ -190,7 +190,7 @@ def _pack(leg: Leg, built: Built, nightly: str, options: StepOptions) -> Step:
         flags.append("--nightly_build")
         env["BUILD_BUILDNUMBER"] = nightly
     if target.os == "linux":
-        # Only a tag from its own short list makes setup.py lay out a manylinux wheel.
+        # setup.py lays out a manylinux wheel only for the few tags that it knows.
         env["AUDITWHEEL_PLAT"] = f"manylinux_2_28_{machine_name(target.arch)}"
         flags.append("--disable_auditwheel_repair")
     setup: list[Arg] = [built.source / "setup.py", "bdist_wheel", "--dist-dir", OUT, *flags]
@@ -208,7 +208,7 @@ def _repair(
     env: dict[str, str],
     here: Needs,
 ) -> Ref:
-    """Bundle the libraries that users' systems may lack."""
+    """Add the step that bundles the libraries which users may lack, and return its wheel."""
     argv: list[Arg]
     if leg.target.os == "linux":
         name, packages = "auditwheel", list(AUDITWHEEL)
@@ -275,9 +275,9 @@ TAG_WITH_313T = "2026.03.20-1"
 @dataclass(frozen=True)
 class CudaParts:
     gcc: str
-    """The newest that this CUDA accepts."""
+    """The newest GCC that this CUDA accepts."""
     tensorrt: str
-    """The version of NVIDIA's RPM packages."""
+    """The version of NVIDIA's RPM packages of TensorRT."""
 
 
 # By CUDA version.
@@ -364,7 +364,7 @@ def visual_studio(plan: Plan, cfg: Package, source: Checkout) -> str:
     elif plan.facts.system == "windows":
         majors = plan.facts.visual_studios
         present = [year for year, (major, _) in _VISUAL_STUDIOS.items() if major in majors]
-    else:  # The plan of another machine's leg.
+    else:  # This leg is only being planned here, and is built elsewhere.
         present = accepted
     if usable := [year for year in present if year in accepted]:
         return usable[0]

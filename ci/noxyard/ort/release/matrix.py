@@ -28,7 +28,7 @@ _SUFFIXES = {"cpu": "", "cuda": "gpu", "dml": "directml", "qnn": "qnn"}
 
 @dataclass(frozen=True)
 class Target:
-    """One kind of wheel, and what its build has beyond the flags of every build.
+    """A target is one kind of wheel, with the flags that its build adds to the common ones.
 
     `TargetSettings` explains the fields that a team may set.
     """
@@ -40,7 +40,7 @@ class Target:
     releases: str = ""
     pythons: tuple[str, ...] = ()
     oldest_python: int = 10
-    """The N of Python 3.N."""
+    """The oldest Python that it is built for, as the N of 3.N."""
     provider: str = "cpu"
     suffix: str | None = None
     flags: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class Target:
 
     @property
     def machine(self) -> str:
-        """The builder that it asks CI for. Either kind of Mac can make a universal wheel."""
+        """The kind of CI machine that builds it. Either kind of Mac can make a universal wheel."""
         usual = f"{self.os}-{'arm64' if self.arch == 'universal2' else self.arch}"
         return self.builder or (f"{usual}-cuda" if self.provider == "cuda" else usual)
 
@@ -102,8 +102,8 @@ def _qnn(name: str, arch: str, oldest_python: int) -> Target:
     )
 
 
-# `releases` is what PyPI shows: tests/release/pypi.txt has the files of every minor release.
-# Rows of one name stand oldest first.
+# Each row's `releases` follows the wheels on PyPI, which tests/release/pypi.txt lists. Rows with
+# the same name are ordered from oldest to newest.
 TARGETS = (
     Target(
         *("linux_cpu", "linux_cpu", "linux", "x86_64"),
@@ -197,7 +197,8 @@ def _changed(name: str, settings: TargetSettings, built_in: dict[str, Target]) -
     given["flags"] = (*given.get("flags", base.flags), *settings.more_flags)
     for table in ("defines", "env"):
         given[table] = tuple({**dict(getattr(base, table)), **given[table]}.items())
-    if name != like:  # A team's own target does not end when the one that it is like does.
+    # A new target does not inherit the range of releases of the one that it copies.
+    if name != like:
         given.setdefault("releases", "")
     if given.get("arch") == "universal2" and base.os != "macos":
         raise NoxyardError(
@@ -209,7 +210,7 @@ def _changed(name: str, settings: TargetSettings, built_in: dict[str, Target]) -
 
 @dataclass(frozen=True)
 class Leg:
-    """A target for one Python, such as `3.11` or the free-threaded `3.13t`: one wheel."""
+    """A leg builds one wheel: a target for one Python, such as `3.11` or `3.13t`."""
 
     target: Target
     python: str
@@ -303,7 +304,7 @@ class Matrix:
 
 
 def whole(cfg: Package, version: str) -> list[Leg]:
-    """Return every leg of the version, whatever the settings turn off except `package.targets`."""
+    """Return every leg of the version. Only `package.targets` can take a leg out of this list."""
     return _legs(replace(cfg, python=()), version)
 
 
@@ -448,8 +449,8 @@ def find_wheels(folder: Path) -> list[Path]:
 
 _WINDOWS_12 = "52-real;61-real;75-real;86-real;89-real;90-virtual"
 _FIRST_13 = "75-real;80-real;86-real;89-real;90-real;100-real;120-real;120-virtual"
-# By platform and CUDA's major version, then by the first release with that list. They are read
-# from the wheels on PyPI, since upstream's packaging pipelines do not always say what was built.
+# The keys are the platform and CUDA's major version, and then the first release with that list. The
+# lists were read from the wheels on PyPI, since upstream's pipelines do not always state them.
 _ARCHITECTURES = {
     ("linux-x86_64", 12): {
         (1, 21): "60-real;70-real;75-real;80-real;86-real;90",
@@ -472,7 +473,7 @@ _ARCHITECTURES = {
     },
 }
 _GPUS = (50, 52, 60, 61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
-_FIRST_TO_REWRITE = (1, 23)  # It has cuda_configuration.cmake.
+_FIRST_TO_REWRITE = (1, 23)  # From this release, cuda_configuration.cmake rewrites the list.
 
 
 def architectures_of(target: Target, release: releases.Minor, cuda: str = "") -> str:
@@ -485,7 +486,7 @@ def architectures_of(target: Target, release: releases.Minor, cuda: str = "") ->
 
 
 def unserved_gpus(code: Code, listed: str, release: releases.Minor) -> list[int]:
-    """Return the GPUs that a build for the architectures `listed` serves, and `code` does not."""
+    """Return the GPUs that the architectures `listed` should support, but `code` does not."""
     promised = compiled_for(listed.split(";"), adds_ptx=release < _FIRST_TO_REWRITE)
     wanted, found = GpuCode("", "", *promised), GpuCode("", "", *code)
     return [gpu for gpu in _GPUS if wanted.serves(gpu) and not found.serves(gpu)]

@@ -1,4 +1,4 @@
-"""Compares a release with an earlier one: what came, what went, and what changed in size."""
+"""Compares a release with an earlier one, to find what was added, removed or changed in size."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ CHANGES = "changes.json"
 
 @dataclass(frozen=True)
 class Outline:
-    """What two releases of a wheel are compared by."""
+    """An outline holds the sizes and the requirements by which two wheels are compared."""
 
     file: str
     size: int
@@ -67,7 +67,7 @@ class ReleaseChange(NamedTuple):
     kind: str
     subject: str
     what: str
-    """`came`, `went`, or how it changed."""
+    """Either `came`, `went`, or a description of the change."""
     is_jump: bool = False
 
     def fault(self, since: str) -> Fault | None:
@@ -82,9 +82,9 @@ class ReleaseChange(NamedTuple):
 def compare_releases(
     ctx: Context, folders: Sequence[Path], legs: Sequence[Leg], old: Path, earlier: EarlierRelease
 ) -> Verdict:
-    """Show the changes, and leave their findings for the check to judge, with its waivers.
+    """Report the changes, and write their findings for the check, which applies the waivers.
 
-    `old` is a folder of wheels, or the outlines of an index's.
+    `old` is a folder of wheels, or a JSON file with the outlines of the wheels on an index.
     """
     if old.is_dir():
         olds = [Outline.read(path) for path in find_wheels(old)]

@@ -1,4 +1,4 @@
-"""A release's bill of materials, in CycloneDX 1.6."""
+"""Writes a release's software bill of materials (SBOM) in CycloneDX 1.6."""
 
 from __future__ import annotations
 

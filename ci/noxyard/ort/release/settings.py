@@ -28,44 +28,44 @@ _PYTHON, _MANYLINUX = r"3\.[1-9][0-9]t?", r"2_[0-9]{1,3}"
 
 
 class TargetSettings(Settings):
-    """A new target, or changes to a built-in one. What is not set stays as it is there."""
+    """A new release target, or changes to a built-in one. Unset values keep the built-in ones."""
 
     like: str = ""
-    """The built-in target that a new one starts from, and takes its system from."""
+    """The built-in target that a new one copies, including its operating system."""
     enabled: bool = True
-    """False takes the target out of the matrix."""
+    """Set this to false to take the target out of the matrix."""
     family: str | None = None
-    """The toggle that it obeys, such as `linux_gpu` for `enable_linux_gpu`."""
+    """The `enable_` setting that turns it on: `linux_gpu` means `enable_linux_gpu`."""
     releases: str | None = None
-    """The minor releases that have it, such as `>=1.24`; for a new target, all."""
+    """The releases that have this target, such as `>=1.24`. A new target is in all by default."""
     pythons: tuple[str, ...] | None = None
-    """Its Pythons, in place of the release's. `package.python` narrows them."""
+    """The Pythons to build it for, in place of the release's. `package.python` narrows them."""
     arch: Literal["x86_64", "arm64", "universal2"] | None = None
-    """Its processor."""
+    """The processor that its wheels are for."""
     suffix: str | None = None
-    """The project is `onnxruntime-SUFFIX`."""
+    """The suffix of the project's name, which becomes `onnxruntime-SUFFIX`."""
     flags: tuple[str, ...] | None = None
-    """Its flags for build.py, in place of the built-in ones."""
+    """The flags for build.py, in place of the built-in target's."""
     more_flags: tuple[str, ...] = ()
-    """Flags to add to those."""
+    """More flags for build.py, added to `flags` or to the built-in target's."""
     defines: Mapping[str, str] = field(default_factory=dict)
-    """More CMake variables."""
+    """More CMake variables, by name."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """More variables for building and packing."""
+    """More environment variables for building and packing."""
     architectures: str | None = None
-    """Its CUDA architectures, such as `80-real;90`."""
+    """The CUDA architectures to compile for, such as `80-real;90`."""
     libraries: tuple[str, ...] | None = None
-    """Libraries that its wheel must hold, with no `lib` and no extension."""
+    """The libraries that its wheel must hold, named without `lib` and without an extension."""
     vcpkg: bool | None = None
-    """False makes CMake download the libraries, where `build.deps` is `vcpkg`."""
+    """Set this to false to have CMake download the libraries although `build.deps` is `vcpkg`."""
     config: BuildType | None = None
-    """Its build type."""
+    """The CMake build type."""
     manylinux: str | None = None
-    """Its own `package.manylinux`."""
+    """The manylinux version for this target, in place of `package.manylinux`."""
     image: Image | None = None
-    """Its own image, on Linux."""
+    """The image to build a Linux target in."""
     builder: str | None = None
-    """The machine that it asks CI for; by default, `SYSTEM-PROCESSOR`."""
+    """The kind of CI machine that builds it. The default is `SYSTEM-PROCESSOR`."""
 
     def check(self, name: str) -> None:
         key = f"package.targets.{name}"
@@ -105,57 +105,57 @@ class Package(Settings, table="package"):
     """Which wheels make a release, and how each is built."""
 
     enable_linux_cpu: bool = True
-    """The Linux x86-64 CPU wheels."""
+    """Include the Linux x86-64 CPU wheels."""
     enable_linux_gpu: bool = True
-    """The Linux CUDA wheels, for x86-64 and ARM64."""
+    """Include the Linux CUDA wheels, for x86-64 and ARM64."""
     enable_windows_cpu: bool = True
-    """The Windows CPU wheels, for x64 and ARM64."""
+    """Include the Windows CPU wheels, for x64 and ARM64."""
     enable_windows_gpu: bool = True
-    """The Windows CUDA and DirectML wheels."""
+    """Include the Windows CUDA and DirectML wheels."""
     enable_mac_cpu: bool = True
-    """The macOS wheels."""
+    """Include the macOS wheels."""
     enable_linux_arm: bool = True
-    """The Linux ARM64 CPU wheels."""
+    """Include the Linux ARM64 CPU wheels."""
     enable_windows_arm64_qnn: bool = True
-    """The Windows ARM64 QNN wheels."""
+    """Include the Windows ARM64 QNN wheels."""
     enable_windows_x64_qnn: bool = True
-    """The Windows x64 QNN wheels."""
+    """Include the Windows x64 QNN wheels."""
     build_py_parameters: str = "--use_azure"
-    """More flags for build.py, on every leg. Quotes group words; a backslash is no escape."""
+    """More flags for build.py in every leg. Quotes group words, and backslashes are kept."""
     cmake_build_type: BuildType = "Release"
-    """The build type of the Linux legs, and of no others."""
+    """The CMake build type. It applies only to the Linux legs."""
     python: tuple[str, ...] = ()
-    """The Pythons to build for; by default, the release's. `3.13t` is free-threaded, on Linux."""
+    """The Pythons to build for, by default the release's. `3.13t` is free-threaded (Linux only)."""
     targets: Mapping[str, TargetSettings] = field(default_factory=dict)
-    """A team's own targets, and its changes to the built-in ones, by name: see releasing.md."""
+    """Your own targets, and changes to the built-in ones, by name. See releasing.md."""
     legs: tuple[str, ...] = ()
-    """Only these legs: ids such as `linux_cpu_cp311`, targets, or patterns such as `windows_*`."""
+    """The legs to include: ids such as `linux_cpu_cp311`, targets, or patterns like `windows_*`."""
     this_machine_only: bool = False
     """Leave out the legs that need another system or processor."""
     nightly: bool = False
     """Add `.dev` and the build number to the version, as NIGHTLY_BUILD=1 also does."""
     build_number: str = ""
-    """A nightly's `YYYYMMDD` or `YYYYMMDD.RUN`; by default BUILD_BUILDNUMBER, else today (UTC)."""
+    """A nightly's number, as `YYYYMMDD[.RUN]`. The default is BUILD_BUILDNUMBER, or today (UTC)."""
     without_flags: tuple[str, ...] = ()
-    """Flags of the matrix to leave out, such as `--enable_lto`."""
+    """Flags of the targets that should not be passed to build.py, such as `--enable_lto`."""
     sign: tuple[str, ...] = ()
-    """A program and its arguments, run on the host before packing, on the binaries' folder."""
+    """A signing command. It runs on the host before packing, and gets the binaries' folder."""
     tests: bool = False
-    """Run the checkout's Python tests on each wheel, as `[ort_tests]` chooses them."""
+    """Run the checkout's Python tests on each wheel. `[ort_tests]` chooses which."""
     remote_cache: bool = False
     """Let a release take results from the shared cache, and objects from the remote ccache."""
     manylinux: str = "2_28"
-    """The newest glibc that Linux wheels may ask for. The images have to fit it."""
+    """The newest glibc that Linux wheels may need. The build images must not be newer."""
     cuda_version: str = ""
-    """The CUDA of the CUDA legs, such as `12.8`; by default, that of the published wheels."""
+    """The CUDA version to build with, such as `12.8`. The default is the published wheels'."""
     visual_studio: Literal["auto", "2022", "2026"] = "auto"
-    """The Visual Studio of the Windows legs; `auto` takes what the builder has."""
+    """The Visual Studio for the Windows legs. `auto` uses the one that the machine has."""
     cuda_home: Path | None = None
-    """The CUDA toolkit, with cuDNN, on Windows; by default, CUDA_PATH."""
+    """The folder of the CUDA toolkit and cuDNN on Windows. The default is CUDA_PATH."""
     tensorrt_home: Path | None = None
-    """TensorRT on Windows; by default, TENSORRT_HOME."""
+    """The folder of TensorRT on Windows. The default is TENSORRT_HOME."""
     qnn_sdk: Path | None = None
-    """The unpacked Qualcomm AI Engine Direct SDK; by default, QNN_SDK_ROOT."""
+    """The folder of the Qualcomm AI Engine Direct SDK. The default is QNN_SDK_ROOT."""
     linux_cpu_image: Image = Image(dockerfile=shipped_dockerfile("manylinux"))
     linux_arm_image: Image = Image(dockerfile=shipped_dockerfile("manylinux"))
     linux_gpu_image: Image = Image(dockerfile=shipped_dockerfile("manylinux-cuda"))
@@ -187,34 +187,34 @@ class Package(Settings, table="package"):
 
 
 class Release(Settings, table="release"):
-    """What a release must be like, and where it goes. `[package]` says which wheels it has."""
+    """How a release is checked, and where it is uploaded. `[package]` says which wheels it has."""
 
     dist: Path | None = None
-    """The folder of wheels, at any depth; by default, what `package` left in the work folder."""
+    """The folder with the wheels, which may be in subfolders. The default is `package`'s output."""
     version: str = ""
-    """The version that the wheels must have; by default, any one."""
+    """The version that the wheels must have. By default, they only have to agree."""
     max_wheel_mib: float = 300
-    """The largest wheel that passes."""
+    """The largest size that a wheel may have."""
     require_origin: bool = False
-    """Fail a wheel that no manifest ties to a commit."""
+    """Fail a wheel that has no manifest to say which commit it was built from."""
     previous: Location = Location("")
     """The release to compare with: a version on the index, or a folder of wheels."""
     max_size_change_percent: float = 20
     """How much a wheel may grow or shrink since `previous`."""
     waivers: Mapping[str, str] = field(default_factory=dict)
-    """The findings to excuse: each one's name, and the reason."""
+    """The findings to accept. Each key is a finding's name, and its value is your reason."""
     approved: Path | None = None
-    """The `release` artifact or `SHA256SUMS` that `publish` must match; by default, the last."""
+    """The `release` artifact or `SHA256SUMS` that `publish` must match. The default is the last."""
     partial: bool = False
-    """Let `publish` send less than the whole matrix."""
+    """Allow `publish` to upload a release that lacks some of the matrix's wheels."""
     trusted_publishing: bool = False
     """Upload with a short-lived token, minted from the GitHub Actions job's identity."""
     attestations: bool = False
     """Sign each wheel with Sigstore and upload the attestation. It needs `trusted_publishing`."""
     repository_url: str = ""
-    """Where `publish` uploads to, such as `https://upload.pypi.org/legacy/`."""
+    """The URL that `publish` uploads to, such as `https://upload.pypi.org/legacy/`."""
     index_url: str = ""
-    """Where pip finds what was uploaded; by default, worked out from `repository_url`."""
+    """The index at which pip finds the upload. By default it is derived from `repository_url`."""
     index_wait_s: float = 300
     """How long the index may take to list the wheels."""
 
@@ -237,7 +237,7 @@ class Release(Settings, table="release"):
                 raise NoxyardError(f"The waiver {name} has no reason.", "Give one as its value.")
         for key in ("repository_url", "index_url"):
             url = getattr(self, key)
-            # Neither message may quote the address.
+            # The address may hold a secret, so neither message quotes it.
             if re.search(r"@|\?", url.partition("://")[2].partition("/")[0]) or "?" in url:
                 raise NoxyardError(
                     f"release.{key} holds a login or a query, which would reach the logs.",

@@ -26,12 +26,12 @@ from noxyard.ort.releases import DEPS_FILE, ONNXRUNTIME
 from noxyard.ort.wheels import WheelName
 
 TWINE = "twine==7.0.0"
-OWN_PYTHON = f"3.{sys.version_info.minor}"  # One that is sure to be installed.
+OWN_PYTHON = f"3.{sys.version_info.minor}"  # This Python is sure to be installed.
 PASSWORD = {"TWINE_PASSWORD": Secret("TWINE_PASSWORD", optional=True)}
 
 
 class ReleaseSteps:
-    """The wheels that the settings point to, and the steps that check them."""
+    """Finds the wheels that the settings point to, and adds the steps that check them."""
 
     def __init__(self, plan: Plan, cfg: Release) -> None:
         self.plan, self.cfg, self.package = plan, cfg, plan.settings(Package)

@@ -1,4 +1,4 @@
-"""The checks on one wheel. Each member is unpacked once, as a stream."""
+"""Checks one wheel: its archive, its metadata, its binaries and its Python imports."""
 
 from __future__ import annotations
 
@@ -61,20 +61,20 @@ class WheelRules:
     pypi: bool = False
     """Apply the rules that only PyPI has."""
     libraries: tuple[str, ...] = ()
-    """What the wheel's target says that it must hold."""
+    """The libraries that the wheel's target requires it to hold."""
 
 
 @dataclass(frozen=True)
 class ModuleMarks:
-    """The text in the native module or the C library that says what it was compiled as."""
+    """Holds the strings in a native library that show what it was compiled as."""
 
     has_entry_point: bool
     names_bridge: bool
-    """It has the name of the library that loads providers."""
+    """Whether it names onnxruntime_providers_shared, the library that loads providers."""
     pythons: frozenset[str]
-    """pybind11 stores the Python version, to compare it when the module is imported."""
+    """The Python versions in it. pybind11 stores one, to check it when the module is imported."""
     releases: frozenset[str]
-    """All that looks like a release of ONNX Runtime, such as `1.21.0`."""
+    """Every string that looks like a release of ONNX Runtime, such as `1.21.0`."""
 
     @classmethod
     def read(cls, path: Path) -> ModuleMarks:
@@ -107,11 +107,11 @@ class Inspection:
     gaps: list[str] = field(default_factory=list)
     """The modules that the model tools import, and the wheel lacks."""
     requirements: dict[str, str] | None = None
-    """None when METADATA cannot be read."""
+    """The result of `wheel_requirements`, or None if METADATA cannot be read."""
     libraries: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each binary."""
     gpu_code: Code | None = None
-    """What its CUDA library holds, if it has one."""
+    """The GPU architectures in its CUDA library, if it has one."""
 
     def add(self, check: str, found: Iterable[Fault | str]) -> None:
         """Add a check's faults. An error that ends the check becomes a fault too."""
@@ -125,7 +125,7 @@ class Inspection:
 def inspect_wheel(
     path: Path, name: WheelName, rules: WheelRules, tick: Callable[[], object] = lambda: None
 ) -> Inspection:
-    """Find every fault. `tick` is called as the work goes on."""
+    """Run every check on the wheel. `tick` is called often, and may raise to cancel the work."""
     found = Inspection()
     if (size := path.stat().st_size) > rules.max_mib * MIB:
         found.add("size", [f"is {size_text(size)}; release.max_wheel_mib is {rules.max_mib:g}"])
@@ -147,7 +147,7 @@ def inspect_wheel(
             found.add("architecture", _architecture(archive, members, name, platforms))
             found.add("manylinux", _manylinux(archive, members, platforms))
             found.add("cuda", listed("bundles", cuda))
-            if len(members) == len(archive.names):  # Or the damage would be reported twice.
+            if len(members) == len(archive.names):  # Otherwise a damaged member is reported twice.
                 _inspect_contents(found, archive, members, name, rules)
     except NoxyardError as error:
         found.add("archive", [error.message])
@@ -269,7 +269,7 @@ def _metadata(archive: Archive, name: WheelName) -> Iterator[str]:
     for python in {
         tag.interpreter for tag in name.tags if re.fullmatch(r"cp3\d+", tag.interpreter)
     }:
-        with contextlib.suppress(ValueError):  # The index check reports what is no range.
+        with contextlib.suppress(ValueError):  # The `index` check reports an invalid range.
             if not SpecifierSet(requires).contains(f"3.{python[3:]}.99"):
                 yield f"Requires-Python {requires} excludes its own tag, {python}"
 
@@ -345,7 +345,7 @@ _PROMISED = {
 _PROVIDER_BRIDGE = "onnxruntime_providers_shared"
 _CAPI_LIBRARY = re.compile(r"onnxruntime/capi/(?:lib)?([^/]+?)\.(?:so|dll|dylib)", re.IGNORECASE)
 _OWN_FOLDER = re.compile(r"onnxruntime|onnxruntime[\w.+!-]*\.(dist-info|libs|data)", re.IGNORECASE)
-# Each matches one part of a path.
+# The kinds of stray file. Each pattern matches one component of a path.
 _STRAYS = {
     "debug symbols": r".*\.(pdb|dsym|debug|dbg|dwo|dwp|sym|map)",
     "what a build leaves": r"build|_deps|dist|debug|release|relwithdebinfo|minsizerel|cmakefiles"
@@ -421,7 +421,7 @@ def _c_libraries(members: Mapping[str, Member], name: WheelName) -> Iterator[Fau
 
 
 def _loading(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
-    """Yield what a system that the tag promises would refuse to load."""
+    """Yield a fault for each binary that would not load on a system that the tag allows."""
     tags = (re.match(r"macosx_(\d+)_(\d+)", tag.platform) for tag in name.tags)
     promised = min(((int(tag[1]), int(tag[2])) for tag in tags if tag), default=None)
     for path, needs in ((path, each.needs) for path, each in members.items() if each.needs):
@@ -492,7 +492,7 @@ def _strays(names: Collection[str]) -> Iterator[Fault]:
     return (Fault("stray", f"holds {kind}: {path}", path) for path, kind in found.items())
 
 
-# Follows a wheel's imports through its source, with none of it run.
+# Following a wheel's imports through its source, without running any of it.
 
 # The model tools put this package's folder on sys.path, and import from it by short names.
 _TOOLS_ROOT = "onnxruntime.transformers"
@@ -514,16 +514,16 @@ class Import:
     level: int
     names: tuple[str, ...]
     required: bool
-    """False where the module goes on without it, or where a condition may pass over it."""
+    """False if the module catches its failure, or if a condition may skip it."""
 
 
 @dataclass(frozen=True)
 class ParsedModule:
     imports: tuple[Import, ...]
     names: frozenset[str] | None
-    """The names that it may define; None when a `*` or `__getattr__` hides them."""
+    """The names that it may define, or None if a `*` or `__getattr__` makes them unknown."""
     constants: dict[str, str]
-    """Its top-level assignments of text."""
+    """The strings that it assigns at the top level, by name."""
 
 
 @functools.lru_cache(2048)  # A release's wheels share nearly all of their source.
@@ -598,7 +598,7 @@ class WheelModules:
         self._archive, self._system = archive, system
         self._files: dict[str, str] = {}
         self._others: set[str] = set()
-        """Native modules, and folders."""
+        """The names of native modules and folders, which have no source to parse."""
         for member in archive.names:
             *folders, file = member.split("/")
             stem = file.partition(".")[0]
