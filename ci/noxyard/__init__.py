@@ -5,6 +5,7 @@ Each name is imported when it is first used, so that `nox -l` stays quick.
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -80,3 +81,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(_MODULES)
+
+
+if "user_nox_module" in sys.modules:  # nox is loading a noxfile.
+    from noxyard.cli import sessions as _sessions
+
+    _sessions.explain_loading_errors()

@@ -111,6 +111,9 @@ FRAMEWORK = "ml.torch"
 OWN: dict[str, Any] = {}
 """The pipelines that the noxfile itself registered, by name."""
 
+RENAMED: dict[str, str] = {}
+"""The name in nox of each built-in session whose own name a session of the noxfile has taken."""
+
 
 def load(session: str) -> Any:
     return OWN.get(session) or load_builtin(session)

@@ -1,9 +1,14 @@
-"""Errors that are shown as a message and a remedy, with no traceback."""
+"""Errors that are shown as a message and a remedy, and how a mistake in a noxfile becomes one."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import sys
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
+from types import CodeType, FrameType, TracebackType, UnionType
+from typing import Any, Literal
 
 
 class NoxyardError(Exception):
@@ -19,7 +24,7 @@ class NoxyardError(Exception):
 
 
 class ProgramFailed(NoxyardError):
-    """A program's exit status was not 0. Why is in its output."""
+    """A program's exit status was not 0. Its output says why."""
 
 
 class ProgramKilled(NoxyardError):
@@ -39,14 +44,14 @@ class Cancelled(Exception):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or nothing when none is near."""
+    """Return a sentence that suggests the nearest of `known`, or "" if none is near."""
     near = [each for each in known if _is_near(word, each)]
     nearest = max(near, key=lambda each: _likeness(word, each), default=None)
     return f"Did you mean {nearest}?" if nearest else ""
 
 
 def _is_near(typed: str, known: str) -> bool:
-    """The words that both have do not count, or any `--use_` flag would be near any other."""
+    """Compare two names without their shared words, or all `--use_` flags would be near."""
     typed_words, known_words = (re.findall(r"[^\W_]+", each.lower()) for each in (typed, known))
     left = "".join(each for each in typed_words if each not in known_words)
     right = "".join(each for each in known_words if each not in typed_words)
@@ -61,3 +66,164 @@ def _likeness(one: str, other: str) -> float:
     import difflib
 
     return difflib.SequenceMatcher(None, one[:200].lower(), other[:200].lower()).ratio()
+
+
+# Finding the line of a team's own code that is behind an error.
+
+_PLANNING = [f"noxyard.core.{name}" for name in ("pipelines", "plan", "references", "steps")]
+_PLANNING.append(__name__)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] == "noxyard"
+
+
+def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    import traceback
+
+    return list(traceback.walk_tb(error.__traceback__))
+
+
+def raised_in(error: BaseException, function: Callable[..., Any] | CodeType) -> str:
+    """Return `FILE:LINE: ` of the last line that ran in `function`'s folder, or "" for ours."""
+    function = getattr(function, "func", function)  # It may be a functools.partial.
+    code = getattr(function, "__code__", function)
+    if not isinstance(code, CodeType) or getattr(function, "__module__", "").startswith("noxyard."):
+        return ""
+    folder, place = Path(code.co_filename).parent, f"{code.co_filename}:{code.co_firstlineno}"
+    for frame, line in _frames(error):
+        file = Path(frame.f_code.co_filename)
+        # A project's folder may hold its virtual environment, and noxyard itself.
+        library = "site-packages" in file.parts or _is_ours(frame)
+        if str(file) == code.co_filename or (file.is_relative_to(folder) and not library):
+            place = f"{file}:{line}"
+    return f"{place}: "
+
+
+def from_the_call(error: BaseException) -> TracebackType | None:
+    """Return the error's traceback without the frames of noxyard that led to a step's function."""
+    frames = error.__traceback__
+    while frames and module_of(frames.tb_frame).startswith("noxyard.core."):
+        frames = frames.tb_next
+    return frames
+
+
+def located_error(error: Exception, function: Callable[..., Any]) -> Exception:
+    """Return what to raise for an error that came out of a pipeline's function or a recheck."""
+    place = raised_in(error, function)
+    # Any other NoxyardError is about the user's settings or machine, and not about the code.
+    is_mistake = (
+        not isinstance(error, NoxyardError) or module_of(_frames(error)[-1][0]) in _PLANNING
+    )
+    if not place or not is_mistake:
+        return error
+    explained = as_noxyard_error(error)
+    return NoxyardError(place + explained.message, explained.remedy)
+
+
+# Saying what was wrong.
+
+
+def as_noxyard_error(error: Exception) -> NoxyardError:
+    """Describe an exception from a team's code, with the likely cause where that can be found."""
+    if isinstance(error, NoxyardError):
+        return error
+    if wrong := _wrong_argument(error):
+        return wrong
+    text = re.sub(r"\.__init__\(\)|(?<=from 'noxyard') \(.*", "", str(error))
+    message, nearest = f"{type(error).__name__}: {text}".removesuffix(": "), _nearest_name(error)
+    return NoxyardError(f"{message}." if nearest else message, nearest)
+
+
+def _nearest_name(error: Exception) -> str:
+    """Suggest a spelling for the attribute, variable, import or keyword that was not found."""
+    import inspect
+
+    public = sys.modules["noxyard"]
+    if isinstance(error, AttributeError) and error.name:
+        return did_you_mean(error.name, (each for each in dir(error.obj) if each[0] != "_"))
+    if isinstance(error, NameError) and error.name:
+        if error.name in dir(public):
+            return f"Add `from noxyard import {error.name}`."
+        frame = _frames(error)[-1][0]
+        return did_you_mean(error.name, [*frame.f_locals, *frame.f_globals])
+    if found := re.match(r"cannot import name '(\w+)' from 'noxyard'", str(error)):
+        return did_you_mean(found[1], dir(public))
+    found = re.match(r"(\w+)\.?(\w*)\(\) got an unexpected keyword argument '(\w+)'", str(error))
+    if found and found[1] in dir(public):
+        owner = getattr(public, found[1])
+        parameters = inspect.signature(getattr(owner, found[2], owner)).parameters
+        known = [name for name in parameters if name != "self"]
+        return did_you_mean(found[3], known) or f"It takes {', '.join(known)}."
+    return ""
+
+
+def _wrong_argument(error: Exception) -> NoxyardError | None:
+    """Find an argument of the wrong type in the call of noxyard's API that raised `error`."""
+    called = None
+    for frame, _ in reversed(_frames(error)):
+        if _is_ours(frame):
+            called = frame
+        elif module_of(frame).partition(".")[0] not in sys.stdlib_module_names:
+            break
+    else:
+        return None
+    if called is None:
+        return None
+    name, values = called.f_code.co_name, called.f_locals
+    function = getattr(type(values.get("self")), name, None) or called.f_globals.get(name)
+    # `*args` is left out, because its annotation is that of one item.
+    named = called.f_code.co_varnames[: called.f_code.co_argcount + called.f_code.co_kwonlyargcount]
+    try:
+        check_types(function, {each: values[each] for each in named if each in values})
+    except NoxyardError as wrong:
+        return wrong
+    return None
+
+
+def check_types(owner: Any, values: Mapping[str, Any]) -> None:
+    """Raise if a value does not fit its annotation in `owner`, a function or a dataclass."""
+    import inspect
+
+    owner = inspect.unwrap(owner)
+    for name, annotation in getattr(owner, "__annotations__", {}).items():
+        try:
+            kind = eval(annotation, vars(sys.modules[owner.__module__]))
+        except (NameError, TypeError):  # It is imported only for type checkers.
+            continue
+        if name in values and not _has_type(values[name], kind):
+            raise NoxyardError(
+                f"{owner.__qualname__} cannot take {values[name]!r:.80} for {name}.",
+                f"Its type is {annotation}.",
+            )
+
+
+def check_fields(value: Any) -> None:
+    """Raise if a field of a dataclass, or of one inside it, does not fit its annotation."""
+    if hasattr(type(value), "__dataclass_fields__"):
+        check_types(type(value), vars(value))
+        check_fields(list(vars(value).values()))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            check_fields(each)
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    """Return whether `value` can serve as a `kind`. A list will do for a tuple, a path for text."""
+    container, inner = typing.get_origin(kind), typing.get_args(kind)
+    if container in (typing.Union, UnionType):
+        return any(_has_type(value, each) for each in inner)
+    if container is Literal:
+        return value in inner
+    if container in (tuple, Sequence):
+        return isinstance(value, list | tuple) and all(_has_type(each, inner[0]) for each in value)
+    if container is type:
+        return isinstance(value, type) and (
+            not isinstance(inner[0], type) or issubclass(value, inner[0])
+        )
+    kind = {str: (str, PurePath), float: (int, float), bool: int}.get(kind, container or kind)
+    return kind is Any or not isinstance(kind, type | tuple) or isinstance(value, kind)

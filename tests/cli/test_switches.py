@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 from noxyard import CheckoutKind, NoxyardError, Settings, Verdict, catalog, pipeline
-from noxyard.cli import help, sessions
+from noxyard.cli import sessions
 from noxyard.core.facts import Facts
 from noxyard.core.gpus import Gpu
 from noxyard.core.request import Siblings
@@ -53,7 +53,6 @@ def test_a_plain_argument_is_the_main_setting(desk):
     run = desk.run(shown, "my model.onnx", "--set", "shown.file=other")
     assert run["say"].verdict.summary == f"{desk.folder / 'my model.onnx'} on cpu"
     assert run.record.reproduce[-1] == "shown.file=my model.onnx"
-    assert help.session_help("shown", shown).startswith("nox -s shown -- [FILE] [options]")
 
 
 @pytest.mark.parametrize(

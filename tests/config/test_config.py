@@ -30,7 +30,7 @@ class Sample(Settings, table="sample"):
 
 @pytest.mark.parametrize("name", ["cache", "sources", "whisper"])
 def test_a_teams_table_cannot_take_a_built_in_name(name):
-    with pytest.raises(SystemExit, match=rf'Theirs .*\[{name}\].* built in.*table="our_{name}"'):
+    with pytest.raises(NoxyardError, match=rf'Theirs .*\[{name}\].* built in.*table="our_{name}"'):
 
         class Theirs(Settings, table=name):
             remote: int = 0

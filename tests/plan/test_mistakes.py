@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from noxyard import OUT, Hint, Measure, Needs, Verdict, call
+from noxyard import OUT, Hint, Measure, Needs, NoxyardError, Settings, Verdict, call, join
+from noxyard.core import settings
+from noxyard.core.config import Config
 from tests.support.desk import PYTHON
 
 LINES = Path(__file__).read_text().splitlines()
@@ -25,6 +27,10 @@ def needs_two(a, b):
 
 def unsound():
     return Verdict(True, "Measured.", Measure("a", 1))
+
+
+async def asynchronous(ctx):
+    pass
 
 
 def nothing():
@@ -55,7 +61,24 @@ MISTAKES = [
     (lambda plan: plan.artifact("a", "file.txt"), "as a file"),
     (lambda plan: plan.environment("a", 3.10), "as its Python"),
     (lambda plan: 1 / 0, "ZeroDivisionError"),
-    (lambda: None, "takes 0 positional"),
+    (lambda: None, "too few parameters, since it gets only the plan"),
+    (lambda plan, cfg: None, "too many parameters, since it gets only the plan"),
+    (lambda plan: (yield), "its body would never run"),
+    (lambda plan: plan.gate("a", needs_two, 1), "too many parameters, since it gets 1 argument"),
+    (lambda plan: plan.gate("a", fine, 1), "too few parameters, since it gets 1 argument"),
+    (lambda plan: plan.call("a", needs_two), "too many parameters, since it gets the context and"),
+    (lambda plan: plan.call("a", asynchronous), "without async"),
+    (lambda plan: plan.gate("a", lambda *, limit: None), "limit is keyword-only"),
+    (lambda plan: plan.run("a", "ls", plan.gate("b", fine)), "give step.out"),
+    (lambda plan: plan.gate("a", raises, plan.gate("b", fine)), "has the step b as an argument"),
+    (lambda plan: plan.run("a", "ls", join("-D", None)), "as an argument"),
+    (lambda plan: plan.rnu("a", "ls"), "no attribute 'rnu'"),
+    (lambda plan: plan.artefact("a"), "Did you mean artifact"),
+    (lambda plan: plan.checkout("."), "Plan.checkout cannot take '.' for kind"),
+    (lambda plan: plan.folder("data"), "Its type is Path"),
+    (lambda plan: plan.guard("a"), "Its type is Step"),
+    (lambda plan: plan.image("a", "debian", required=True), "Its type is Image"),
+    (lambda plan: plan.run("a", "ls", needs=Needs(tool="ls")), "Did you mean tools"),
 ]
 
 
@@ -94,3 +117,80 @@ def test_one_value_stands_for_a_list_of_it(desk, monkeypatch):
     assert desk.run(job).ran == ["first", "a"]
     monkeypatch.setenv("COLOUR", "red")
     assert desk.run(job).ran == ["a"]
+
+
+START = "import nox, noxyard; from noxyard import Job, Settings, Workflow, add_workflow, pipeline"
+JOB = "Job('a', 'smoke', pool='p', profile=None"
+WHILE_LOADING = {
+    "noxyard.regster()": "Did you mean register?",
+    "from noxyard import Pipline": "Did you mean Pipeline?",
+    "x = Verdict": "Add `from noxyard import Verdict`.",
+    "noxyard.register('wisper')": "Did you mean whisper?",
+    "noxyard.register(['whisper'])": "register(*sessions)",
+    "noxyard.register(len)": "len is not a pipeline",
+    "noxyard.builtin('doctor')": "no plan to extend",
+    "noxyard.builtin('smoke').extend('a')": "made of a function",
+    "pipeline(len)": "needs brackets",
+    "pipeline('name')": "cannot take 'name' for settings",
+    "pipeline(runner='podman')": "cannot take 'podman' for runner",
+    "pipeline(varients=['a'])": "Did you mean variants?",
+    "pipeline(lite=noxyard.Image())": "both lite and full",
+    "noxyard.Image(nmae='a')": "Image has no setting nmae",
+    "class A(Settings, table='a', shorthand='b'): pass": "is none of its settings",
+    "class A(Settings, table='whisper'): pass": "which is built in",
+    f"{JOB}, timeout=5)": "Did you mean timeout_minutes?",
+    f"add_workflow({JOB}))": "Its type is Workflow",
+    f"add_workflow(Workflow('w', {JOB})))": "Its type is Sequence[Job]",
+    f"add_workflow(Workflow('w', [{JOB})], push=True))": "cannot take True for push",
+    f"add_workflow(Workflow('w', [{JOB}, python=3.10)]))": "Job cannot take 3.1 for python",
+    "import os; raise ValueError(os.environ['MY_TOKEN'])": "ValueError: ***",
+}
+
+
+@pytest.mark.parametrize("line", WHILE_LOADING)
+def test_a_mistake_while_the_noxfile_loads_is_one_message(yard, line):
+    yard.write("noxfile.py", f"{START}\n{line}\n")
+    [message] = yard.fails("smoke", env={"MY_TOKEN": "hunter2-hunter2"}).output.splitlines()
+    assert "noxfile.py:2: " in message
+    assert WHILE_LOADING[line] in message
+
+
+def test_verbose_shows_the_traceback_of_a_noxfile_that_does_not_load(yard):
+    yard.write("noxfile.py", f"{START}\n1 / 0\n")
+    assert "Traceback" in yard.nox("smoke --verbose").output
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"), [(list[str], "no setting can have"), ("Missing", "cannot be read")]
+)
+def test_a_setting_of_an_impossible_type_is_refused(tmp_path, monkeypatch, kind, said):
+    monkeypatch.setattr(settings, "TABLES", {})
+    type("Odd", (Settings,), {"__annotations__": {"a": kind}, "a": ()}, table="odd")
+    with pytest.raises(NoxyardError, match=said):
+        Config.load(None, {}, ["odd.a=one"], tmp_path)
+
+
+def test_what_a_noxfile_prints_is_masked(yard):
+    noxfile = """
+        import os, sys
+        from noxyard import Secret, pipeline, register
+
+        def step(ctx, declared):
+            print("in a step", declared)
+
+        @pipeline()
+        def job(plan):
+            print("named", os.environ["MY_TOKEN"])
+            print("declared later", os.environ["PLAIN"], file=sys.stderr)
+            plan.call("a", step, Secret("PLAIN"))
+
+        register(job)
+    """
+    yard.write("noxfile.py", noxfile)
+    env = {"MY_TOKEN": "hunter2-hunter2", "PLAIN": "swordfish"}
+    for options in (["--dry-run"], ["--help"], []):
+        output = yard.passes("job", *options, env=env).output
+        assert "named ***" in output
+        assert "declared later ***" in output
+        assert not re.search("hunter2|swordfish", output)
+    assert "in a step ***" in output

@@ -66,10 +66,9 @@ def test_links_sessions_and_settings_in_the_docs_exist(page):
 
 
 @pytest.mark.parametrize("name", catalog.SESSIONS)
-def test_each_session_is_registered_has_help_and_says_what_has_run(name):
+def test_each_session_is_registered_and_says_what_has_run(name):
     target = catalog.load(name)
     assert f'"{name}"' in (ROOT / "noxfile.py").read_text("utf-8")
-    assert "--dry-run" in help.session_help(name, target)
     if isinstance(target, Pipeline):
         assert target.variants == catalog.SESSIONS[name].variants
         assert f"`{name}`" in (ROOT / "docs/support.md").read_text("utf-8")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,11 +10,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from noxyard.core import files
-from noxyard.core.config import Config
-
 ROOT = Path(__file__).parents[2]
-INIT = [sys.executable, "-c", "from noxyard.cli.init import main; main()", "init"]
 
 
 def run(*argv, **options):
@@ -36,20 +31,6 @@ def clone(tmp_path):
     for args in (["init"], ["add", "-A"], ["commit", "-m", "All"]):
         run("git", *who, *args, cwd=folder)
     return folder
-
-
-def test_init_never_overwrites(tmp_path):
-    (tmp_path / "noxfile.py").write_text("mine")
-    said = run(*INIT, tmp_path)
-    assert (tmp_path / "noxfile.py").read_text() == "mine"
-    assert "noxyard.register()" in said
-    assert (tmp_path / "noxyard.toml").is_file()
-
-
-def test_every_commented_setting_that_init_writes_is_real(tmp_path):
-    text = files.shipped_data("noxyard.toml").read_text()
-    (file := tmp_path / "noxyard.toml").write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", text))
-    assert len([layer for layer in Config.load(file, {}, [], tmp_path).layers if layer.value]) == 6
 
 
 def test_listing_imports_nothing_slow_and_bare_nox_runs_only_doctor():

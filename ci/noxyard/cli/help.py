@@ -22,13 +22,22 @@ from noxyard.core.config import (
     load_table,
     table_names,
 )
-from noxyard.core.files import PACKAGE, shipped_folder
+from noxyard.core.files import PACKAGE, parse_toml, read_text, shipped_data, shipped_folder
 from noxyard.core.pipelines import Pipeline
-from noxyard.core.run import TOOL_TABLES, Tool, main_setting
-from noxyard.core.secrets import Secrets
+from noxyard.core.report.summary import command_line
+from noxyard.core.run import TOOL_TABLES, Invocation, Tool, main_setting
 from noxyard.core.settings import Settings
 
 MARK = "<!-- The rest is written by `nox -s docs`. -->"
+
+_SHORT_HELP_LINES = 47  # With the lines that nox adds, that is under 50.
+_WIDTH = 100
+_OF_EVERY_PIPELINE = ("--dry-run", "--force", "--only", "--shell", "--on")
+_SETTINGS = "Settings (--set KEY=VALUE, a NOXYARD_* variable, or noxyard.toml):"
+_SHARED_TABLES = (
+    "The tables cache, docker, downloads, gpu, host, images, packages, runs and sources serve\n"
+    "every session: see docs/settings.md."
+)
 
 
 class SettingRow(NamedTuple):
@@ -38,35 +47,86 @@ class SettingRow(NamedTuple):
     help: str
 
 
-def session_help(name: str, target: Pipeline | Tool) -> str:
-    main = main_setting(target)
+class Highlights(NamedTuple):
+    """What the short help selects for a session. data/help.toml has those of the built-in ones."""
+
+    options: list[str]
+    settings: list[str]
+    examples: dict[str, str]
+    """The arguments after `--` for each purpose."""
+
+
+def session_help(call: Invocation, target: Pipeline | Tool) -> str:
+    """Return the text for `--help`, which fits on a screen, or for `--help-all`."""
+    request, main = call.request, main_setting(target)
+    start = command_line(request.for_session(request.session).argv())
+    settings = {row.key: row for forms in _tables(call, target) for row in rows(forms)}
+    is_own = request.session not in catalog.SESSIONS or request.session in catalog.OWN
+    if isinstance(target, Pipeline) and is_own:
+        chosen = _own_highlights(call, target, list(settings))
+    else:
+        chosen = Highlights(**parse_toml(read_text(shipped_data("help.toml")))[request.session])
+
     argument = f"[{main.rpartition('.')[2].upper()}] " if main else ""
-    lines = [f"nox -s {name} -- {argument}[options]", "", inspect.cleandoc(_doc(target))]
-    lines += [
-        "",
-        "Options:",
-        *(_entry(argument[1:-2], f"short for --set {main}=...") if main else []),
-    ]
-    for flag, (value, text) in OPTIONS.items():
-        if isinstance(target, Pipeline) or flag not in ("--force", "--only", "--shell", "--wheel"):
-            lines += _entry(f"{flag} {value}", text)
+    doc = inspect.cleandoc(target.doc if isinstance(target, Pipeline) else target.__doc__ or "")
+    if not request.help_all:
+        doc = textwrap.fill(doc.partition("\n\n")[0], _WIDTH, max_lines=4, placeholder=" ...")
+    head = [f"{start} -- {argument}[options]", *(["", doc] if doc else []), "", "Examples:"]
+    for purpose, arguments in chosen.examples.items():
+        head += [f"  # {purpose}.", f"  {start} -- {arguments}".removesuffix(" -- ")]
+
+    tail = ["", "Options:"]
+    if main:
+        tail += _entry(argument[1:-2], f"short for --set {main}=...")
+    for flag in _options(target, chosen, request.help_all):
+        tail += _entry(f"{flag} {OPTIONS[flag][0]}", OPTIONS[flag][1])
+    tail += ["", _SHARED_TABLES if request.help_all else f"For the rest: {start} -- --help-all"]
+
+    listed: list[str] = []
+    room = _SHORT_HELP_LINES - len("\n".join([*head, "", _SETTINGS, *tail]).splitlines())
+    keys = settings if request.help_all else dict.fromkeys(filter(None, [main, *chosen.settings]))
+    for key in keys:
+        default = call.secrets.mask(settings[key].default)
+        text = settings[key].help + ("" if default == "none" else f" Default: {default}")
+        entry = _entry(key, text.strip())
+        if request.help_all or len(listed) + len(entry) <= room:
+            listed += entry
+    return "\n".join([*head, *(["", _SETTINGS, *listed] if listed else []), *tail])
+
+
+def _tables(call: Invocation, target: Pipeline | Tool) -> list[Mapping[Any, Settings]]:
+    """Return each table that a session declares, as its defaults in each profile."""
     tables: list[Mapping[Any, Settings]]
     if isinstance(target, Pipeline):
-        forms = {profile: each for profile, each in target.forms.items() if each}
-        tables = [{None: table()} for table in target.also_reads]
-        tables = [forms, *tables] if forms else tables
+        forms = {profile: each for profile, each in target.forms.items() if each and each._table}
+        tables = [*([forms] if forms else []), *({None: table()} for table in target.also_reads)]
     else:
         tables = [{None: table()} for table in TOOL_TABLES.get(target, ())]
-    if tables:
-        lines += ["", "Settings (--set KEY=VALUE, a NOXYARD_* variable, or noxyard.toml):"]
-    secrets = Secrets({})
-    add_secrets(secrets, "", tuple(each for forms in tables for each in forms.values()))
-    for row in (row for forms in tables for row in rows(forms)):
-        lines += _entry(row.key, f"{row.help} Default: {secrets.mask(row.default)}".strip())
-    shared = "cache, docker, downloads, gpu, images, packages, runs and sources"
-    return "\n".join(
-        [*lines, "", f"The tables {shared} serve every session: see docs/settings.md."]
-    )
+    add_secrets(call.secrets, "", tuple(each for forms in tables for each in forms.values()))
+    return tables
+
+
+def _own_highlights(call: Invocation, pipeline: Pipeline, settings: list[str]) -> Highlights:
+    """Plan a team's pipeline, to learn which options it reads. If that fails, list them all."""
+    has_profiles = None not in pipeline.forms
+    options = ["--source", "--wheel", "--build", "--provider", "--runner", "--python"]
+    request = call.request.replace(profile="full" if has_profiles else None, runner="docker")
+    plan = call.sample_plan(request.replace(python=None), pipeline)
+    if plan and plan.steps:
+        read = set(plan.inputs.options_read)
+        read.update("runner" for step in plan.steps.values() if step.image)
+        read.update("python" for step in plan.steps.values() if step.python)
+        options = [flag for flag in options if flag[2:] in read]
+    first = {"Run its small form": "--profile lite"} if has_profiles else {"Run it": ""}
+    examples = {**first, "See its steps, and run none": "--dry-run"}
+    return Highlights(["--profile", *options] if has_profiles else options, settings, examples)
+
+
+def _options(target: Pipeline | Tool, chosen: Highlights, complete: bool) -> list[str]:
+    if not isinstance(target, Pipeline):
+        unread = {"--force", "--only", "--shell", "--wheel", "--prefetch"} - set(chosen.options)
+        return [flag for flag in OPTIONS if flag not in unread] if complete else chosen.options
+    return list(OPTIONS) if complete else [*chosen.options, *_OF_EVERY_PIPELINE]
 
 
 def settings_page(page: str) -> str:
@@ -132,10 +192,6 @@ def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> It
         )
 
 
-def _doc(target: Pipeline | Tool) -> str:
-    return target.doc if isinstance(target, Pipeline) else target.__doc__ or ""
-
-
 def _has_doc(table: type[Settings]) -> bool:
     """A dataclass with no docstring gets its signature as one."""
     return not (table.__doc__ or "").startswith(f"{table.__name__}(")
@@ -155,7 +211,7 @@ def _shown(value: Any) -> str:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Path):
         return _shown(value)
-    return dict(value) if isinstance(value, Mapping) else vars(value)
+    return dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", str(value))
 
 
 @functools.cache
@@ -167,16 +223,17 @@ def _field_docs(table: Any) -> dict[str, str]:
         except (OSError, TypeError):
             continue
         assert isinstance(body, ast.ClassDef)
-        for first, second in itertools.pairwise(body.body):
-            if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr):
-                docs[ast.unparse(first.target)] = " ".join(
-                    str(ast.literal_eval(second.value)).split()
-                )
+        for pair in itertools.pairwise(body.body):
+            match pair:
+                case ast.AnnAssign(target=name), ast.Expr(value=ast.Constant(value=str(text))):
+                    docs[ast.unparse(name)] = " ".join(text.split())
     return docs
 
 
 def _entry(term: str, text: str) -> list[str]:
-    wrapped = textwrap.wrap(text, 68, break_long_words=False, break_on_hyphens=False) or [""]
+    wrapped = textwrap.wrap(text, _WIDTH - 32, break_long_words=False, break_on_hyphens=False) or [
+        ""
+    ]
     head = [f"  {term}"] if len(term) > 28 else [f"  {term:<29} {wrapped.pop(0)}"]
     return [*head, *(" " * 32 + line for line in wrapped)]
 

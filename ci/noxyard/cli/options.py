@@ -40,14 +40,15 @@ OPTIONS: dict[str, tuple[str, str]] = {
     "--for": ("FILE", "with --prefetch or --dry-run: plan for the machine that FILE describes"),
     "--offline": ("[DIR]", "contact nothing; take what is needed from the caches and that bundle"),
     "--shell": ("[STEP]", "open a shell in that step, or where one failed"),
-    "--help": ("", "show the session's options and settings"),
+    "--help": ("", "show what the session does, with its main settings and options"),
+    "--help-all": ("", "show all of its settings and options"),
 }
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse would exit, and nox would take its other sessions' results with it.
-        raise NoxyardError(f"{message[0].upper()}{message[1:]}.", "-- --help lists the options.")
+        raise NoxyardError(f"{message[0].upper()}{message[1:]}.", "-- --help-all lists them.")
 
 
 def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: Path) -> Request:

@@ -7,55 +7,121 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import nox
 import nox.registry
 from nox.command import CommandFailed
 
 from noxyard import catalog
-from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.errors import NoxyardError, as_noxyard_error, did_you_mean, raised_in
 
 if TYPE_CHECKING:
     from noxyard.core.pipelines import Pipeline
     from noxyard.core.request import Request, Siblings
     from noxyard.core.run import Invocation, Shared, Tool
+    from noxyard.core.secrets import Secrets
+
+
+_PREFIX = "noxyard_"
+_built_in: set[str] = set()
+"""The built-in sessions that the noxfile has registered."""
 
 
 def register(*sessions: str | Pipeline) -> None:
-    """Make nox sessions of built-in ones, by name, and of pipelines. With none: all built-in ones.
+    """Make nox sessions of pipelines, and of built-in sessions by name, or else of all of those.
 
-    Only `doctor` runs by default, so that a bare `nox` starts nothing slow.
+    The noxfile's other sessions keep their names: beside a `clean` of its own, the built-in one is
+    `noxyard_clean`. A bare `nox` runs none of these, except `doctor` if it has nothing else to run.
     """
+    nox.registry.get = _final_sessions
     for each in sessions or catalog.SESSIONS:
         if not isinstance(each, str):
             if not hasattr(each, "forms"):
-                raise TypeError(f"{each!r} is no pipeline. Put @pipeline() above its function.")
+                raise _not_a_pipeline(each)
             catalog.OWN[each.name] = each
-            _add(each.name, each.doc, each.variants, each.parallel)
-        elif each in catalog.SESSIONS:
+            _add(each.name, each.name, each.doc, each.variants, each.parallel)
+        elif each not in catalog.SESSIONS:
+            raise NoxyardError(
+                f"noxyard has no built-in session {each}.",
+                did_you_mean(each, catalog.SESSIONS) or "Give a pipeline of yours without quotes.",
+            )
+        elif _PREFIX + each not in _registered():
             entry = catalog.SESSIONS[each]
-            _add(each, entry.summary, entry.variants, each in catalog.PARALLEL)
-        else:
-            sys.exit(f"noxyard has no session {each}. {did_you_mean(each, catalog.SESSIONS)}")
+            _add(_PREFIX + each, each, entry.summary, entry.variants, each in catalog.PARALLEL)
+            _built_in.add(each)
+
+
+def _not_a_pipeline(value: object) -> NoxyardError:
+    if isinstance(value, list | tuple | set):
+        return NoxyardError("register takes no list.", "Write register(*sessions).")
+    return NoxyardError(
+        f"{getattr(value, '__name__', repr(value))} is not a pipeline.",
+        "Put @pipeline() above its function. A @nox.session needs no register.",
+    )
+
+
+def _final_sessions() -> dict[str, Any]:
+    """Return the noxfile's sessions, with each built-in one under its plain name if that is free.
+
+    A noxfile may define sessions after it calls `register`, so this is decided when nox asks.
+    """
+    registered, final = _registered(), {}
+    for key, session in registered.items():
+        name = key.removeprefix(_PREFIX)
+        if name == key or name not in _built_in:
+            final[key] = session
+        elif name not in registered:
+            session.name, final[name] = name, session
+        elif name not in catalog.OWN:  # A pipeline of the same name replaces the built-in one.
+            catalog.RENAMED[name], final[key] = key, session
+    if doctor := registered.get(f"{_PREFIX}doctor"):
+        doctor.default = not any(each.default for each in final.values() if each is not doctor)
+    return final
 
 
 def builtin(name: str) -> Pipeline:
-    """A built-in pipeline, to `extend`."""
+    """Return a built-in pipeline, so that a noxfile can `extend` it."""
     from noxyard.core.pipelines import Pipeline
 
-    found = catalog.load_builtin(name) if name in catalog.SESSIONS else None
-    if not isinstance(found, Pipeline):
-        sys.exit(f"noxyard has no pipeline {name}. {did_you_mean(name, catalog.SESSIONS)}")
+    if name not in catalog.SESSIONS:
+        nearest = did_you_mean(str(name), catalog.SESSIONS)
+        raise NoxyardError(f"noxyard has no pipeline {name}.", nearest or "nox -l lists them.")
+    if not isinstance(found := catalog.load_builtin(name), Pipeline):
+        raise NoxyardError(f"The session {name} has no plan to extend.", "Choose a pipeline.")
     return found
+
+
+def explain_loading_errors() -> None:
+    """Show an error that ends the loading of the noxfile as one message, with its file and line.
+
+    nox does not catch such an error. `nox --verbose` still shows the traceback.
+    """
+    show_traceback, noxfile = sys.excepthook, sys.modules["user_nox_module"]
+
+    def explain(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+        import traceback
+
+        from noxyard.core.secrets import Secrets
+
+        own = (frame for frame, _ in traceback.walk_tb(frames) if frame.f_globals is vars(noxfile))
+        first = next(own, None)
+        if not first or not isinstance(error, Exception) or {"-v", "--verbose"} & set(sys.argv):
+            show_traceback(kind, error, frames)
+            return
+        message = raised_in(error, first.f_code) + str(as_noxyard_error(error))
+        logging.getLogger("nox").error(Secrets(os.environ, [message]).mask(message))
+
+    sys.excepthook = explain
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """For imports: the garbage collector would spend a tenth of an unchanged run on modules."""
+    """Pause the garbage collector, which would spend a tenth of an unchanged run on imports."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -66,7 +132,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _add(name: str, doc: str, variants: tuple[str, ...], parallel: bool | None) -> None:
+def _add(key: str, name: str, doc: str, variants: tuple[str, ...], parallel: bool | None) -> None:
     def run(session: nox.Session, variant: str | None = None) -> None:
         with _without_collection():
             import noxyard.core.run  # noqa: F401 (`launch` needs it)
@@ -90,7 +156,7 @@ def _add(name: str, doc: str, variants: tuple[str, ...], parallel: bool | None) 
     choices = [nox.param(each, id=each) for each in variants]
     function = nox.parametrize("variant", choices)(run) if variants else run
     options = parallel_option(parallel)
-    nox.session(name=name, venv_backend="none", default=name == "doctor", **options)(function)
+    nox.session(name=key, venv_backend="none", default=False, **options)(function)
 
 
 def launch(
@@ -111,13 +177,14 @@ def launch(
     request, others = request.replace(session=name, variant=variant), others or Siblings()
     secrets = shared.state.secrets
     silence_libraries(request.root, secrets)
-    if request.help:
-        from noxyard.cli.help import session_help
-
-        print(session_help(name, target))
-        return True
     try:
-        with run.offline_guard(request):
+        with _masked_prints(secrets), run.offline_guard(request):
+            if request.help or request.help_all:
+                from noxyard.cli.help import session_help
+
+                if catalog.RENAMED.get(name, name) not in others.earlier:  # Once for all variants.
+                    print(session_help(run.Invocation(request, shared), target))
+                return True
             request = run.with_argument_set(request, target, others)
             if request.shell == "" and not (request.dry_run or request.on):
                 request = run.as_it_failed(request)
@@ -167,7 +234,63 @@ def _dispatch(call: Invocation, target: Pipeline | Tool) -> bool:
         call.checkouts.release()
 
 
+class _MaskedOutput:
+    """Stands in for standard output or error, and masks the text that is printed there.
+
+    Bytes that go to `buffer`, as the console's do, have been masked already.
+    """
+
+    def __init__(self, file: TextIO, secrets: Secrets) -> None:
+        self._file, self._secrets = file, secrets
+        self._held = ""
+        self._lock = threading.RLock()
+
+    def write(self, text: str) -> int:
+        # A plan may declare a secret after printing it, so a pipeline's text waits for a flush.
+        ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("noxyard.")
+        planning = not ours and threading.current_thread() is threading.main_thread()
+        with self._lock:
+            self._held += text
+            if "\n" in text and not planning:
+                self._release(self._held.rindex("\n") + 1)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        with self._lock:
+            self._held += "".join(lines)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._release(len(self._held))
+        self._file.flush()
+
+    def _release(self, length: int) -> None:
+        text, self._held = self._held[:length], self._held[length:]
+        if text:
+            encoding = self._file.encoding or "utf-8"
+            text = self._secrets.mask(text)
+            self._file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+@contextmanager
+def _masked_prints(secrets: Secrets) -> Iterator[None]:
+    # Python has None for a stream that was closed when it started.
+    out, err = (each and _MaskedOutput(each, secrets) for each in (sys.stdout, sys.stderr))
+    try:
+        with redirect_stdout(cast("TextIO", out)), redirect_stderr(cast("TextIO", err)):
+            yield
+    finally:
+        for each in filter(None, (out, err)):
+            with suppress(OSError, ValueError):  # The reader has gone.
+                each.flush()
+
+
 # What noxyard needs from nox that nox does not publish. A test notices when one of these moves.
+
+_registered = nox.registry.get
 
 
 def siblings(session: nox.Session) -> Siblings:
@@ -190,7 +313,7 @@ def _parent_id() -> str:
 
 
 def parallel_option(allowed: bool | None) -> dict[str, Any]:
-    """The keyword for `nox.session`, if this nox is new enough to have `-j`."""
+    """Return the keyword for `nox.session`, if this nox is new enough to have `-j`."""
     return {"allow_parallel": allowed} if hasattr(nox.Session, "parallel") else {}
 
 
@@ -199,7 +322,7 @@ def install_only(session: nox.Session) -> bool:
 
 
 def noxfile_name() -> str:
-    """nox tells a session the noxfile's folder, but not its name."""
+    """Return the noxfile's name. nox tells a session only its folder."""
     return Path(getattr(sys.modules.get("user_nox_module"), "__file__", "noxfile.py")).name
 
 

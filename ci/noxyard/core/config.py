@@ -174,7 +174,13 @@ def field_types(table: Any) -> dict[str, Any]:
     # nox loads a noxfile under a name that a later one may take, so its names are kept here.
     module = sys.modules.get(table.__module__)
     names = {"Path": Path, "Mapping": Mapping, "Literal": Literal, **vars(module or typing)}
-    hints = typing.get_type_hints(table, localns=names)
+    try:
+        hints = typing.get_type_hints(table, localns=names)
+    except (NameError, TypeError, SyntaxError, AttributeError) as error:
+        raise NoxyardError(
+            f"A setting of {table.__name__} has a type that cannot be read: {error}.",
+            "Correct it, or import it at the top of the file.",
+        ) from None
     return {each.name: hints[each.name] for each in dataclasses.fields(table)}
 
 
@@ -308,7 +314,7 @@ def _unknown_key(key: str, known: Iterable[str], origin: ValueSource) -> Noxyard
     same_ending = [each for each in known if each.endswith(f".{normal(key)}")]
     nearest = did_you_mean(normal(key), same_ending or known)
     return NoxyardError(
-        f"{origin.name}: there is no setting {key}.", nearest or "-- --help lists the settings."
+        f"{origin.name}: there is no setting {key}.", nearest or "-- --help-all lists them."
     )
 
 
@@ -399,6 +405,12 @@ def _convert(kind: Any, value: Any, origin: ValueSource, key: str) -> Any:
     text = origin.is_text and isinstance(value, str)
     if kind is Any:
         return value
+    is_scalar = kind in (bool, int, float, Path) or (not container and _is_text_type(kind))
+    if not is_scalar and not (inner and container in (tuple, Literal)):
+        raise NoxyardError(
+            f"{key} cannot be set, because no setting can have the type {kind}.",
+            "In its class, use str, int, float, bool, Path, tuple[X, ...] or Mapping[str, X].",
+        )
     if container is tuple:
         if text and value.lstrip().startswith("["):
             value = _inline_value(value, kind, origin, key)
@@ -421,6 +433,10 @@ def _convert(kind: Any, value: Any, origin: ValueSource, key: str) -> Any:
         if kind is not Path:
             return Location.parse(value, origin.folder) if kind is Location else kind(value)
     raise _wrong(kind, value, origin, key)
+
+
+def _is_text_type(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, str)
 
 
 def _parse_number(kind: Any, text: str) -> Any:

@@ -9,7 +9,8 @@ from typing import Literal
 from noxyard.core import frozen
 from noxyard.core.plan import CheckoutKind, Inputs, Plan, RunnerName
 from noxyard.core.settings import Settings
-from noxyard.core.steps import located_error
+from noxyard.core.steps import as_tuple, why_not_callable
+from noxyard.errors import NoxyardError, check_types, located_error
 
 Body = Callable[..., None]
 
@@ -36,6 +37,7 @@ class Pipeline:
         arguments = () if defaults is None else (plan.settings(defaults),)
         for body in self.bodies:
             try:
+                _check_parameters(body, defaults)
                 body(plan, *arguments)
             except Exception as error:
                 if (own := located_error(error, body)) is error:
@@ -51,7 +53,8 @@ class Pipeline:
         return plan
 
     def extend(self, body: Body) -> Pipeline:
-        """A decorator: a new pipeline, whose function gets this one's finished plan to change."""
+        """Make a new pipeline of a function that gets this one's finished plan, and changes it."""
+        _check_is_function(body)
         return dataclasses.replace(
             self, name=body.__name__, doc=body.__doc__ or self.doc, bodies=(*self.bodies, body)
         )
@@ -86,17 +89,22 @@ def pipeline(
     `also_reads` names more tables for `--help`. `parallel` says whether `nox -j` may run it beside
     other sessions; by default, only with `--allow-parallel`.
     """
+    if callable(settings) and not isinstance(settings, type):
+        raise NoxyardError("@pipeline needs brackets.", "Write @pipeline(), or @pipeline(TABLE()).")
     if (lite is None) != (full is None) or (settings and lite):
-        raise TypeError("Give a pipeline its settings, or else both lite and full.")
+        raise NoxyardError(
+            "A pipeline has either one set of settings, or both lite and full.",
+            "Write @pipeline(TABLE()), or @pipeline(lite=TABLE(), full=TABLE()).",
+        )
     settings, lite, full = (e() if isinstance(e, type) else e for e in (settings, lite, full))
-    if not all(isinstance(each, Settings | None) for each in (settings, lite, full)):
-        raise TypeError("Write @pipeline(), with brackets, or @pipeline(TABLE()).")
-    variants = (variants,) if isinstance(variants, str) else variants
+    variants, also_reads = as_tuple(variants), as_tuple(also_reads)
+    check_types(pipeline, locals())
     forms: Mapping[str | None, Settings | None] = (
         {"lite": lite, "full": full} if lite else {None: settings}
     )
 
     def decorate(body: Body) -> Pipeline:
+        _check_is_function(body)
         default_runner = runner or ("docker" if lite else "host")
         return Pipeline(
             body.__name__,
@@ -112,3 +120,24 @@ def pipeline(
         )
 
     return decorate
+
+
+def _check_is_function(body: object) -> None:
+    if isinstance(body, type) or not callable(body) or not hasattr(body, "__name__"):
+        raise NoxyardError(
+            f"A pipeline is made of a function, and not of {body!r:.60}.",
+            "Put one @pipeline() or @PIPELINE.extend directly above the def.",
+        )
+
+
+def _check_parameters(body: Body, settings: Settings | None) -> None:
+    """Raise unless a pipeline's function takes what it is given."""
+    name = getattr(body, "__name__", "NAME")
+    if settings is None:
+        reason = why_not_callable(body, 1, "only the plan")
+        remedy = f"Write def {name}(plan), or give the pipeline settings: @pipeline(TABLE())."
+    else:
+        reason = why_not_callable(body, 2, "the plan and the settings")
+        remedy = f"Write def {name}(plan, cfg)."
+    if reason:
+        raise NoxyardError(f"Cannot call {reason[0]}.", reason[1] or remedy)

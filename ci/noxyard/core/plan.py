@@ -77,7 +77,11 @@ class CheckoutKind:
     folder: str = ""
     """The name that a clone's folder must have, if the project insists on one."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "markers", as_tuple(self.markers))
+
     def lacks(self, folder: Path) -> str | None:
+        """Return the first marker that `folder` does not have."""
         return next((each for each in self.markers if not (folder / each).exists()), None)
 
 
@@ -183,8 +187,8 @@ class Plan:
 
     def note(self, text: str) -> None:
         """Tell the reader of the summary what was tested, or what was not."""
-        if text not in self.notes:
-            self.notes.append(text)
+        if str(text) not in self.notes:
+            self.notes.append(str(text))
 
     def lack(self, message: str, remedy: str) -> None:
         """Fail preflight, with all else that is missing. A dry run still shows the plan."""

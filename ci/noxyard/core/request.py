@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from noxyard import catalog
 from noxyard.core.secrets import Secrets
 
 FROM_VARIABLES = (
@@ -72,6 +73,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     dry_run: bool = False
     json: bool = False
     help: bool = False
+    help_all: bool = False
     shell: str | None = None
     """The step to open a shell in; empty for the one that failed."""
     replay: str = ""
@@ -115,7 +117,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         noxfile = [] if is_default else self._option("-f", self.noxfile)
         options = [word for each in self._options() for word in self._option(*each)]
         words = [self.argument, *options] if self.argument else options
-        return ["nox", *noxfile, "-s", self.title, *(["--", *words] if words else [])]
+        title = session_title(catalog.RENAMED.get(self.session, self.session), self.variant)
+        return ["nox", *noxfile, "-s", title, *(["--", *words] if words else [])]
 
     def shown(self, value: object) -> str:
         """Return a path, or any option's value, as the user would type it."""
@@ -137,6 +140,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         yield "--dry-run", self.dry_run
         yield "--json", self.json
         yield "--help", self.help
+        yield "--help-all", self.help_all
         yield "--shell", self.shell or self.shell == ""
 
     def _option(self, flag: str, value: object) -> list[str]:

@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
 from noxyard.core import dataclass_transform, frozen, parameter_of
-from noxyard.errors import NoxyardError
+from noxyard.errors import NoxyardError, did_you_mean
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""
@@ -71,8 +70,10 @@ class Settings:
             elif (value := each.default) is dataclasses.MISSING:
                 raise TypeError(f"{name}() needs the keyword argument {each.name!r}")
             object.__setattr__(self, each.name, value)
-        if values:
-            raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(values))!r}")
+        for unknown in values:
+            nearest = did_you_mean(unknown, vars(self))
+            remedy = nearest or f"A setting needs a type, as in `{unknown}: int = 1`."
+            raise NoxyardError(f"{name} has no setting {unknown}.", remedy)
         if check := getattr(self, "__post_init__", None):
             check()
         self._refuse_negatives()
@@ -95,15 +96,20 @@ class Settings:
         frozen(cls, init=False, kw_only=True)
         cls.__signature__ = inspect.Signature([parameter_of(e) for e in dataclasses.fields(cls)])
         cls._shorthand = shorthand or cls._shorthand
+        if shorthand and shorthand not in cls.__dataclass_fields__:
+            raise NoxyardError(
+                f"The shorthand of {cls.__name__}, {shorthand}, is none of its settings.",
+                did_you_mean(shorthand, cls.__dataclass_fields__) or "Name one of them.",
+            )
         if not table:
             return
+        table = table.lower().replace("-", "_")  # Users' keys are read in this form.
         taken = table in catalog.TABLES or (table in TABLES and TABLES[table]._is_built_in())
         if taken and not cls._is_built_in():
-            # This runs while nox loads the noxfile, where any other exception prints a traceback.
-            sys.exit(
-                f"The class {cls.__name__} declares the table [{table}], which is built in. "
+            raise NoxyardError(
+                f"The class {cls.__name__} declares the table [{table}], which is built in.",
                 f'Give it another name, such as table="our_{table}", and use that name for its '
-                "settings in noxyard.toml, NOXYARD_* variables and --set."
+                "settings in noxyard.toml, NOXYARD_* variables and --set.",
             )
         cls._table = table
         TABLES[table] = cls

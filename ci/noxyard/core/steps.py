@@ -9,7 +9,7 @@ from dataclasses import field
 from functools import cached_property
 from numbers import Real
 from pathlib import Path, PurePath
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, ClassVar, Literal, TypedDict
 
 from noxyard.core import frozen
@@ -17,6 +17,7 @@ from noxyard.core.facts import System
 from noxyard.core.records import StepKind
 from noxyard.core.references import (
     Arg,
+    Joined,
     Ref,
     Secret,
     Unkeyed,
@@ -25,8 +26,8 @@ from noxyard.core.references import (
     stand_ins,
     steps_behind,
 )
-from noxyard.core.text import wrong_field
-from noxyard.errors import NoxyardError
+from noxyard.core.text import plural, wrong_field
+from noxyard.errors import NoxyardError, located_error, module_of
 
 Effect = Literal["computes", "fetches", "measures", "publishes"]
 """What a step does. Skipping, sharing, `--offline` and replays all follow from it."""
@@ -128,7 +129,7 @@ class Function(Call, Action):
     kind: ClassVar[StepKind] = "function"
 
     def mistakes(self) -> Iterator[tuple[str, str]]:
-        return _of_call(self.function, ("the context", *self.args))
+        return _of_call(self.function, self.args, with_context=True)
 
 
 @frozen
@@ -447,6 +448,8 @@ def _is_of_class(option: str, value: Any, kind: Any) -> bool:
 
 
 def _is_argument(value: object) -> bool:
+    if isinstance(value, Joined):
+        return all(map(_is_argument, value.parts))
     return isinstance(value, Arg) and not isinstance(value, bool)
 
 
@@ -467,82 +470,66 @@ def _of_patterns(step: Step) -> Iterator[tuple[str, str]]:
 
 def _of_words(words: Sequence[object]) -> Iterator[tuple[str, str]]:
     for word in (each for each in words if not _is_argument(each)):
-        more = "pass a list as *list" if isinstance(word, list | tuple) else "a secret goes in env"
-        yield f"has {word!r:.80} as an argument", f"Use {_ARGUMENT}; {more}."
+        if isinstance(word, Step):
+            yield f"has the step {word.name} as an argument", "For its files, give step.out."
+        more = "; pass a list as *list" if isinstance(word, list | tuple) else ""
+        more = "; a secret goes in env" if isinstance(word, Secret) else more
+        yield f"has {word!r:.80} as an argument", f"Use {_ARGUMENT}{more}."
 
 
-def _of_call(function: Callable[..., Any], args: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    import inspect
-
+def _of_call(
+    function: Callable[..., Any], args: Sequence[Any], with_context: bool = False
+) -> Iterator[tuple[str, str]]:
     if not callable(function):
         yield f"has {function!r:.80} as its function", "Give the function, and then its arguments."
+    given = plural(len(args), "argument")
+    if with_context:
+        reason = why_not_callable(function, len(args) + 1, f"the context and {given}")
+        remedy = "plan.call passes the context first, and then the arguments after the function."
+    else:
+        reason = why_not_callable(function, len(args), given)
+        remedy = "A gate or a check gets no context, only the arguments after the function."
+    if reason:
+        yield f"cannot call {reason[0]}", reason[1] or remedy
+    for step in (each for each in args if isinstance(each, Step)):
+        yield f"has the step {step.name} as an argument", "For its files, give step.out."
+
+
+def why_not_callable(
+    function: Callable[..., Any], count: int, given: str
+) -> tuple[str, str] | None:
+    """Say why a call with `count` arguments would fail or do nothing. `given` describes them.
+
+    Return the reason and a remedy, which is empty if the number of arguments is at fault.
+    """
+    import inspect
+
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except ValueError:  # A function that is written in C may have none.
-        return
+        return None
+    title = f"{getattr(function, '__name__', 'its function')}({', '.join(signature.parameters)})"
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_lazy(function) for is_lazy in lazy):
+        return f"{title}: its body would never run", "Write it without async and yield."
     try:
-        signature.bind(*args)
-    except TypeError as error:
-        title = (
-            f"{getattr(function, '__name__', 'its function')}({', '.join(signature.parameters)})"
-        )
-        remedy = "plan.call passes the context first; a gate or a check gets only its arguments."
-        yield f"cannot call {title}: {error}", remedy
-
-
-# Finds the line of a team's own code that is behind a step or an error.
-
-_PLANNING = [f"noxyard.core.{name}" for name in ("pipelines", "plan", "references", "steps")]
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+        bound = signature.bind_partial(*range(count)).arguments
+    except TypeError:
+        return f"{title}: it has too few parameters, since it gets {given}", ""
+    for name, each in signature.parameters.items():
+        optional = each.default is not each.empty or str(each).startswith("*")
+        if name not in bound and not optional:
+            if each.kind is each.KEYWORD_ONLY:
+                return f"{title}: {name} is keyword-only", "Make it an ordinary parameter."
+            return f"{title}: it has too many parameters, since it gets {given}", ""
+    return None
 
 
 def declaring_line() -> str:
-    """The team's `FILE:LINE` that is adding a step; empty inside a built-in pipeline."""
+    """Return the team's `FILE:LINE` that is adding a step, or "" inside a built-in pipeline."""
     frame: FrameType | None = sys._getframe()
-    while frame and _module(frame) != "noxyard.core.pipelines":
-        if not _module(frame).startswith("noxyard."):
+    while frame and module_of(frame) != "noxyard.core.pipelines":
+        if not module_of(frame).startswith("noxyard."):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
-
-
-def raised_in(error: BaseException, function: Callable[..., Any]) -> str:
-    """`FILE:LINE: ` of the last line that ran in `function`'s folder; empty if it is noxyard's."""
-    import traceback
-
-    function = getattr(function, "func", function)  # As of functools.partial.
-    code = getattr(function, "__code__", None)
-    if code is None or function.__module__.startswith("noxyard."):
-        return ""
-    folder, place = Path(code.co_filename).parent, f"{code.co_filename}:{code.co_firstlineno}"
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        file = Path(frame.f_code.co_filename)
-        # A project's folder may hold its virtual environment, and noxyard itself.
-        library = "site-packages" in file.parts or _module(frame).startswith("noxyard.")
-        if str(file) == code.co_filename or (file.is_relative_to(folder) and not library):
-            place = f"{file}:{line}"
-    return f"{place}: "
-
-
-def from_the_call(error: BaseException) -> TracebackType | None:
-    """The error's traceback, without the frames of noxyard that led to the step's function."""
-    frames = error.__traceback__
-    while frames and _module(frames.tb_frame).startswith("noxyard.core."):
-        frames = frames.tb_next
-    return frames
-
-
-def located_error(error: Exception, function: Callable[..., Any]) -> Exception:
-    """What to raise for an error that came out of a pipeline's function or a recheck."""
-    import traceback
-
-    if not (place := raised_in(error, function)):
-        return error
-    if not isinstance(error, NoxyardError):
-        return NoxyardError(f"{place}{type(error).__name__}: {error}")
-    *_, (last, _) = traceback.walk_tb(error.__traceback__)
-    misuse = _module(last) in _PLANNING  # Any other is a message for the user.
-    return NoxyardError(place + error.message, error.remedy) if misuse else error

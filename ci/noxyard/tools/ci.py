@@ -234,6 +234,7 @@ def _default_names(
     """
     folder = layout.folders["github"]
     is_live = "github" in cfg.systems and folder.parts[-2:] == (".github", "workflows")
+    sessions = {*sessions} - {*catalog.RENAMED}  # The noxfile's own `publish` is not ours.
     runnable = [
         name
         for name, workflow in known.items()

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from noxyard.errors import check_fields, check_types
+
 System = Literal["github", "azure"]
 Value = bool | int | str
 
@@ -164,4 +166,6 @@ added: dict[str, Workflow] = {}
 
 def add_workflow(workflow: Workflow) -> None:
     """Have `nox -s ci` write this workflow too. It replaces a built-in one of the same name."""
+    check_types(add_workflow, locals())
+    check_fields(workflow)
     added[workflow.name] = workflow

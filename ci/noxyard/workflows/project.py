@@ -26,7 +26,7 @@ _REMEDY = (
 
 def pinned_install(setting: str, root: Path) -> str:
     """What to give pip, in a checkout of `root`. With no setting: where this noxyard came from."""
-    source = setting.strip() or _origin()
+    source = setting.strip() or installed_from()
     source = re.sub(r"^noxyard\s*@\s*", "", source, flags=re.IGNORECASE)
     source = str(file_url_path(source) or source)
     if not source:
@@ -34,7 +34,7 @@ def pinned_install(setting: str, root: Path) -> str:
     return _url(source) if "://" in source else _path(source, root)
 
 
-def _origin() -> str:
+def installed_from() -> str:
     try:
         origin = json.loads(metadata.distribution("noxyard").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:

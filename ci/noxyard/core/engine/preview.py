@@ -19,6 +19,7 @@ from noxyard.core.engine.decision import Decider, last_outputs, matching
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import remove_tree, shipped_folder
 from noxyard.core.plan import Plan
+from noxyard.core.report.dialect import Stream
 from noxyard.core.report.summary import columns
 from noxyard.core.request import session_title
 from noxyard.core.runners.protocol import (
@@ -57,8 +58,8 @@ def dry_run(plan: Plan, options: RunOptions, profile_reason: str, *, as_json: bo
     }
     data = {**secrets.mask(data), "steps": [_masked(each, secrets) for each in described]}
     text = json.dumps(data) if as_json else _as_text(data, decider, secrets)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    out = Stream(sys.stdout)  # `print` would mask it again, the JSON's own words too.
+    out.write(f"{text}\n".encode(out.encoding, "backslashreplace"))
 
 
 def _masked(step: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
