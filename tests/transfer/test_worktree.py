@@ -92,7 +92,7 @@ def test_a_revision_that_is_not_there_is_explained(tmp_path):
     with pytest.raises(NoxyardError, match="--unshallow"):
         commit_of(tmp_path / "shallow", "HEAD~1")
     check_out(tmp_path / "shallow", last, tmp_path / "ours")
-    with pytest.raises(NoxyardError, match="no git repository"):
+    with pytest.raises(NoxyardError, match="not a git repository"):
         commit_of(tmp_path, "HEAD")
 
 

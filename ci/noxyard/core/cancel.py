@@ -1,4 +1,4 @@
-"""Stopping work that blocks: when the run is cancelled, or a step's time is up."""
+"""Stops blocking work when the run is cancelled or a step times out."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class CancelToken:
-    """Tells a step when to stop: because the run was cancelled, or its own time is up."""
+    """Tells a step to stop, because the run was cancelled or the step has timed out."""
 
     def __init__(
         self, cancelled: threading.Event | None = None, timeout_s: float = float("inf")
@@ -40,7 +40,7 @@ class CancelToken:
 
 
 class Task(threading.Thread, Generic[T]):
-    """Blocking work on a thread of its own, so that the caller can still be cancelled."""
+    """Runs blocking work on its own thread, so that the caller can still be cancelled."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         super().__init__(daemon=True)
@@ -55,7 +55,7 @@ class Task(threading.Thread, Generic[T]):
             self.error = error
 
     def result(self, cancel: CancelToken, grace_s: float = 0.0) -> T:
-        """Wait for the work. When the step must stop, the work is left behind after `grace_s`."""
+        """Return the work's result. After a cancellation, wait `grace_s` and abandon the thread."""
         while self.is_alive():
             self.join(0.05)
             if cancel.due and self.is_alive():
@@ -68,7 +68,7 @@ class Task(threading.Thread, Generic[T]):
 
 @contextlib.contextmanager
 def on_signals(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """Call `handle` on a signal to end. Python's own answer to SIGTERM cleans up nothing."""
+    """Call `handle` on a termination signal. By default, SIGTERM would skip all clean-up."""
     names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():
@@ -86,7 +86,7 @@ def on_signals(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
 
 
 def signals_interrupt() -> contextlib.AbstractContextManager[None]:
-    """Inside, every signal to end raises `KeyboardInterrupt`, as Ctrl-C does."""
+    """Make every termination signal in the block raise `KeyboardInterrupt`, as Ctrl-C does."""
 
     def interrupt(_: object) -> None:
         raise KeyboardInterrupt

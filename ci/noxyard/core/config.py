@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_origin
 
 from noxyard import catalog
 from noxyard.core import frozen, settings
-from noxyard.core.files import parse_toml, read_text
+from noxyard.core.files import parse_toml, read_text, toml_remedy
 from noxyard.core.secrets import Secrets, asked_variable, is_secret_name
 from noxyard.core.settings import CacheSettings, Location, Settings, absolute
 from noxyard.errors import NoxyardError, did_you_mean
@@ -27,12 +27,6 @@ from noxyard.errors import NoxyardError, did_you_mean
 FORMAT = 1
 PREFIX = "NOXYARD_"
 
-_PASTED = {
-    "\xa0\u200b\u202f": "That line has a non-breaking or invisible space: type it again.",
-    "\u2018\u2019\u201c\u201d": "Use straight quotes.",
-    "`": "Remove the Markdown fence.",
-    "\\": "Put a Windows path in single quotes: 'C:\\data'.",
-}
 
 S = TypeVar("S", bound=Settings)
 
@@ -241,7 +235,9 @@ def _file_layers(file: Path) -> Iterator[Layer]:
     try:
         data = parse_toml(text)
     except (ValueError, RecursionError) as error:
-        raise NoxyardError(f"{file} is not valid TOML: {error}.", _remedy(text, error)) from None
+        raise NoxyardError(
+            f"{file} is not valid TOML: {error}.", toml_remedy(text, error)
+        ) from None
     for key, value in data.items():
         if normal(key) != "format":
             yield _layer(key, value, ValueSource(str(file), file.parent, is_text=False))
@@ -250,16 +246,6 @@ def _file_layers(file: Path) -> Iterator[Layer]:
                 f"{file} has format {value!r}, and this noxyard reads format {FORMAT}.",
                 "Upgrade noxyard, or correct that line.",
             )
-
-
-def _remedy(text: str, error: Exception) -> str:
-    """Return the remedy for a TOML error. Characters pasted from a page are hard to see."""
-    found = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(found[1]) - 1] if found else ""
-    for signs, remedy in _PASTED.items():
-        if any(sign in line for sign in signs):
-            return remedy
-    return "Write KEY = VALUE, with text in quotes."
 
 
 def _nested(parts: Sequence[str], value: str) -> Any:

@@ -1,4 +1,4 @@
-"""Reads, writes and locks files, so that none is ever seen half done."""
+"""Reads, writes and locks files, so that no process ever sees a half-written one."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ GIB = 1 << 30
 
 
 def read_text(path: Path, limit: int = MIB) -> str:
-    """A user's text file of at most `limit` bytes, with no BOM and with `\\n` line ends."""
+    """Read a user's text file of at most `limit` bytes. Drop a BOM, and normalise line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -64,13 +64,31 @@ def parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text)
 
 
+_PASTED = {
+    "\xa0\u200b\u202f": "That line has a non-breaking or invisible space: type it again.",
+    "\u2018\u2019\u201c\u201d": "Use straight quotes.",
+    "`": "Remove the Markdown fence.",
+    "\\": "Put a Windows path in single quotes: 'C:\\data'.",
+}
+
+
+def toml_remedy(text: str, error: Exception) -> str:
+    """Return the remedy for a TOML error. Characters pasted from a page are hard to see."""
+    found = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    for signs, remedy in _PASTED.items():
+        if any(sign in line for sign in signs):
+            return remedy
+    return "Write KEY = VALUE, with text in quotes."
+
+
 def file_name(text: str) -> str:
-    """`text`, with `_` for each character that some file system would refuse."""
+    """Return `text` with `_` in place of each character that some file system would refuse."""
     return re.sub(r"[^\w.+-]", "_", text)
 
 
 def move(source: Path, target: Path) -> None:
-    """Rename. Windows refuses while a reader or a virus scanner has either open, so it waits."""
+    """Rename a file. On Windows, retry while a reader or a virus scanner has it open."""
     for pause in (0.01, 0.05, 0.2, 0.5, 1, 2, 4) if sys.platform == "win32" else ():
         try:
             source.replace(target)
@@ -97,7 +115,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_own_json(path: Path) -> dict[str, Any]:
-    """A JSON object that noxyard can make again: empty when it is missing or damaged."""
+    """Read a JSON object that noxyard can make again. Return {} if it is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -114,7 +132,7 @@ def sha256_file(path: Path | str) -> str:
 
 
 def walk(root: Path, left_out: Collection[str] = ()) -> Iterator[str]:
-    """Every file, link and empty folder, in no order. `left_out` holds paths, and bare names."""
+    """Yield every file, link and empty folder, unsorted. `left_out` has paths and bare names."""
     folders = [(str(root), "")] if root.is_dir() else []
     if not folders:
         yield ""
@@ -134,7 +152,7 @@ def walk(root: Path, left_out: Collection[str] = ()) -> Iterator[str]:
 
 
 def remove_tree(folder: Path) -> None:
-    """Remove a folder that noxyard made, read-only parts too. A missing one is no error."""
+    """Remove a folder that noxyard made, including read-only parts. It may be missing."""
     if folder.is_symlink():  # What it leads to is not noxyard's.
         folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
@@ -166,7 +184,7 @@ Stats = dict[str, tuple[int, int, int, int, int]]
 
 T = TypeVar("T")
 Answer = tuple[T, list[str] | None]
-"""JSON data, and the paths that it depends on, present or not. None means that they are unknown."""
+"""JSON data, and the paths that it depends on, even missing ones. None means they are unknown."""
 
 
 def stat_all(root: Path | None, names: Iterable[str], *, follow: bool = True) -> Stats:
@@ -196,17 +214,20 @@ def signature_of(stats: Stats) -> str:
     return hashlib.sha256(marshal.dumps(stats, 2)).hexdigest()
 
 
-def is_settled(entry: tuple[int, ...], began: int) -> bool:
-    """Whether another write would have to change the file's times: clocks tick in steps."""
+def is_stable(entry: tuple[int, ...], began: int) -> bool:
+    """Return whether a file's times are old enough that any write after `began` changes them.
+
+    File systems keep time in ticks, so a second write within one tick would go unnoticed.
+    """
     newest = max(entry[2:4])
     tick = 2_000_000_000 if newest % 10_000_000 == 0 else TICK_NS
     return newest + tick < began
 
 
 class Memo:
-    """Remembers slow answers between runs, each for as long as the files behind it are unchanged.
+    """Caches slow answers between runs, for as long as the files that they depend on are unchanged.
 
-    Asking writes nothing. The engine calls `save` after a real run.
+    `answer` writes nothing to disk. The engine calls `save` after a real run.
     """
 
     def __init__(self) -> None:
@@ -223,18 +244,16 @@ class Memo:
             return ask()[0]
         name, condition = (hashlib.sha256(repr(e).encode()).hexdigest() for e in (question, given))
         file = self.folder / name[:32]
-        with suppress(OSError, ValueError):
-            head, body = file.read_bytes().split(b"\n", 1)
-            signature, *rest = head.decode().split()
-            if rest == [condition, hashlib.sha256(body).hexdigest()]:
-                value, paths = json.loads(body)
-                if signature_of(stat_all(None, paths)) == signature:
+        if (saved := read_cache_file(file)) and saved[1] == condition:
+            value, paths = saved[2]
+            with suppress(OSError, ValueError):
+                if signature_of(stat_all(None, paths)) == saved[0]:
                     return cast("T", value)
         began = time.time_ns()
         value, paths = ask()
         with suppress(OSError):
             stats = stat_all(None, paths or ())
-            if stats and all(is_settled(each, began) for each in stats.values()):
+            if stats and all(is_stable(each, began) for each in stats.values()):
                 self._new[file] = (signature_of(stats), condition, (value, paths))
         return value
 
@@ -242,6 +261,16 @@ class Memo:
         while self._new:
             file, content = self._new.popitem()
             write_cache_file(file, *content)
+
+
+def read_cache_file(file: Path) -> tuple[str, str, Any] | None:
+    """Return what `write_cache_file` was given, or None if the file is missing or damaged."""
+    with suppress(OSError, ValueError):
+        head, body = file.read_bytes().split(b"\n", 1)
+        signature, digest, checksum = head.decode().split()
+        if checksum == hashlib.sha256(body).hexdigest():
+            return signature, digest, json.loads(body)
+    return None
 
 
 def write_cache_file(file: Path, signature: str, digest: str, content: object) -> None:
@@ -257,7 +286,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def shipped_folder(name: str) -> Path:
-    """`scripts` or `docker`: inside an installed package, or at the top of a checkout."""
+    """Return the folder `scripts` or `docker`, from the installed package or from a checkout."""
     installed = PACKAGE / f"shipped-{name}"
     return installed if installed.is_dir() else PACKAGE.parent.parent / name
 
@@ -345,7 +374,7 @@ if sys.platform == "win32":
 else:
 
     def _try_lock(path: Path, mode: int) -> Callable[[], None] | None:
-        """Do the same with `flock`, as filelock would. That library is slow to import."""
+        """Lock with `flock` and return the unlock function, or None. filelock is slow to import."""
         import fcntl
 
         try:  # Linux refuses O_CREAT for another user's file in /tmp.
@@ -373,7 +402,7 @@ else:
 
 
 def lock_beside(folder: Path) -> Lock:
-    """The lock of a folder that may be removed or replaced."""
+    """Return a folder's lock. Its file is outside, so the folder can be removed or replaced."""
     return Lock(folder.with_name(f".{folder.name}.lock"))
 
 

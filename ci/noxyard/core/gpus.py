@@ -1,4 +1,4 @@
-"""This machine's NVIDIA GPUs and CUDA toolkits, and whether compiled CUDA code can run on them."""
+"""Finds this machine's NVIDIA GPUs and CUDA toolkits, and says which CUDA code runs on them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Gpu:
     memory: int
     driver: str
     capability: str
-    """Such as `8.6`; empty with an old driver."""
+    """The compute capability, such as `8.6`; empty with an old driver."""
     uuid: str = ""
     free: int | None = None
     """The bytes that no other program holds; None when the driver does not say."""
@@ -45,7 +45,7 @@ class Gpu:
 class InstalledToolkit(msgspec.Struct, frozen=True):
     home: Path
     version: str
-    """Such as `13.0`."""
+    """The CUDA version, such as `13.0`."""
 
 
 def installed(machine_memory: Callable[[], int]) -> tuple[Gpu, ...]:
@@ -70,7 +70,7 @@ def _as_cuda_sees(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def _gpu(row: dict[str, str], machine_memory: Callable[[], int]) -> Gpu:
-    """Make a GPU of a row, in which a value that the driver lacks reads `[N/A]`."""
+    """Parse a row of nvidia-smi's output. A value that the driver lacks is `[N/A]`."""
     total, free = row["memory.total"], row.get("memory.free", "")
     capability = row.get("compute_cap", "")
     if "Permissions" in total:  # A container may not read the GPU that its MIG device is part of.
@@ -87,7 +87,7 @@ def _gpu(row: dict[str, str], machine_memory: Callable[[], int]) -> Gpu:
 
 
 def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
-    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves to a program, its default one first."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES shows to a program, the default one first."""
     if chosen is None:  # CUDA then puts the fastest first, unless it is told otherwise.
         by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         return tuple(gpus if by_bus else sorted(gpus, key=lambda gpu: -(gpu.architecture or 0)))
@@ -105,7 +105,7 @@ def visible(gpus: Sequence[Gpu], chosen: str | None) -> tuple[Gpu, ...]:
 
 
 def _partitions(gpus: Sequence[Gpu]) -> Iterator[tuple[Gpu, Gpu]]:
-    """Yield each MIG device after its GPU. Only `nvidia-smi -L` lists them."""
+    """Yield each MIG device as a pair of its GPU and itself. Only `nvidia-smi -L` lists them."""
     whole = None
     for line in _output("nvidia-smi", "-L").splitlines():
         part = re.match(r"\s+(MIG \S*?(\d+)gb\S*).*UUID: (\S+)\)", line)
@@ -127,10 +127,10 @@ def toolkits() -> tuple[InstalledToolkit, ...]:
 
 
 def _home_of(nvcc: Path) -> Path:
-    """The nvcc on the PATH may be a link or a script, so the real one is asked where it lies."""
+    """Return an nvcc's toolkit folder. It may be a link or a script, so nvcc itself is asked."""
     top = nvcc.parents[1]
     if (top / "include" / "cuda_runtime.h").exists() or (top / "nvvm").exists():
-        return top  # As with Debian and conda, whose real one is not at the top.
+        return top  # Debian and conda keep the real nvcc deeper than this folder.
     said = _output(str(nvcc.resolve()), "--dryrun", "-E", "-x", "cu", os.devnull)
     here = re.search(r"_HERE_=(.+)", said)
     return Path(here[1].strip()).parent if here else nvcc.resolve().parents[1]
@@ -172,7 +172,7 @@ _DRIVERS = {
     (13, 1): 590,
 }
 _OLDEST_FOR_CUDA_13 = 75
-# The older drivers that NVIDIA_REQUIRE_CUDA excepts, on any brand but GeForce and Titan.
+# The older drivers that NVIDIA_REQUIRE_CUDA also accepts, except on GeForce and Titan.
 _FORWARD_COMPATIBLE = ("470", "535", "550", "560", "565", "570", "575")
 
 
@@ -188,16 +188,16 @@ class Misfit(msgspec.Struct, frozen=True):
 
 @frozen
 class GpuCode:
-    """What a wheel or a library was compiled for. With no architecture named, they are unknown."""
+    """The CUDA version and architectures of a wheel or library. No architectures means unknown."""
 
     what: str
-    """The subject of a sentence, such as `The wheel`."""
+    """What messages call the code, such as `The wheel`."""
     cuda: str
     machine_code: tuple[str, ...] = ()
-    """Each as nvcc writes it, such as `86`, `90a` or `100f`."""
+    """The architectures with machine code, as nvcc writes them: `86`, `90a` or `100f`."""
     ptx: tuple[str, ...] = ()
     remedy: str = ""
-    """How to get other code. `{architecture}` stands for the GPU's."""
+    """How to get code that fits. `{architecture}` is replaced by the GPU's."""
 
     def serves(self, architecture: int) -> bool:
         """Return whether such a GPU can run the code, given a driver that is new enough."""
@@ -233,9 +233,10 @@ class GpuCode:
 
 
 def _fits(names: Sequence[str], gpu: int, *, ptx: bool = False) -> bool:
-    """Code runs on later GPUs of its generation, and plain PTX on all later ones.
+    """Return whether code for one of these architectures runs on the GPU.
 
-    With the mark `a`, either runs on that exact GPU alone.
+    Machine code runs on later GPUs of its generation, and plain PTX on all later GPUs. With the
+    suffix `a`, either runs on that exact architecture alone.
     """
     for name in names:
         number = int(name.rstrip("af"))
@@ -246,11 +247,11 @@ def _fits(names: Sequence[str], gpu: int, *, ptx: bool = False) -> bool:
 
 
 def driver_for_image(gpu: Gpu, image: str) -> int | None:
-    """Return the driver that one of NVIDIA's CUDA images asks for, if it refuses this GPU's."""
+    """Return the driver version that an NVIDIA CUDA image needs, if this GPU's is too old."""
     found = re.search(r"(?:^|/)nvidia/cuda:(\d+)\.(\d+)", image)
     cuda = (int(found[1]), int(found[2])) if found else ()
     consumer = re.search("geforce|titan", gpu.name, re.IGNORECASE)
-    # Images before CUDA 12.6 make their exceptions for those brands too.
+    # Images before CUDA 12.6 accept older drivers on those brands too.
     if cuda < (12, 6) or (gpu.driver.startswith(_FORWARD_COMPATIBLE) and not consumer):
         return None
     return _lacking_driver(gpu, cuda)
@@ -260,5 +261,5 @@ def _lacking_driver(gpu: Gpu, cuda: tuple[int, ...]) -> int | None:
     """Return the driver that came with this CUDA version, if the GPU's is older."""
     needed = max((driver for version, driver in _DRIVERS.items() if version <= cuda), default=0)
     major = gpu.driver.partition(".")[0]
-    # Tegra's drivers have numbers of their own, and they and others may show as [N/A].
+    # Tegra numbers its drivers differently, and some drivers report [N/A].
     return needed if major.isdigit() and 400 <= int(major) < needed else None

@@ -28,7 +28,7 @@ from noxyard.core.settings import Host, Location, Packages, Recorded, Runs, Sett
 from noxyard.errors import NoxyardError
 
 INPUTS_FOLDER = "inputs"
-"""In a run's folder. Each file there is named by its SHA-256."""
+"""The subfolder of a run's folder that holds copies of its inputs, named by their SHA-256."""
 LARGEST_FILE = 4 * MIB
 MOST_FILES = 200
 
@@ -50,7 +50,7 @@ def describe_inputs(
         now |= typed_values(plan.inputs.config.apply(defaults))
         usual |= typed_values(defaults)
     now = {key: value for key, value in now.items() if belongs_to_the_run(key)}
-    # Masking text would miss a short one, which could be any word.
+    # Masking by value would miss a short secret, which could be any word.
     hidden = {key for key, value in now.items() if holds_secret(key.rpartition(".")[2], value)}
     root = plan.inputs.root
     named = {
@@ -73,12 +73,14 @@ def describe_inputs(
         "copied": copier.copied,
         **describe_ci_job(),
     }
-    masked = secrets.mask(described)  # As pairs: the mask skips a mapping's keys such as `path`.
+    masked = secrets.mask(
+        described
+    )  # Names and values are pairs, since `mask` skips keys such as `path`.
     return {**masked, "settings": dict(masked["settings"]), "variables": dict(masked["variables"])}
 
 
 class _Copier:
-    """Describes a run's input files, and copies those that anyone who reads its reports may see."""
+    """Describes a run's input files, and copies those that any reader of its reports may see."""
 
     def __init__(self, plan: Plan, secrets: Secrets, run_folder: Path) -> None:
         self.copied: list[str] = []
@@ -165,13 +167,13 @@ def belongs_to_the_run(key: str) -> bool:
 
 
 def is_a_teams(key: str) -> bool:
-    """Return whether a setting is in a table that a team declared."""
+    """Return whether a setting is in a table that the project declared, not a built-in one."""
     table = settings.TABLES.get(key.partition(".")[0])
     return table is not None and not table._is_built_in()
 
 
 def declared_for(key: str) -> Recorded:
-    """Return what a setting's table declares about records. A team's table declares nothing."""
+    """Return what a setting's table declares about records. Only built-in tables declare this."""
     table = settings.TABLES.get(key.partition(".")[0], Settings)
     return (table._is_built_in() and table._recorded) or Recorded()
 
@@ -196,7 +198,7 @@ def typed_values(table: Settings) -> dict[str, Any]:
 
 
 def portable(value: Any, root: Path) -> Any:
-    """Return a value as JSON data, with marks for the project's folder and noxyard's own."""
+    """Return a value as JSON data, with placeholders for the project's folder and noxyard's."""
 
     def marked(path: Path) -> str:
         ours = {f"<noxyard {name}>": shipped_folder(name) for name in ("docker", "scripts")}
@@ -254,7 +256,7 @@ _CREDENTIAL_FILES = (
     *("*.tfvars", "*.tfstate", ".s3cfg", ".boto", "rclone.conf", ".docker/config.json"),
     *(".aws/*", ".azure/*", ".gnupg/*", ".kube/*", ".ssh/*", "secrets/*", ".secrets/*"),
 )
-"""Where tools keep logins, under names that do not say so."""
+"""The files in which tools keep logins, though their names do not say so."""
 
 
 def looks_secret(file: Path, secrets: Secrets) -> bool:
@@ -287,9 +289,9 @@ class TrackedFiles:
         return bool(self._blob_id(file))
 
     def has_content(self, file: Path, data: bytes) -> bool:
-        """Whether git tracks the file with this very content, so that the repository shows it.
+        """Return whether git tracks the file with exactly this content, so that any clone has it.
 
-        git's own comparison would pass a file that a filter such as git-crypt has decrypted.
+        git's own comparison would accept a file that a filter such as git-crypt has decrypted.
         """
         if not (blob_id := self._blob_id(file)):
             return False

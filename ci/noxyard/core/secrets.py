@@ -1,4 +1,4 @@
-"""Says what is a secret, and keeps secrets out of logs, records and the console."""
+"""Decides what is a secret, and keeps secrets out of logs, records and steps' environments."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from urllib.parse import quote, unquote
 MASK = "***"
 T = TypeVar("T")
 
-# noxyard.lock names its entries by these two, so they may never change. Add words further down.
+# Names in noxyard.lock depend on these two, so they must never change. Add new words below.
 SECRET_WORDS = "token|signature|password|secret|api_?key|accesskeyid"
 _SIGNED_URL = (  # Azure, S3, Google and CloudFront.
     r"s(ig|[eiprstv]|ip|pr|rt|k[a-z]+)|x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid"
@@ -49,7 +49,7 @@ _HARMLESS = re.compile(
     re.I,
 )
 _STRUCTURE = ("status", "kind", "path", "session", "profile", "runner")
-"""Fields that programs read, and that hold nothing of the user's."""
+"""These fields are never masked: programs read them, and they hold none of the user's text."""
 _LOGIN = re.compile(r"://(?:([^/:\s]*):)?([^/\s]+)@")
 _PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s'\"]+)")
 _ENTRY = re.compile(r"""([\w-]+)["']?\s*=\s*["']?([^\s"',{}]+)""")
@@ -59,7 +59,7 @@ _ADDING = threading.Lock()
 
 @functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    """Whether a variable, a setting, a URL's parameter or a file of this name holds a secret.
+    """Return whether the name of a variable, setting, URL parameter or file suggests a secret.
 
     `api_token` and `CACHE_SIGNING_KEY` do. `token_variable`, `public_key` and `max_tokens` do not.
     """
@@ -69,7 +69,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether `value` is a secret under this name, and no switch, path or variable's name."""
+    """Return whether `value` is a secret, and not a switch, a path or a variable's name."""
     if not is_secret_name(name) or value.lower() in ("", "0", "1", "true", "false", "yes", "no"):
         return False
     names_a_variable = re.fullmatch("[A-Z]+(_[A-Z]+)+", value) and is_secret_name(value)
@@ -82,7 +82,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def holds_secret(name: str, value: object) -> bool:
-    """Whether a variable or a setting is a secret, or has one among its items."""
+    """Return whether a variable or a setting is a secret, or has one among its items."""
     return any(is_secret(*each) for each in _named_texts(name, value))
 
 
@@ -101,7 +101,7 @@ def _named_texts(name: str, value: object) -> Iterator[tuple[str, str]]:
 
 
 def grants_access(parameter: str) -> bool:
-    """Whether a URL's parameter belongs to a grant, which is renewed, and not to a file's name."""
+    """Return whether a URL's parameter grants access, as opposed to identifying the file."""
     return bool(re.fullmatch(f"{_SIGNED_URL}|.*({SECRET_WORDS})", parameter, re.I))
 
 
@@ -111,7 +111,7 @@ def _words(name: str) -> str:
 
 
 class Secrets:
-    """The secrets that a call has met: declared ones, named ones, and those in URLs."""
+    """Collects a nox call's secrets: declared ones, those whose name says so, and those in URLs."""
 
     def __init__(self, variables: Mapping[str, str], texts: Iterable[str] = ()) -> None:
         self.masks: dict[str, str] = {}
@@ -173,7 +173,9 @@ class Secrets:
             if _HARMLESS.fullmatch(name):
                 continue
             named = is_secret(name, value)
-            if not named and _PLAIN_WORDS.fullmatch(value):  # Elsewhere, it is a name.
+            if not named and _PLAIN_WORDS.fullmatch(
+                value
+            ):  # Outside the URL, it is an ordinary name.
                 self.add(f"{name}={value}", f"{name}={MASK}")
             elif len(value) >= (8 if named else 12):
                 self.add(value)
@@ -182,7 +184,7 @@ class Secrets:
                 self.add(f"{name}={value}")
 
     def found_in(self, data: bytes) -> bool:
-        """Whether a file's content holds one of the secrets, or any private key."""
+        """Return whether a file's content holds one of the secrets, or any private key."""
         return b"PRIVATE KEY" in data or any(_bytes(each) in data for each in self.masks)
 
     def mask(self, value: Any) -> Any:
@@ -206,7 +208,7 @@ class Secrets:
 
 
 class StreamMask:
-    """Masks bytes, though a secret may be split between chunks."""
+    """Masks a stream of bytes, even if a secret is split between chunks."""
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = {_bytes(each): _bytes(shown) for each, shown in secrets.masks.items()}
@@ -311,7 +313,7 @@ def unset_unexpanded_variables() -> None:
 
 @contextlib.contextmanager
 def changed_variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Inside, the variables have these values. None unsets one."""
+    """Set these variables until the block ends. None unsets a variable."""
     before = {name: os.environ.get(name) for name in values}
     _apply(values)
     try:
@@ -322,7 +324,7 @@ def changed_variables(values: Mapping[str, str | None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def withheld_variables(names: Iterable[str]) -> Iterator[None]:
-    """Inside, no child process inherits these variables. `asked_variable` still gives them."""
+    """Hide variables from child processes during the block. `asked_variable` still returns them."""
     values = {name: os.environ[name] for name in names if name in os.environ}
     _withheld.update(values)
     try:
@@ -334,16 +336,17 @@ def withheld_variables(names: Iterable[str]) -> Iterator[None]:
 
 
 def asked_variable(name: str) -> str | None:
-    """A variable's value for a step that names it, even while it is withheld from the others."""
+    """Return a variable for a step that names it, even while it is withheld from other steps."""
     return os.environ.get(name, _withheld.get(name, _before_narrowing.get(name)))
 
 
 @contextlib.contextmanager
 def narrowed_variables(given: Mapping[str, str]) -> Iterator[None]:
-    """Inside, a team's functions have only these variables, while noxyard's threads keep all.
+    """Give the project's functions only these variables, while noxyard's own threads keep all.
 
-    A process has two copies. The C library's, which native code reads and children inherit, is
-    narrowed for all. `os.environ` is narrowed in `as_teams_code`, and in the threads started there.
+    A process has two copies of its environment. The C library's, which native code reads and
+    children inherit, is narrowed for every thread. `os.environ` is narrowed only in
+    `as_teams_code`, and in the threads started there.
     """
     environ: Any = os.environ
     data = {environ.encodekey(name): environ.encodevalue(value) for name, value in given.items()}

@@ -1,4 +1,4 @@
-"""The few Windows calls that Python does not wrap. Import this only on Windows."""
+"""Wraps the few Windows API calls that Python lacks. Import this only on Windows."""
 
 from __future__ import annotations
 
@@ -61,10 +61,10 @@ def _checked(result: int | None) -> int:
 
 
 class JobObject:
-    """A process and all its descendants. Windows ends them if noxyard dies, however it dies."""
+    """Holds a process and its descendants. Windows ends them all when noxyard exits or dies."""
 
     def __init__(self, suspended_pid: int) -> None:
-        """The process starts suspended, so that it cannot start another before it is inside."""
+        """Add a suspended process and resume it, so that no child starts outside the job."""
         self._pid = suspended_pid
         self._job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
         limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
@@ -83,7 +83,7 @@ class JobObject:
             _kernel.CloseHandle(process)
 
     def interrupt(self, grace_s: float) -> None:
-        """Send Ctrl-Break to the process's group, if there is a console, and let it clear up."""
+        """Send Ctrl-Break to the process group, if there is a console, and wait for it to end."""
         if _kernel.GenerateConsoleCtrlEvent(_CTRL_BREAK, self._pid):
             self._wait(grace_s)
 
@@ -102,7 +102,7 @@ class JobObject:
 
 
 def change_time_ns(path: str | Path, *, follow: bool) -> int:
-    """What `st_ctime_ns` is elsewhere. On Windows, that is when the file was created."""
+    """Return a file's change time. On Windows, `st_ctime_ns` is its creation time instead."""
     flags = _FOLDERS_TOO | (0 if follow else _THE_LINK_ITSELF)
     how = (_READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, flags, None)
     file = wintypes.HANDLE(_checked(_kernel.CreateFileW(str(path), *how)))

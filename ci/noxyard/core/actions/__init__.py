@@ -1,1 +1,1 @@
-"""The work of one step: its paths, its process, and what each kind of step does."""
+"""Does the work of one step: resolves its paths, starts its process, and runs its action."""

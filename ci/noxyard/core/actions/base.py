@@ -1,7 +1,7 @@
-"""What the engine and the tools ask of a step, with the answers that suit most kinds.
+"""Defines what the engine asks of a step, and implements it for commands, functions and gates.
 
-Each kind of step has a subclass of `StepAction`. Nothing outside this package asks which kind a
-step is: it calls `action_of(step)`, and asks what it wants to know.
+Each kind of step has a subclass of `StepAction`. Code outside this package never tests a step's
+kind: it calls `action_of(step)`, and uses the methods of the result.
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ class StepAction(Generic[A]):
     in_process = False
     """Whether it runs inside noxyard's own process, and so sees all of its variables."""
     bundled = False
-    """Whether it fetches something that a bundle can hold."""
+    """Whether the step fetches something that an offline bundle can hold."""
     finds_inputs = False
-    """Whether this kind of step runs code that may read anything."""
+    """Whether the step runs code that may read any file, so that its inputs must be discovered."""
     shareable = True
-    """Whether the result of this kind of step can serve on another machine."""
+    """Whether the step's result can be used on another machine."""
     cached = True
-    """False if `look_up` finds its result. Such a step runs when needed, despite `--only`."""
+    """False if `look_up` finds the result. Such a step runs when needed, even under `--only`."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -85,7 +85,7 @@ class StepAction(Generic[A]):
         return []
 
     def key_parts(self, paths: StepPaths) -> dict[str, Any]:
-        """Return more values for the key, by names that make a sentence with "... changed"."""
+        """Return more values for the key. Each name completes the sentence "... changed"."""
         return {}
 
     def look_up(self, paths: StepPaths, inputs: InputFiles) -> Decision:
@@ -117,7 +117,7 @@ class StepAction(Generic[A]):
         raise NotImplementedError
 
     def identity(self, key: Key, out: Path, digest: str) -> str:
-        """Return what stands for the output, whose digest is `digest`, in later steps' keys."""
+        """Return the digest that represents this output in later steps' keys."""
         return digest
 
     def packages(self, plan: Plan, out: Path) -> dict[str, str]:
@@ -133,7 +133,7 @@ class StepAction(Generic[A]):
         return "web"
 
     def lacks_offline(self, forecast: Forecast) -> str:
-        """Name what the step would fetch and finds in neither the caches nor the bundle."""
+        """Name a download of the step that is in neither the caches nor the bundle, if any."""
         return ""
 
     def runs_in_prefetch(self) -> bool:
@@ -141,7 +141,7 @@ class StepAction(Generic[A]):
         return False
 
     def add_to_bundle(self, prefetch: Prefetch) -> bool:
-        """Plan to put what it fetches in a bundle. Return False if only a real run knows it all."""
+        """Plan to bundle the step's downloads. Return False if only a real run finds them all."""
         return True
 
 
@@ -217,7 +217,7 @@ class FunctionAction(StepAction[Function]):
 
 
 class GateAction(FunctionAction):
-    """A step that passes or fails by a function's verdict. No verdict is a failure."""
+    """A step that passes or fails by a function's verdict. Returning none is a failure."""
 
     def execute(self, execution: Execution) -> Verdict:
         return as_verdict(execution.call(self.wanted))
@@ -238,7 +238,7 @@ def runner_part(paths: StepPaths) -> dict[str, Any]:
 
 
 def _index_part(paths: StepPaths) -> dict[str, Any]:
-    """Key a step that runs uv by the indexes that its packages come from."""
+    """Return the key part for the package indexes, if the step runs uv."""
     if UV not in paths.step.refs:
         return {}
     from noxyard.core.environments.indexes import Indexes
@@ -276,6 +276,6 @@ def action_of(step: Step) -> StepAction[Any]:
 
 @functools.cache
 def _action_class(place: str) -> type[StepAction[Any]]:
-    """Import only the kinds that a plan has, so that an unchanged run stays quick."""
+    """Import an action's class on first use, so that an unchanged run loads only those it needs."""
     module, _, name = place.partition(".")
     return cast("type[StepAction[Any]]", getattr(import_module(f"{__package__}.{module}"), name))

@@ -1,4 +1,4 @@
-"""One attempt at a step: its folders, its log, and the processes and functions that it runs."""
+"""Runs one attempt at a step: its processes and functions, its log, and the failure's diagnosis."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class CallState:
     passed: set[tuple[str, str]] = field(default_factory=set)
     """The steps that have passed, with their keys: `--force` does not run them twice."""
     failed: dict[tuple[str, str], str] = field(default_factory=dict)
-    """The session in which a step failed with a key: no other session tries it again."""
+    """Maps each failed step and key to its session. No other session tries it again."""
 
     def add_secrets_of(self, plan: Plan) -> None:
         """From now on, mask the secrets that the plan's settings, notes and steps hold."""
@@ -77,7 +77,7 @@ class CallState:
             secrets.add_from_urls(text)
 
     def add_secrets_of_process(self, spec: ProcessSpec) -> None:
-        """A URL may be whole only once its parts have been joined."""
+        """Mask the secrets of a process too, since a URL may be complete only in its arguments."""
         self.secrets.add_named("", [spec.argv, spec.env, spec.hidden_env])
 
 
@@ -99,7 +99,7 @@ class RunOptions:
 
 
 def _texts(value: Any, above: set[int]) -> Iterator[str]:
-    """Every text inside a step's arguments. `above` holds the values that contain this one."""
+    """Yield every string in `value`. `above` has the ids of its containers, to stop cycles."""
     if isinstance(value, str):
         yield value
     elif id(value) not in above and not isinstance(value, Ref | Path):
@@ -151,7 +151,7 @@ class StepLog:
             self._emit(self._mask.flush())
 
     def _emit(self, data: bytes) -> None:
-        if not data or self._file.closed:  # A function that was left behind may still write.
+        if not data or self._file.closed:  # An abandoned function may still write.
             return
         self._file.write(data)
         self._file.flush()
@@ -168,7 +168,7 @@ def error_text(error: NoxyardError | OSError) -> str:
 
 
 def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
-    """The remedies that fit the log, and its first error with the lines after it."""
+    """Return the remedies that match the log, and its first error with the following lines."""
     hints = dict.fromkeys((*step.hints, *_COMMON_HINTS, *catalog.framework().HINTS), False)
     first_error = ""
     for block in _blocks(log):
@@ -185,7 +185,7 @@ def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
 
 
 def held_back_hints(plan: Plan, step: Step, log: Path, error: str) -> list[str]:
-    """The remedy for the variables that the user has, the step did not get, and its log names."""
+    """Return a hint if the log names variables that the user has set but the step did not get."""
     names = held_back(plan, step)
     if not names or (step.image and not step.declared):
         return []
@@ -205,12 +205,12 @@ def held_back_hints(plan: Plan, step: Step, log: Path, error: str) -> list[str]:
 
 
 def cause_of_failure(log: Path, first_error: str) -> str:
-    """The line of the log that says why its program failed; empty if none does."""
+    """Return the line of the log that says why its program failed, or ""."""
     return cause_in(tail_of(log, _CAUSE_LINES), printable(first_error))
 
 
 def _blocks(log: Path) -> Iterator[str]:
-    """Whole lines, a little at a time, without colours."""
+    """Yield the log in blocks of whole lines, without colour codes."""
     with log.open("rb") as file:
         while block := file.read(4 * MIB) + file.readline(MIB):
             yield strip_ansi(block.decode(errors="replace")).replace("\r\n", "\n")
@@ -228,10 +228,7 @@ _COMPLAINT = re.compile(
 
 
 def cause_in(tail: Sequence[str], first_error: str = "") -> str:
-    """The first error that the step's own pattern found, or else the last one in `tail`.
-
-    It is empty when no line can be told to be the cause.
-    """
+    """Return `first_error`'s message, or else the last error in `tail`, or "" if there is none."""
     lines = [line for line in tail if line.strip()]
     found = _whole_message(first_error.splitlines()) if first_error else _last_error(lines)
     if not found and len(lines) == 1:  # As `sys.exit("...")` leaves it.
@@ -248,7 +245,7 @@ def _last_error(lines: Sequence[str]) -> str:
 
 
 def _exception_lines(lines: Sequence[str]) -> list[int]:
-    """Where each of Python's tracebacks ends: at the first line after its frames."""
+    """Return the index of each Python traceback's exception line, which follows its frames."""
     ends, inside = [], False
     for number, line in enumerate(lines):
         if line.endswith(_TRACEBACK) or line.startswith('  File "'):
@@ -260,7 +257,7 @@ def _exception_lines(lines: Sequence[str]) -> list[int]:
 
 
 def _whole_message(lines: Sequence[str]) -> str:
-    """A line that ends in a colon, as CMake's do, says what is wrong only in the next."""
+    """Return the first line, and also the next if it ends in a colon, as CMake's errors do."""
     return " ".join(lines[:2]) if lines[0].rstrip().endswith(":") else lines[0]
 
 
@@ -282,7 +279,7 @@ def prepare(paths: StepPaths, inputs: InputFiles) -> None:
 
 
 class ActiveRun(msgspec.Struct, frozen=True):
-    """What an action may know of the run that it is part of."""
+    """The parts of the current run that an action may use."""
 
     record: RunRecord
     options: RunOptions
@@ -298,7 +295,7 @@ class ActiveRun(msgspec.Struct, frozen=True):
         return self.work_lease.store.base / "runs" / self.record.id
 
     def lease(self, step: Step) -> Lease:
-        """The run's lease on the folder that keeps the step's output."""
+        """Return the run's lease on the store that keeps the step's output."""
         return self.cache_lease if step.shared else self.work_lease
 
     def note(self, text: str) -> None:
@@ -316,7 +313,7 @@ T = TypeVar("T")
 
 
 class Execution(msgspec.Struct):
-    """An action runs in one of these. It is also the `Context` of a function step."""
+    """One attempt at a step. It is also the `Context` that a function step receives."""
 
     active: ActiveRun
     paths: StepPaths
@@ -326,7 +323,7 @@ class Execution(msgspec.Struct):
     exit_code: int = 0
     private: str = ""
     accesses: Accesses | None = None
-    """What the step's programs and a team's functions do with files, if that is being watched."""
+    """The file accesses of the step's programs and functions; None if they are not traced."""
     _is_watching: bool = False
 
     @property
@@ -433,7 +430,7 @@ class Execution(msgspec.Struct):
         self.cancel.check()
         active = self.active
         with contextlib.ExitStack() as noted:
-            # The next run may share only one of the two folders with this one.
+            # Both leases list the container, since the next run may share only one store with this.
             for lease in (active.work_lease, active.cache_lease) if spec.image else ():
                 noted.enter_context(lease.container())
             runner = runner_for(spec, self.paths.plan.facts, active.record.id)
@@ -459,7 +456,7 @@ def as_verdict(result: object) -> Verdict:
     if not isinstance(result, Verdict):
         raise NoxyardError(f"It gave no verdict, but {result!r}.", "Return a Verdict.")
     if wrong := wrong_field(result):
-        raise NoxyardError(f"Its verdict is not sound: {wrong}.", "Correct the function.")
+        raise NoxyardError(f"Its verdict is not valid: {wrong}.", "Correct the function.")
     return decode(as_data(result), Verdict)
 
 

@@ -1,4 +1,4 @@
-"""Steps that download, and what all kinds of step share for `--prefetch` and `--offline`."""
+"""Runs the steps that download, and has what all actions need for `--prefetch` and `--offline`."""
 
 from __future__ import annotations
 
@@ -60,9 +60,10 @@ class FetchAction(FunctionAction):
         return prefetch.run_and_keep(self.step, _keep_download)
 
     def entry_name(self, paths: StepPaths, files: InputFiles) -> str:
-        """Name the output in a bundle. Unlike a key, the name holds no fact of this machine.
+        """Return the output's name in a bundle. Unlike a key, it is the same on every machine.
 
-        Stored bundles fix it: it follows from the function's name and its arguments' `repr`.
+        It follows from the function's name and its arguments' `repr`. Existing bundles rely on
+        that.
         """
 
         def plain(each: Any) -> Any:
@@ -90,7 +91,7 @@ class FetchAction(FunctionAction):
                 lockfile.adopt(root / lockfile.NAME, bundle.folder / lockfile.NAME)
             if reason := recheck.function(*paths.values(recheck.args)):
                 raise NoxyardError(
-                    f"The bundle's copy of {self.what} will not do: {reason}.",
+                    f"The bundle's copy of {self.what} cannot be used: {reason}.",
                     f"Repeat the --prefetch with this project's {lockfile.NAME}.",
                 )
         return Verdict(True, str(entry["verdict"])) if entry.get("verdict") else None
@@ -112,7 +113,7 @@ def _keep_download(execution: Execution, step: str) -> None:
 
 
 class Forecast:
-    """What a run without `--force` would do. An action reads it to say what it lacks offline."""
+    """Predicts what a run without `--force` would do, so that actions can say what they lack."""
 
     def __init__(
         self, results: Results, inputs: InputFiles, decisions: Mapping[str, Decision]
@@ -121,13 +122,13 @@ class Forecast:
         self.pending = {name for name, decision in decisions.items() if decision.run}
         """The steps that would run, whose outputs are therefore not known."""
         self.lacking: set[str] = set()
-        """The steps so far that lack something, or that read one which does."""
+        """The steps so far that lack a download, or that read a step which does."""
 
     def paths(self, step: Step) -> StepPaths:
         return dataclasses.replace(self.results.paths(step), preview=True)
 
     def knows(self, value: object) -> bool:
-        """Say whether every output that `value` refers to is there already."""
+        """Return whether every output that `value` refers to already exists."""
         return self.pending.isdisjoint(_steps_in(value))
 
 
@@ -147,11 +148,11 @@ class Prefetch:
                 self._runnable.add(step.name)
 
     def knows(self, value: object) -> bool:
-        """Say whether a prefetch can make every output that `value` refers to."""
+        """Return whether a prefetch can make every output that `value` refers to."""
         return self._runnable.issuperset(_steps_in(value))
 
     def run_and_keep(self, step: Step, keep: Callable[[Execution, str], None]) -> bool:
-        """Run the step and then `keep(execution, its name)`, or return False if it cannot run."""
+        """Add the step, followed by a call of `keep`. Return False if a prefetch cannot run it."""
         if runnable := self.knows(step.out):
             self.add(step.name, keep, step.name, reads=[step.out])
         return runnable
@@ -171,7 +172,7 @@ class Prefetch:
         self.made.call(f"bundle:{name}"[:100], function, *map(Unkeyed, args), **options)
 
     def include(self, value: object) -> None:
-        """Add the steps whose outputs `value` refers to, without their waits and hardware needs."""
+        """Add the steps that `value` refers to, without their `after` and their hardware needs."""
         for step in (self.plan[name] for name in _steps_in(value) if name not in self.made.steps):
             self.include([self.plan[name].out for name in step.uses])
             alone = dataclasses.replace(step, after=(), needs=Needs(), always=False)
@@ -197,7 +198,9 @@ def entry_of(inputs: Inputs, name: str) -> dict[str, Any]:
 def needed_entry(plan: Plan, name: str, what: str) -> dict[str, Any]:
     """Return the bundle's entry of that name, or fail with the command that would add it."""
     if not (entry := entry_of(plan.inputs, name)):
-        raise NoxyardError(f"--offline has nowhere to take {what} from.", prefetch_remedy(plan))
+        raise NoxyardError(
+            f"--offline finds {what} in neither the caches nor a bundle.", prefetch_remedy(plan)
+        )
     return entry
 
 

@@ -1,18 +1,19 @@
-"""Found inputs: what a step turned out to depend on, beyond what its key covers.
+"""Records and checks found inputs: what a step turned out to read, beyond what its key covers.
 
-They are one list on the step's cache entry, and the entry holds only while all of them are as they
-were. Each has a name, such as `file <project>/tools/lib.py`, that means the same on every machine,
-and a state. The first word of the name is its kind:
+They are listed in the step's cache entry, which is valid only while all of them are unchanged.
+Each has a state, and a name such as `file <project>/tools/lib.py` that means the same on every
+machine. The first word of the name is its kind:
 
 file      a path that the step read or looked for
-program   what a name that it looked for on the PATH leads to
+program   a program that it looked for on the PATH
 list      the names in a folder that it listed
-history   the commits, branches and tags of a repository that it asked
+history   the commits, branches and tags of a git repository that it queried
 ignored   the files of a checkout that git ignores, and that a container could see
-all       every file of a folder, for a step that could not be watched
-module    a module of the team's that was loaded, and `package` the version of one that it imports
-recheck   a file of the step's own output, which its `recheck` function judges
-place     a folder whose path the output holds, so that the output cannot be fetched elsewhere
+all       every file of a folder, for a step whose accesses could not be traced
+module    one of the project's Python modules that was loaded
+package   the version of a library that such a module imports
+recheck   a file of the step's own output that its `recheck` function reads
+place     a folder whose path appears in the output, which is then valid only with that path
 """
 
 from __future__ import annotations
@@ -41,27 +42,27 @@ if TYPE_CHECKING:
     from noxyard.core.runners.watching import Accesses
 
 Found = dict[str, str]
-"""Each input's state by its name. States that a `|` parts are equally good."""
+"""Maps each input's name to its state. `A|B` means that either state is acceptable."""
 
 _NO_INPUT = re.compile(
     # People keep projects in memory, and on disks that a desktop mounts.
     r"(?!/dev/shm/[^/]+/|/run/media/)/(proc|sys|dev|run|var/run)(/|$)|.*/__pycache__(/|$)"
-    # Who and where the machine is, and the user's logins. Like secrets, they change no result.
+    # The machine's identity and the user's logins. Like secrets, they change no result.
     r"|/etc/(hosts|hostname|resolv\.conf|machine-id|passwd|group|ssl|pki)(/|$)"
     r"|.*/\.(netrc|ssh|aws|pypirc|git-credentials|docker/config\.json)(/|$)"
 )
 _SYSTEMS_SERVERS = re.compile(r"/(var/)?run/(nscd|systemd|dbus|user)/|/dev/log|/tmp/\.X11")
 _MOST_MISSES = 200
-"""Beyond this many names that were looked for in one folder, its listing stands for them."""
+"""If a step looks for more missing names than this in one folder, its listing is the input."""
 _LARGEST_READ = 2 * GIB
-"""A larger file counts by its size and times, since the step may only have asked for those."""
+"""A larger file is compared by its size and times, since the step may only have read those."""
 _CACHE_MARK = "CACHEDIR.TAG"
 _TOOLS_IN_TEMP = ("pytest-of-", "hsperfdata_", "node-compile-cache")
-"""The lasting folders that tools keep among the temporary files. Any other may hold inputs."""
+"""The folders that tools keep in the temporary folder. Any other one there may hold inputs."""
 
 
 class ChangedMeanwhile(Exception):
-    """The named input changed while the step ran, so nobody can say which state it saw."""
+    """The named input changed while the step ran, so it is unknown which version the step saw."""
 
 
 class FoundInputs:
@@ -76,7 +77,7 @@ class FoundInputs:
             **{f"<{each.root.name}>": str(each.path) for each in plan.checkouts if each.path},
             "<project>": str(places.root),
         }
-        """The folders that hold the team's files, by the names that stand for them."""
+        """The project's folder and its checkouts, by their machine-independent names."""
         self._inputs_outside = {
             f"<input {number}>": str(each) for number, each in enumerate(dict.fromkeys(outside))
         }
@@ -142,10 +143,10 @@ class FoundInputs:
         return os.path.normpath(path)
 
     def names_of(self, kind: str, path: str) -> list[str]:
-        """Return the names of an absolute path.
+        """Return the machine-independent names of an absolute path.
 
-        One that lies near the team's files has two, since the step may have reached it from there.
-        A step with `share=True` has said that it works the same wherever those lie.
+        A path near the project also gets a name relative to it, since the step may have reached it
+        through `..`. With `share=True`, the step declares that it does not depend on that.
         """
         for base, folder in self._longest_first:
             if base != "~" and _is_inside(path, folder):
@@ -160,7 +161,7 @@ class FoundInputs:
         return names
 
     def unseen(self, kind: str) -> list[str]:
-        """Return the names that stand for whatever an unwatched step, or a container, can see."""
+        """Return the names that cover all that an untraced step, or a container, can read."""
         if kind == "all":
             return [f"all {base}" for base in self.sources]
         whole = (ref.root for ref in self._paths.step.refs if not ref.scope)
@@ -173,7 +174,7 @@ class FoundInputs:
         return [os.path.join(self.sources[place], each) for each in files]
 
     def from_list(self, paths: Iterable[str], since_ns: int) -> Found:
-        """Return the inputs among the paths that a step names itself, as `from_accesses` does."""
+        """Return the inputs among paths that a step reports, or raise `ChangedMeanwhile`."""
         trees = {ref.root for ref in self._paths.step.refs if not ref.scope}
         known = {
             os.path.normpath(f"{tree.path}/{name}")
@@ -200,12 +201,12 @@ class FoundInputs:
             n: p for kind, paths in kinds.items() for p in paths for n in self.names_of(kind, p)
         }
         found = dict(self.states([*named, *relevant.programs()]))
-        # Only after the states were taken, or an edit in between would pass for what it read.
+        # This comes after taking the states, or an edit in between would go unnoticed.
         if changed := relevant.changed_meanwhile(seen, listed | crowded, since_ns):
             raise ChangedMeanwhile(changed)
         for name, path in named.items():
             if name.startswith("file ") and not seen[path] and found[name] != MISSING:
-                # What it looked for and then made may be there or not: it does the same.
+                # The step behaves the same whether or not a file that it creates itself exists.
                 found[name] = f"{MISSING}|{found[name]}" if relevant.made(path) else MISSING
         return found
 
@@ -273,7 +274,7 @@ class FoundInputs:
 
 
 class _Relevance:
-    """Tells a step's inputs from its accesses to what its key covers, and to its own work."""
+    """Picks the inputs from a step's file accesses, without keyed files and its own output."""
 
     def __init__(
         self, paths: StepPaths, inputs: InputFiles, accesses: Accesses, bases: Collection[str]
@@ -299,7 +300,7 @@ class _Relevance:
         self._declared = list(map(str, input_paths(keyed)))
 
     def files(self) -> dict[str, bool]:
-        """Return the paths that count, each with whether it was there at the first look."""
+        """Return the input paths, each with whether it existed when the step first looked."""
         found: dict[str, bool] = {}
         for spelt, there in self._accesses.seen.items():
             if (path := self._input(spelt)) and path not in self._on_the_way:
@@ -310,7 +311,7 @@ class _Relevance:
         return found
 
     def programs(self) -> set[str]:
-        """Return the names that it looked for in a folder of the PATH, which may be another now."""
+        """Return the programs that the step looked for on the PATH, as names of found inputs."""
         folders = set(map(os.path.normpath, os.get_exec_path()))
         split = (os.path.split(self._tidy(path)) for path in self._accesses.seen)
         return {f"program {name}" for folder, name in split if folder in folders}
@@ -321,7 +322,7 @@ class _Relevance:
         return folders - (ours & self._on_the_way) - {tempfile.gettempdir()}
 
     def changed_meanwhile(self, seen: dict[str, bool], listed: set[str], since_ns: int) -> str:
-        """Name one of these that somebody else has changed since the step started, or return ""."""
+        """Return a path that another process has changed since the step started, or ""."""
         others = [path for path in seen if path not in self._written]
         listed = listed - self._wrote_in
         stats = stat_all(None, [*others, *listed])
@@ -331,11 +332,11 @@ class _Relevance:
         return next(touched, "") or next(gone, "")
 
     def made(self, path: str) -> bool:
-        """Whether the step itself may have put this path there."""
+        """Return whether the step itself may have created this path."""
         return path in self._written or path in self._wrote_in or self._wrote_above(path)
 
     def _input(self, spelt: str) -> str | None:
-        """Return the path that stands for an access, or None if it is no input."""
+        """Return the input path for an accessed path, or None if it is not an input."""
         path = self._tidy(spelt)
         if _NO_INPUT.match(path):
             return None
@@ -363,11 +364,11 @@ class _Relevance:
         return path in self._known_files or not self._covered.isdisjoint((path, *_parents(path)))
 
     def _is_own(self, path: str) -> bool:
-        """Whether it is covered, and for another reason than that it is an input of the step."""
+        """Return whether a path is covered for another reason than being a declared input."""
         return self._is_covered(path) and not any(_is_inside(path, e) for e in self._declared)
 
     def _is_scratch(self, folder: str) -> bool:
-        """Whether a folder that the step wrote in is a tool's own, such as pytest's."""
+        """Return whether a folder that the step wrote in is a tool's cache, such as pytest's."""
         parent, name = os.path.split(folder)
         temporary = parent == tempfile.gettempdir() and name.startswith(_TOOLS_IN_TEMP)
         return folder not in self._on_the_way and (temporary or _is_tools_cache(folder))
@@ -382,13 +383,11 @@ class _Relevance:
 def spoke_to_a_server(accesses: Accesses) -> str:
     """Say which local server may have read files for the step, or return ""."""
     servers = (each for each in sorted(accesses.sockets) if not _SYSTEMS_SERVERS.match(each))
-    return next(
-        (f"it has the server at {each} work for it" for each in servers if os.path.exists(each)), ""
-    )
+    return next((f"it uses the server at {each}" for each in servers if os.path.exists(each)), "")
 
 
 def is_shareable(found: Found) -> bool:
-    """Whether the list says enough for the result to serve on another machine."""
+    """Return whether the found inputs are exact enough to use the result on another machine."""
     return not any(name.startswith("all ") for name in found)
 
 
@@ -397,7 +396,7 @@ def _what_happened(before: str, now: str) -> str:
 
 
 def _is_tools_cache(folder: str) -> bool:
-    """Tools mark their caches, and some mark a virtual environment in the same way."""
+    """Return whether a folder is tagged as a cache. Some tools tag virtual environments too."""
     return os.path.exists(f"{folder}/{_CACHE_MARK}") and not os.path.exists(f"{folder}/pyvenv.cfg")
 
 

@@ -1,4 +1,4 @@
-"""Where a step's references lead, the digests of what is there, and earlier steps' results."""
+"""Resolves a step's references to paths, digests its inputs, and holds earlier steps' results."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 @frozen
 class StepPaths:
-    """Where one step's references lead."""
+    """Resolves one step's references to paths and text."""
 
     plan: Plan
     step: Step
@@ -58,7 +58,7 @@ class StepPaths:
     image: LocalImage | None = None
     log: Path | None = None
     preview: bool = False
-    """Whether a path that cannot be known yet is a placeholder, and no error."""
+    """Whether a path that is not known yet gives a placeholder instead of an error."""
 
     @property
     def tmp(self) -> Path:
@@ -110,7 +110,7 @@ class StepPaths:
         return str(value)
 
     def values(self, args: Sequence[Any], exit_code: int = 0) -> Any:
-        """A function's arguments, with paths and text in place of references."""
+        """Return a function's arguments, with paths and text in place of references."""
 
         def resolve(each: Any) -> Any:
             if isinstance(each, Ref):
@@ -134,7 +134,8 @@ class StepPaths:
         if found:
             names = ", ".join(str(each.relative_to(folder)) for each in found[:5])
             raise NoxyardError(
-                f"{len(found)} files in {folder} fit {pattern}: {names}.", "One must."
+                f"{len(found)} files in {folder} fit {pattern}: {names}.",
+                "Use a pattern that fits exactly one file.",
             )
         there = ", ".join(sorted(each.name for each in folder.glob("*"))[:8]) or "nothing"
         raise NoxyardError(f"No file in {folder} fits {pattern}.", f"It holds {there}.")
@@ -154,7 +155,7 @@ T = TypeVar("T")
 
 
 class InputFiles:
-    """Digests of the files that steps read. Each is looked at once, until `forget`."""
+    """Digests the files that steps read. Each result is cached until `forget` is called."""
 
     def __init__(self, plan: Plan, cancel: CancelToken, *, read_only: bool = False) -> None:
         self._plan = plan
@@ -171,7 +172,7 @@ class InputFiles:
 
     @property
     def own_folders(self) -> tuple[str, ...]:
-        """What noxyard itself keeps, which is never an input."""
+        """The paths of noxyard's own files, which are never inputs."""
         inputs = self._plan.inputs
         projects = [inputs.root, *(each.path for each in self._plan.checkouts if each.path)]
         return self._once(
@@ -198,7 +199,7 @@ class InputFiles:
         return self._once(path, lambda: self.hasher.snapshot(path, names))
 
     def in_checkout(self, root: SourceTree) -> list[str]:
-        """The names of a checkout's inputs, in order."""
+        """Return the sorted names of the checkout's files that are inputs."""
 
         def listed() -> list[str]:
             if root.path is None:
@@ -210,7 +211,7 @@ class InputFiles:
         return self._once(("names", root.path, root.excluded), listed)
 
     def is_ignored(self, root: SourceTree, name: str) -> bool:
-        """Whether a path of a checkout exists, but git ignores it."""
+        """Return whether a path in a checkout exists but is ignored by git."""
         if not root.path:
             return False
         names = self.in_checkout(root)
@@ -220,7 +221,7 @@ class InputFiles:
         return not listed and not root.excludes(name) and (root.path / name).exists()
 
     def output(self, step: Step, folder: Path) -> str:
-        """The digest of a step's output. A link that a container made points into the container."""
+        """Return the digest of a step's output. Links made in a container are not followed."""
         left_out = ("__pycache__",) if compiles_on_import(self._plan, step) else ()
 
         def names() -> list[str]:
@@ -244,9 +245,10 @@ class Origin:
         self._first: dict[str, Any] | None = None
 
     def look(self, steps: Iterable[Step]) -> None:
-        """Note the state before any step runs.
+        """Record the checkout's commit and status before any step runs.
 
-        If a step's key needs a scan of the whole checkout anyway, git need not make a second one.
+        If a key needs a scan of the whole checkout anyway, and that scan shows no change, the last
+        answer of `git status` is reused.
         """
         root, inputs = self._root, self._inputs
         read = any(ref.root == root and not ref.scope for step in steps for ref in step.refs)
@@ -256,7 +258,7 @@ class Origin:
 
                 def ask() -> Answer[dict[str, Any]]:
                     found = self._ask()
-                    lasts = scan.settled and found["commit"]
+                    lasts = scan.stable and found["commit"]
                     return found, state_files(tree, inputs.in_checkout(root)) if lasts else None
 
                 variables = sorted(e for e in os.environ.items() if e[0].startswith("GIT_CONFIG"))
@@ -281,11 +283,11 @@ class Origin:
 
 
 BY_HAND = "by-hand"
-"""The output folder in a dry run's commands."""
+"""The name of the output folder in the commands that a dry run prints."""
 
 
 class Result(msgspec.Struct, frozen=True):
-    """What a step gives the later ones."""
+    """A step's output, as later steps see it."""
 
     folder: Path
     identity: str
@@ -312,7 +314,7 @@ class Decision(msgspec.Struct, frozen=True):
     fetch: bool = False
     """Whether a preview expects its output to be fetched from the shared cache."""
     despite_key: bool = False
-    """Whether it runs for a reason that its key does not show, and so may do something new."""
+    """Whether it runs for a reason that is not in its key, so that its result may differ."""
 
 
 class Results(dict[str, Result]):
@@ -330,12 +332,12 @@ class Results(dict[str, Result]):
                 self._users.setdefault(state, []).append(step)
 
     def before_in_state(self, step: Step) -> list[Step]:
-        """The steps that work in this one's kept folders before it."""
+        """Return the earlier steps that use one of this step's kept folders."""
         earlier = (takewhile(lambda e: e.name != step.name, self._users[s]) for s in step.states)
         return list({each.name: each for steps in earlier for each in steps}.values())
 
     def made_from(self, step: Step) -> list[Step]:
-        """The step, and every step whose work may have reached it, however indirectly."""
+        """Return the step, and every step that may have affected it, directly or not."""
         found, waiting = {step.name: step}, [step]
         while waiting:
             each = waiting.pop()
@@ -357,7 +359,7 @@ class Results(dict[str, Result]):
         result = self.get(step.name)
         if result and result.current and result.entry:
             return result.entry.lineage
-        # It failed or was left out, so only the folders can say what they hold.
+        # The step failed or was left out, so only the folders' own logs know their state.
         logged = [StateLog(state).lineage(step.name) for state in step.states]
         return (all(logged) and logged[0]) or f"unknown at {self.plan.facts.now}"
 
@@ -372,7 +374,7 @@ class Results(dict[str, Result]):
         return Result(self.folder(step, entry.attempt), entry.identity, entry, current=current)
 
     def paths(self, step: Step, out: Path | None = None) -> StepPaths:
-        """Every step that it uses must have its result."""
+        """Return the step's paths. Every step that it uses must already have a result."""
         outputs = {name: self[name].folder for name in step.uses}
         image = self[step.image].image if step.image else None
         return StepPaths(self.plan, step, out or self.folder(step), outputs, image)

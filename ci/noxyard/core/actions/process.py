@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from noxyard import catalog
@@ -34,10 +33,6 @@ from noxyard.core.secrets import asked_variable, is_secret
 from noxyard.core.settings import Docker
 from noxyard.errors import NoxyardError
 
-if TYPE_CHECKING:
-    from noxyard.core.environments.indexes import Indexes
-
-
 _SHM_GIB = 8  # Data loaders pass tensors through /dev/shm. Only what is used takes memory.
 _SELINUX = Path("/sys/fs/selinux/enforce")
 
@@ -45,9 +40,10 @@ _SELINUX = Path("/sys/fs/selinux/enforce")
 def process_spec(
     paths: StepPaths, argv: Sequence[Arg], *, activate: bool = True, indexes: Indexes | None = None
 ) -> ProcessSpec:
-    """How to run `argv` as the step: in its Python environment, and with these `indexes` for uv.
+    """Return the process that runs `argv` for the step, with its Python environment and mounts.
 
-    With no `argv`, it has the step's PATH and declared variables, and costs no look at pip.
+    uv gets `indexes`, or else the user's. With an empty `argv`, the result has only the step's PATH
+    and declared variables, and pip's settings are not read.
     """
     process = _Process(paths, argv)
     if process.mounts:
@@ -68,7 +64,7 @@ def check_listable(folder: str, separator: str) -> None:
 
 
 def container_user(plan: Plan) -> str | None:
-    """The user whose files belong to the caller: under a rootless daemon, that is root."""
+    """Return the container user whose files the caller owns: root, with a rootless engine."""
     if plan.facts.uid is None:
         return None
     rootless = plan.facts.docker is not None and plan.facts.docker.rootless
@@ -137,7 +133,6 @@ class _Process:
                 self.env["LD_LIBRARY_PATH"] = ":".join(libraries)
 
     def use_uv(self, indexes: Indexes | None) -> None:
-        from noxyard.core.environments.indexes import Indexes, dropped_variables
         from noxyard.core.environments.venvs import companion_files, requirement_variables
 
         def on_host(value: Arg) -> str:
@@ -152,13 +147,13 @@ class _Process:
             indexes.refuse_exposed_logins(network)
         self.hidden |= uv_variables(network, indexes, self.mounts, self._scratch())
         self.hidden |= requirement_variables(files)
-        self.unset += dropped_variables()
+        self.unset += index_settings.dropped_variables()
         self.env |= uv_settings_file(indexes, self.mounts)
         self.env["UV_CACHE_DIR"] = self.place(self.paths.uv_cache)
         if self.mounts:
             self._share_pythons(self.mounts, writable=True)
             for file, value in zip(files, listed, strict=True):
-                self.mounts.beside(file, self.text(value), companion_files(file))
+                self.mounts.add_companions(file, self.text(value), companion_files(file))
 
     def finish(self) -> ProcessSpec:
         step, env, hidden, image = self.step, self.env, self.hidden, self.paths.image
@@ -171,7 +166,7 @@ class _Process:
         for name, passed in named(self.plan, step.pass_env).items():
             if name in step.pass_env:
                 env.pop(name, None)
-            # What only fits a pattern may be anything, so it is not shown.
+            # A variable that only matches a wildcard could hold anything, so it is not shown.
             shown = name in step.pass_env and not is_secret(name, passed)
             (env if shown else hidden)[name] = passed
         for name, value in step.env.items():
@@ -218,7 +213,7 @@ class _Process:
         return folder if self.mounts and not self.paths.preview and folder.is_dir() else None
 
     def _share_pythons(self, mounts: Mounts, *, writable: bool) -> None:
-        """A Python that uv downloads must outlive the container."""
+        """Mount the folder of uv's downloaded Pythons, which must outlive the container."""
         self.env["UV_PYTHON_INSTALL_DIR"] = "/noxyard/pythons"
         folder = self.paths.path(self.plan.cache("pythons"))
         mounts.add(folder, "/noxyard/pythons", writable=writable)
@@ -229,9 +224,9 @@ def _exports(file: Path) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries)
 
 
-# What a step's container sees of the host, and where.
+# The host's files that a step's container sees, and their paths inside it.
 
-# A link to one of these means the container's own.
+# A link to one of these paths points to the container's own copy, so nothing is mounted there.
 _SYSTEM = re.compile(r"/((bin|dev|etc|lib\w*|proc|sbin|sys|usr)(/.*)?|noxyard|run|tmp|var)?")
 
 
@@ -266,13 +261,13 @@ class Mounts:
         self.mounts.setdefault(target, Mount(source, target, writable))
 
     def in_place(self, path: Path) -> str:
-        """Mount a file or folder at the path that it has here, which a setting or a file names."""
+        """Mount a file or folder at its host path, for a setting or a file that names that path."""
         target = posixpath.normpath(re.sub(r"^(\w):", r"/\1", path.as_posix()))
         self.add(path, target)
         return target
 
-    def beside(self, file: Path, target: str, others: Iterable[Path]) -> None:
-        """Mount what a file names, so that the same names lead there from its `target`."""
+    def add_companions(self, file: Path, target: str, others: Iterable[Path]) -> None:
+        """Mount the `others` that a file refers to, so that its references work from `target`."""
         for other in others:
             if other.is_relative_to(file.parent):
                 name = other.relative_to(file.parent).as_posix()
@@ -292,7 +287,10 @@ class Mounts:
             self._add_history(source, target)
 
     def _follow(self, folder: Path, place: str, pointer: str) -> tuple[Path, str]:
-        """Make `pointer` lead from `place` to what it leads to from `folder`. Gives both ends."""
+        """Mount the target of a link or a relative path, and return its host and container paths.
+
+        `pointer` is relative to `folder` on the host, and to `place` in the container.
+        """
         source = Path(os.path.realpath(folder / pointer))
         target = posixpath.normpath(posixpath.join(place, pointer))
         inner = PurePosixPath(target)
@@ -307,7 +305,7 @@ class Mounts:
         return self._follow(link.parent, posixpath.dirname(place), link.readlink().as_posix())
 
     def _add_history(self, tree: Path, place: str) -> None:
-        """A worktree, a submodule and a clone with `--shared` keep history outside their folder."""
+        """Mount the history that a worktree, a submodule or a `--shared` clone keeps outside."""
         git, at = tree / ".git", posixpath.join(place, ".git")
         if git.is_symlink():
             git, at = self._follow_link(git, at)
@@ -346,7 +344,7 @@ def _identity(root: Root) -> object:
 
 @functools.lru_cache(maxsize=16)
 def _links(folder: Path, root: Root, _call: object) -> list[str]:
-    """Looked for once in each nox call."""
+    """Return the symbolic links in a folder. `_call` limits the cached answer to one nox call."""
     names = root.files_that_may_be_links(folder)
     return [name for name in names if os.path.islink(f"{folder}/{name}")]  # noqa: PTH114 (quicker)
 
@@ -358,7 +356,7 @@ def _matches_in(file: Path, pattern: str) -> list[str]:
 
 # What uv and a container need to reach the network as the user does.
 
-# Those that name a folder of the host would mean nothing inside.
+# Variables that name a host folder are left out, since they would mean nothing inside.
 _PASSED = re.compile(r"(HTTPS?|ALL|NO)_PROXY|HF_(TOKEN|ENDPOINT|HUB_(?!CACHE)\w+)", re.IGNORECASE)
 
 
@@ -369,7 +367,7 @@ def _network(plan: Plan) -> Network:
 
 
 def container_variables(plan: Plan, mounts: Mounts, scratch: Path | None) -> dict[str, str]:
-    """For a step that downloads: the user's proxies, certificates, logins and pip's settings."""
+    """Return the user's proxies, certificates, logins and pip settings for an online container."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -414,7 +412,7 @@ def uv_variables(
 
 
 def uv_settings_file(indexes: Indexes, mounts: Mounts | None) -> dict[str, str]:
-    """Keeps uv from reading whatever uv.toml or pyproject.toml lies above its folder."""
+    """Return the variables that stop uv from reading a parent folder's configuration."""
     if not indexes.no_index:
         return {"UV_NO_CONFIG": "1"}
     file = shipped_data("uv-no-index.toml")

@@ -83,37 +83,37 @@ class PackageRequest:
 
     @property
     def named(self) -> PackageRequest:
-        """The part that comes from an index."""
+        """The part of the request that comes from an index."""
         install = self.install
         return self.but(packages=by_name(install.packages), no_deps=by_name(install.no_deps))
 
     @property
     def files(self) -> PackageRequest:
-        """The part that is local files, such as the wheel under test."""
+        """The part of the request that is local files, such as the wheel under test."""
         packages, no_deps = by_file(self.install.packages), by_file(self.install.no_deps)
         return self.but(packages=packages, no_deps=no_deps, requirements=(), exclude_newer="")
 
     @property
     def pinned(self) -> dict[str, str]:
-        """Its own exact pins, by name."""
+        """The request's exact pins, by package name."""
         own = by_name(self.install.packages)
         return {project_name(each): each for each in own if "==" in each.partition(";")[0]}
 
     @property
     def exempt(self) -> set[str]:
-        """The names of the packages that it chooses itself, to which no cut-off date applies."""
+        """The packages whose versions the request chooses, so that no cut-off date applies."""
         more = (*by_name(self.install.no_deps), *self.install.overrides)
         return {*self.pinned, *map(project_name, more)}
 
     @property
     def lines(self) -> list[str]:
-        """The lines of its requirements files."""
+        """The lines of the request's requirements files."""
         files = self.paths.values(self.install.requirements)
         return [line for _, line in requirement_lines(files)]
 
     @property
     def asked(self) -> set[str]:
-        """The names of the packages that it asks an index for."""
+        """The names of the packages that the request takes from an index."""
         return set(map(project_name, (*by_name(self.install.packages), *self.lines))) - {""}
 
     def with_installed_framework(self, there: Mapping[str, str]) -> PackageRequest:
@@ -124,11 +124,11 @@ class PackageRequest:
         }
         install, backend = self.install, self.install.torch_backend
         following = set(own)
-        if _FRAMEWORK.NAME in own:  # A companion that is not there must fit the installed build.
+        if _FRAMEWORK.NAME in own:  # A missing companion must fit the installed build.
             companions = _FRAMEWORK.companions(self.asked)
             following |= companions - users
             backend = own[_FRAMEWORK.NAME].partition("+")[2] if companions - own.keys() else ""
-        # An override that is only a name lets any version do.
+        # An override without a version allows any version.
         unknown = {name for name, at in there.items() if not at} - users
         named = set(map(project_name, (*self.lines, *install.overrides)))
         staying = as_requirements({name: at for name, at in own.items() if at})
@@ -183,7 +183,7 @@ class PackageRequest:
 
 @dataclass(frozen=True)
 class Resolver:
-    """Runs uv without installing. `where` tells it the Python, and `run` gives its output."""
+    """Runs uv as a dry run. `where` has the flags that choose the Python, and `run` starts uv."""
 
     run: Callable[[ProcessSpec], tuple[int, str]]
     where: Sequence[Arg]
@@ -215,10 +215,10 @@ class Resolver:
         return resolve_cut_off(when, request.exempt, complaint, needed, self.warn)
 
     def lacking(self, request: PackageRequest, there: Mapping[str, str]) -> Pins:
-        """Return the packages that have to be added to those that are `there`.
+        """Return the packages to install in addition to those that are `there` on the machine.
 
-        Those take the place of the request's exact pins, unless they are outside one of its ranges,
-        or another package cannot work with them. The machine's framework always stays.
+        An installed package replaces an exact pin, unless it is outside one of the request's ranges
+        or another package cannot work with it. The machine's framework always stays.
         """
         pinned = request.pinned
         # A version that is not known cannot stand in for a pin.
@@ -339,13 +339,13 @@ def _as_package(word: str) -> str:
     return word
 
 
-# Putting an environment's wheels in a bundle, for whichever machine they are meant.
+# The rest puts an environment's wheels in a bundle, for this machine or another.
 
 
 def gather_wheels(
     execution: Execution, named: Install, files: tuple[Arg, ...], target: Machine, in_image: str
 ) -> Verdict:
-    """Gather what `named` asks for, and what `files` need besides.
+    """Put the wheels that `named` asks for in the bundle, with the dependencies of `files`.
 
     `in_image` is the version of an image's Python, for an environment in a container.
     """
@@ -355,7 +355,7 @@ def gather_wheels(
     pins = resolve_for_target(execution, request, target, there)
     wheels = fetch_wheels(execution, request.with_installed_framework(there), target, pins)
     pins = pins_of(wheels)
-    # Apart, so that the same entry serves a wheel that is built again.
+    # The files are resolved separately, so that the entry still serves after a wheel is rebuilt.
     rest = request.but(packages=files, requirements=(), no_deps=(), exclude_newer="")
     more = resolve_for_target(execution, rest, target, {**there, **pins}) if files else {}
     more = {name: at for name, at in more.items() if not at.startswith("@ file:")}
@@ -395,7 +395,7 @@ def _fetch_wheel(
     execution: Execution, request: PackageRequest, target: Machine, package: dict[str, Any]
 ) -> str:
     bundle = bundle_of(execution)
-    # uv lists only those that fit. One with compiled code is the one that it would install.
+    # uv lists only the wheels that fit, and would prefer one with compiled code.
     wheels = sorted(package.get("wheels", ()), key=lambda each: _name(each).endswith("-any.whl"))
     source = next(iter(wheels), None) or package.get("archive") or package.get("sdist")
     if source is None:

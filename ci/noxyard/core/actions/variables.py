@@ -1,7 +1,7 @@
-"""Which of the user's variables a step gets, and how they count in its key.
+"""Decides which environment variables a step inherits, and which of them join its key.
 
-A host step gets those that say where things are and how to reach them, those that are known to
-change results, and those that it or `host.pass_env` names. The last two kinds join its key.
+A host step inherits three kinds: those that locate tools and servers, those that are known to
+change results, and those that the step or `host.pass_env` names. The last two join its key.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ from noxyard.core.store.code import is_teams
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
-    """Match the names that fit one of these words, in which `*` stands for any text."""
+    """Compile space-separated patterns, in which `*` matches any text, into one expression."""
     return re.compile("|".join(patterns.replace("*", ".*").split()))
 
 
 _BASIC = _any_of(
-    # What any program needs. PATH counts by the programs that a step finds on it.
+    # What any program needs. The key covers the programs found on the PATH, not its value.
     "PATH HOME USER LOGNAME SHELL TMPDIR TEMP TMP TERM NO_COLOR XDG_* DISPLAY WAYLAND_DISPLAY"
     " XAUTHORITY _NOXYARD_STEPS PYTHON(UNBUFFERED|DONTWRITEBYTECODE|PYCACHEPREFIX)"
     # Windows' own.
@@ -80,7 +80,7 @@ _LIBRARY = re.compile(r".*\.(so(\.[\w.]+)?|dylib)")
 
 
 def named(plan: Plan, patterns: Iterable[str]) -> dict[str, str]:
-    """Return the variables that a `pass_env` names. Some are given only for their full name."""
+    """Return the variables that a `pass_env` names. No wildcard matches those of `_guarded`."""
     names = {each.upper() if os.name == "nt" else each for each in patterns}
     if wild := {each for each in names if "*" in each}:
         fitting = {n for n in os.environ if any(fnmatchcase(n, each) for each in wild)}
@@ -89,15 +89,15 @@ def named(plan: Plan, patterns: Iterable[str]) -> dict[str, str]:
 
 
 def inherited(plan: Plan, step: Step) -> dict[str, str]:
-    """Return what the step's programs get on the host, before its own `env` and `pass_env`."""
+    """Return the variables that a host step inherits, before its own `env` and `pass_env`."""
     uploads = {} if step.remember else _fitting(plan, _FOR_UPLOADS)
     return _LANGUAGE | _fitting(plan, _BASIC) | uploads | _influential(plan, step) | _for_all(plan)
 
 
 def for_functions(plan: Plan) -> dict[str, str] | None:
-    """Return what a team's functions see, or None if the plan has none.
+    """Return the variables for the project's functions, or None if the plan has no such function.
 
-    What they start inherits from one process, so each of them sees what any of them names.
+    They all run in one process, so each of them sees every variable that any of them names.
     """
     if not any(map(_calls_the_team, plan.steps.values())):
         return None
@@ -125,12 +125,15 @@ def key_parts(plan: Plan, step: Step, inputs: InputFiles) -> dict[str, Any]:
         if is_secret(name, value):
             state: Any = ["a secret"]
         elif name == VISIBLE and name not in asked:
-            if value not in ("", "-1"):  # Which GPU it is counts for the steps that need one.
+            if value not in (
+                "",
+                "-1",
+            ):  # The choice of GPU is only in the keys of the steps that need one.
                 continue
             state = ["no GPU"]
         elif name in influential and (entries := _paths_in(name, value)):
             state = [_behind(name, each, places, inputs) for each in entries]
-            # Elsewhere, nothing finds out which files deep in a folder a team's step reads.
+            # Only Linux can trace which files below these folders a step reads.
             state += [value] if step.declared and sys.platform != "linux" else []
         else:
             entries = re.sub(r"://[^/\s]*@", "://", value).split(os.pathsep)
@@ -152,15 +155,12 @@ def would_count(plan: Plan, name: str) -> bool:
     """Return whether a variable of this name, if it were set, could join a key of the plan."""
     asked = [each for step in plan.steps.values() for each in step.pass_env]
     asked += plan.inputs.config.apply(Host()).pass_env
-    known = [each for upstream in catalog.upstreams() for each in upstream.pass_env]
     if name in asked or name in _guarded(plan):
         return name in asked
     if any(fnmatchcase(name, each) for each in asked):
         return True
-    influential = _TOOLCHAIN.fullmatch(name) or _TUNING.fullmatch(name)
-    return bool(influential or _any_of(" ".join(known)).fullmatch(name)) and not _BASIC.fullmatch(
-        name
-    )
+    influential = (_TOOLCHAIN, _TUNING, _upstreams_patterns())
+    return any(each.fullmatch(name) for each in influential) and not _BASIC.fullmatch(name)
 
 
 def locates_code(name: str) -> bool:
@@ -170,7 +170,7 @@ def locates_code(name: str) -> bool:
 
 
 def folders(plan: Plan, step: Step) -> dict[str, str]:
-    """Return the folders that count by what they lead to, under names that hold no path."""
+    """Return the outside folders in the step's variables, under machine-independent names."""
     places = _places(plan)
     return {
         f"<{name} {number}>": os.path.normpath(each)
@@ -189,7 +189,7 @@ def _calls_the_team(step: Step) -> bool:
 
 
 def _keyed(plan: Plan, step: Step) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the variables in the step's key: those that it gets unasked, and the named ones."""
+    """Return the variables in the step's key: first the inherited ones, then the named ones."""
     asked = named(plan, step.pass_env)
     if _calls_the_team(step):
         return _influential(plan, None), asked | _for_all(plan) | _named_by_functions(plan)
@@ -199,11 +199,10 @@ def _keyed(plan: Plan, step: Step) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _influential(plan: Plan, step: Step | None) -> dict[str, str]:
-    """Return the variables that are known to change results: for a step's programs, or all."""
+    """Return the variables that are known to change results, for one step or for any."""
     found = _fitting(plan, _TOOLCHAIN)
     if not (step and isinstance(step.action, Install)):
-        upstreams = " ".join(name for each in catalog.upstreams() for name in each.pass_env)
-        found |= _fitting(plan, _TUNING) | _fitting(plan, _any_of(upstreams))
+        found |= _fitting(plan, _TUNING) | _fitting(plan, _upstreams_patterns())
     left_out = {*step.env, *(_FOREIGN_PYTHON if step.python else ())} if step else set()
     defaults = _upstreams_defaults()
     return {
@@ -211,6 +210,10 @@ def _influential(plan: Plan, step: Step | None) -> dict[str, str]:
         for name, value in found.items()
         if name not in left_out and value != defaults.get(name) and not _BASIC.fullmatch(name)
     }
+
+
+def _upstreams_patterns() -> re.Pattern[str]:
+    return _any_of(" ".join(name for each in catalog.upstreams() for name in each.pass_env))
 
 
 def _upstreams_defaults() -> dict[str, str]:
@@ -232,6 +235,7 @@ def _fitting(plan: Plan, pattern: re.Pattern[str]) -> dict[str, str]:
 
 
 def _guarded(plan: Plan) -> set[str]:
+    """Return a git hook's variables and the cache's credentials, which a step must name."""
     return {*hook_variables(), *cache_credentials(plan.inputs.config)}
 
 
@@ -242,7 +246,7 @@ def _paths_in(name: str, value: str) -> list[str]:
 
 
 def _places(plan: Plan) -> dict[str, str]:
-    """Return the folders that every machine has somewhere, the innermost first."""
+    """Return the folders whose paths differ between machines, by name and the innermost first."""
     places = {
         "<project>": plan.inputs.root,
         **{f"<{each.root.name}>": each.path for each in plan.checkouts if each.path},
@@ -259,7 +263,7 @@ def _portable(path: str, places: dict[str, str]) -> str:
 
 
 def _behind(name: str, entry: str, places: dict[str, str], inputs: InputFiles) -> Any:
-    """Return what an entry of a variable leads to. Found inputs cover what lies deeper."""
+    """Describe the file or folder that a variable names. Found inputs cover its subfolders."""
     if not os.path.isabs(entry):
         return entry
     place = _portable(entry, places)

@@ -1,1 +1,1 @@
-"""Brings things from elsewhere: downloads, archives and repositories."""
+"""Fetches files, archives and git repositories."""

@@ -1,10 +1,10 @@
-"""How noxyard reaches the network, and where a request may not go.
+"""Decides how noxyard reaches the network, and which requests it refuses to send.
 
 `Network` holds the certificates, proxy, timeout and retries of every client. No credential goes
 over plain HTTP to another host, and under `--offline` no request leaves the machine.
 
-A CI job imports this before noxyard's dependencies are installed, and so does an unchanged run,
-so libraries are imported where they are used.
+A CI job imports this module before noxyard's dependencies are installed, and an unchanged run must
+stay quick, so libraries are imported where they are used.
 """
 
 from __future__ import annotations
@@ -52,21 +52,21 @@ class TransientError(NetworkError):
 
 
 class TimedOut(TransientError):
-    """The server or the proxy stayed silent."""
+    """The server or the proxy did not answer in time."""
 
 
 class Network(NamedTuple):
-    """The user's way to the network. `Downloads.network()` makes one from the settings."""
+    """The user's certificates, proxy and timeouts. `Downloads.network()` makes one."""
 
     ca_bundle: Path | None = None
     proxy: str = ""
     timeout: float = TIMEOUT_S
     retries: int = RETRIES
     pip: Mapping[str, str] | None = None
-    """pip's settings, where packages are fetched."""
+    """pip's settings, for requests to package indexes; None for other requests."""
 
     def with_pip(self, pip: Mapping[str, str]) -> Network:
-        """Return the way to the package indexes, on which pip's own settings come first."""
+        """Return the settings for package indexes, for which pip's own settings take precedence."""
         return self._replace(pip=pip, proxy=pip.get("proxy") or self.proxy)
 
     def certificates(self, folder: Path | None = None) -> Path | None:
@@ -119,7 +119,7 @@ class Network(NamedTuple):
         class Adapter(requests.adapters.HTTPAdapter):
             def send(self, request: Any, *args: Any, **options: Any) -> requests.Response:
                 proxies = network.proxies(request.url)
-                # A token in a redirect's address is the server's own choice.
+                # A token in a redirect's URL comes from the server, and is not the user's.
                 own = login_of(url) if _host(request.url) == _host(url) else ""
                 if "Authorization" in request.headers:
                     name = credential or own or login_of(request.url) or "a login"
@@ -189,7 +189,7 @@ class Network(NamedTuple):
         return TransientError(f"the connection to {peer} broke")
 
     def pip_variables(self) -> dict[str, str]:
-        """Return the variables that make pip go this way, but for those that name files."""
+        """Return these settings as pip's variables, except for those that name files."""
         pip = self.pip or {}
         timeout = "" if self.timeout == TIMEOUT_S or pip.get("timeout") else f"{self.timeout:g}"
         retries = "" if self.retries == RETRIES else str(self.retries)
@@ -208,7 +208,7 @@ class Network(NamedTuple):
         return dict.fromkeys(names, self.proxy) if self.proxy else {}
 
     def uv_variables(self, configured: Mapping[str, str]) -> dict[str, str]:
-        """Return the same for uv, on top of the variables that stand for its own settings."""
+        """Return these settings as uv's variables, added to the `configured` ones."""
         pip, keyring = self.pip_variables(), (self.pip or {}).get("keyring-provider")
         timeout = pip.get("PIP_TIMEOUT") or pip.get("PIP_DEFAULT_TIMEOUT", "")
         ours = {
@@ -263,7 +263,7 @@ def _unreadable_bundle() -> NetworkError:
 
 
 def _join_bundles(bundles: list[Path], folder: Path) -> Path:
-    """Write the bundles as one file. One may be a folder of certificates, as OpenSSL has them."""
+    """Join CA bundles in one file. A bundle may be a folder of certificates in OpenSSL's layout."""
     files = [file for each in bundles for file in sorted(each.glob("*.[0-9]")) or [each]]
     text = b"\n".join(file.read_bytes() for file in files if file.is_file())
     joined = folder / f".noxyard-ca-{hashlib.sha256(text).hexdigest()[:16]}.pem"
@@ -289,7 +289,7 @@ def is_remote(url: str) -> bool:
 
 
 def shown(url: str) -> str:
-    """Return `url` without its credentials, query and fragment. No other form may be printed."""
+    """Return `url` without its credentials, query and fragment. Print URLs only in this form."""
     if "://" not in url:
         return url
     scheme, _, rest = url.partition("://")
@@ -309,7 +309,7 @@ def split_url(url: str) -> SplitResult:
 
 
 def entry_name(url: str) -> str:
-    """Return the lock's name for `url`. It holds no secret, and survives a token's renewal."""
+    """Return a URL's name in noxyard.lock. It holds no secret, and survives a token's renewal."""
     query = url.partition("#")[0].partition("?")[2].split("&")
     naming = sorted(each for each in query if each and not grants_access(each.split("=")[0]))
     if not naming:
@@ -331,15 +331,15 @@ def file_url_path(url: str) -> Path | None:
     return Path(server + url2pathname(parts.path))
 
 
-# Where a credential may be sent: never over plain HTTP to or through another host.
+# A credential is never sent over plain HTTP to another host, or through one.
 
 _SIGNED = re.compile(rf"(^|&)(sig|jwt|auth|[^&=]*({SECRET_WORDS}))=", re.IGNORECASE)
 
 
 def exposed_to(url: str, proxies: Mapping[str, str] | None = None) -> str:
-    """Return the other host to which a request for `url` goes unencrypted, or an empty text.
+    """Return the remote host that would see a request for `url` unencrypted, or "".
 
-    `proxies` are by scheme, as requests has them. Without them, the user's variables count.
+    `proxies` maps schemes to proxies, as in requests. By default, the user's variables decide.
     """
     if not url.lower().startswith("http://"):
         return ""
@@ -381,7 +381,7 @@ def login_of(url: str) -> str:
 
 
 def _host(url: str) -> str:
-    # Clients disagree on where a host ends when a backslash follows, so that one is never ours.
+    # Clients disagree on where a host ends if it has a backslash, so it never counts as loopback.
     parts = split_url(url if "://" in url else f"//{url}")
     return "an unclear host" if "\\" in parts.netloc else parts.hostname or ""
 
@@ -395,7 +395,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-# `--offline`: keeps noxyard's own process, and tells its steps, off the network.
+# `--offline` blocks noxyard's own requests, and tells the steps' tools not to make any.
 
 OFFLINE_VARIABLES = {
     "GIT_ALLOW_PROTOCOL": "file",
@@ -404,25 +404,25 @@ OFFLINE_VARIABLES = {
     "UV_OFFLINE": "1",
 }
 _THIS_MACHINE = re.compile(r"|None|localhost|127(\.\d+){3}|::1?|0\.0\.0\.0")
-_depth: list[None] = []
+_offline_blocks: list[None] = []
 
 
 @contextlib.contextmanager
 def offline_enforced() -> Iterator[None]:
     """Keep this process, and the git that it starts, from contacting any other machine."""
-    _watch()
-    _depth.append(None)
+    _add_socket_hook()
+    _offline_blocks.append(None)
     try:
         with changed_variables({"GIT_ALLOW_PROTOCOL": "file"}):
             yield
     finally:
-        _depth.pop()
+        _offline_blocks.pop()
 
 
 @functools.cache
-def _watch() -> None:
+def _add_socket_hook() -> None:
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if not (_depth and event.startswith("socket.")):
+        if not (_offline_blocks and event.startswith("socket.")):
             return
         if event in ("socket.getaddrinfo", "socket.gethostbyname"):
             host = arguments[0]
@@ -433,4 +433,4 @@ def _watch() -> None:
         if not _THIS_MACHINE.fullmatch(str(host)):
             raise NoxyardError(f"--offline forbids contacting {host}.", "Run this without it.")
 
-    sys.addaudithook(refuse)  # A hook stays for good, so there is one, and a switch.
+    sys.addaudithook(refuse)  # An audit hook cannot be removed, so it is added only once.

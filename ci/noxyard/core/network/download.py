@@ -1,4 +1,4 @@
-"""Downloads a file through cuts, stalls and servers that resume badly, and verifies it."""
+"""Downloads and verifies files, despite lost connections, stalls and servers that resume badly."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -60,9 +60,9 @@ class Downloads(Settings, table="downloads"):
 def fetch(
     ctx: Context, url: str, name: str, sha256: str | None, lock_file: Path, options: Downloads
 ) -> bool:
-    """Leave the file at `url` (http, https, file or a path), verified, at `ctx.out / name`.
+    """Save the file at `url` (http, https, file or a path) as `ctx.out / name`, and verify it.
 
-    Returns whether it was asked for with a login or a token.
+    Return whether the request used a login or a token.
     """
     if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
         raise NoxyardError(f"{name!r} is not a file name.", f"Name the file from {shown(url)}.")
@@ -132,23 +132,20 @@ def receive(
 
 
 def _unpack(ctx: Context, file: Path) -> str | None:
-    """Undo gzip in place, and give the new SHA-256; None if the file is not whole gzip."""
+    """Decompress a file in place and return its new SHA-256, or None if it is not valid gzip."""
     import gzip
     import zlib
 
-    plain, digest = file.with_name(f"{file.name}.plain"), hashlib.sha256()
+    plain = file.with_name(f"{file.name}.plain")
     try:
         with gzip.open(file) as packed, plain.open("wb") as target:
-            while chunk := packed.read(MIB):
-                digest.update(chunk)
-                target.write(chunk)
-                ctx.progress(target.tell(), None, "bytes")
+            sha256 = _copy_stream(ctx, packed.read, target, None)
         plain.replace(file)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         return None
     finally:
         plain.unlink(missing_ok=True)
-    return digest.hexdigest()
+    return sha256
 
 
 def _record(ctx: Context, lock_file: Path, url: str, sha256: str) -> str:
@@ -172,12 +169,19 @@ def _local_path(url: str) -> Path:
 def _copy(ctx: Context, source: Path, file: BinaryIO) -> str:
     if not source.is_file() or not os.access(source, os.R_OK):
         raise NoxyardError(f"{source} is not a file that can be read.", "Check the path.")
-    digest, size = hashlib.sha256(), source.stat().st_size
     with source.open("rb") as original:
-        while chunk := original.read(MIB):
-            digest.update(chunk)
-            file.write(chunk)
-            ctx.progress(file.tell(), size, "bytes")
+        return _copy_stream(ctx, original.read, file, source.stat().st_size)
+
+
+def _copy_stream(
+    ctx: Context, read: Callable[[int], bytes], target: BinaryIO, size: int | None
+) -> str:
+    """Copy a stream, report the progress, and return its SHA-256."""
+    digest = hashlib.sha256()
+    while chunk := read(MIB):
+        digest.update(chunk)
+        target.write(chunk)
+        ctx.progress(target.tell(), size, "bytes")
     return digest.hexdigest()
 
 
@@ -198,7 +202,7 @@ class _Receiver:
         verified: bool,
         afresh: bool,
     ) -> None:
-        """With `afresh`, it bypasses any proxy's cache and never resumes."""
+        """Prepare a download. With `afresh`, it bypasses any proxy's cache and never resumes."""
         self.ctx, self.url, self.name, self.file, self.network = ctx, url, name, file, network
         self.verified, self.afresh = verified, afresh
         self.packed = False
@@ -283,7 +287,7 @@ class _Receiver:
             raise TransientError(answer, int(wait) if wait.isdecimal() else 0)
         if status in (401, 403, 407):
             raise NetworkError(answer, "Check the credentials, in the URL or in .netrc.")
-        # Some servers label a slice 200: they give its place, or only the length of the rest.
+        # Some servers answer a range with 200, and show it only by Content-Range or the length.
         rest = self.done and self.total and response.raw.length_remaining == self.total - self.done
         placed = not re.fullmatch(r"(bytes 0-.*)?", headers.get("Content-Range", ""))
         if status in (206, 416) or (status == 200 and (placed or rest)):
@@ -305,7 +309,7 @@ class _Receiver:
         self.packed = headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
 
     def _refuse_untrustworthy(self, response: requests.Response) -> None:
-        """Check a download that has no checksum, since all later ones will have to match it."""
+        """Refuse a doubtful reply for a file with no checksum, since this copy would be pinned."""
         hops = [each.url.lower() for each in (*response.history, response)]
         if hops[0].startswith("https:") and any(hop.startswith("http:") for hop in hops):
             raise NetworkError("it redirects to plain HTTP", "Give its checksum, or another URL.")
@@ -379,6 +383,9 @@ def download(
 
 
 def lock_changed(locked: Path, url: str, lock: Path) -> str:
-    """The first download writes the lock's entry, so that cannot be part of the key."""
+    """Say why a cached download no longer matches noxyard.lock, or return "".
+
+    The checksum cannot be part of the key, because the first download is what writes it.
+    """
     same = locked.read_text() == lockfile.known_sha256(lock, url)
     return "" if same else f"{lock.name} does not have this file's checksum"

@@ -44,12 +44,12 @@ _LOCATIONS = re.compile(
 
 
 def hook_variables() -> list[str]:
-    """The variables that would send any git to the repository whose hook called nox."""
+    """Return the variables that a git hook sets, which would point any git at its repository."""
     return [name for name in os.environ if _LOCATIONS.fullmatch(name)]
 
 
 class GitError(NoxyardError):
-    """git ended with a status other than 0. The message quotes its complaint."""
+    """git failed. The message quotes its error output."""
 
 
 class Git:
@@ -63,7 +63,7 @@ class Git:
 
     @functools.cached_property
     def _proxies(self) -> dict[str, str] | None:
-        """git's own setting, which outranks the user's variables."""
+        """The proxy in git's configuration, which takes precedence over the user's variables."""
         try:
             return {"http": Git(Path(os.sep))("config", "--get-urlmatch", "http.proxy", self.url)}
         except GitError:
@@ -85,7 +85,7 @@ class Git:
         plain = self.url.lower().startswith("http://")
         exposed = plain and bool(exposed_to(self.url, self._proxies))
         if exposed:
-            config.append("credential.helper=")  # The user's stored logins stay here too.
+            config.append("credential.helper=")  # Nor may the user's stored logins be sent.
         try:
             done = subprocess.run(
                 ["git", *(word for each in config for word in ("-c", each)), *arguments],
@@ -159,7 +159,7 @@ def fetch_checkout(
     """
     url, ref = checked_url(url), checked_ref(ref or "HEAD")
     git = Git(into, url, token)
-    # The note exists only while the working tree is whole.
+    # The note exists only while the working tree is complete.
     note = into / ".git" / "noxyard-checkout.json"
     had = read_own_json(note)
     if not had or had.get("commit") != _find(git, "HEAD"):
@@ -194,7 +194,7 @@ def _discard_changes(git: Git) -> None:
 
 
 def _remove_stale_locks(git_dir: Path) -> None:
-    """The caller holds the folder's lock, so any lock of git's was left by a killed process."""
+    """Remove the lock files of a killed git. The caller holds the folder's lock, so none runs."""
     for lock in git_dir.rglob("*.lock"):
         lock.unlink(missing_ok=True)
 
@@ -222,7 +222,7 @@ def _foreign(root: Path, own: Collection[str]) -> list[str]:
 
 
 def checkout_files(root: Path, own: Collection[str]) -> list[str]:
-    """Tracked and untracked files, in submodules too, less the ignored ones and `own` folders."""
+    """Return the files that git does not ignore, in submodules too, except the `own` folders."""
     flags = ("-z", "--stage", "--others", "--exclude-standard", "--exclude=__pycache__")
     listed = _git(root, "ls-files", *flags, "--", *_foreign(root, own))
     if listed is None:
@@ -246,9 +246,9 @@ def checkout_files(root: Path, own: Collection[str]) -> list[str]:
 
 
 def checkout_origin(root: Path, own: Collection[str] = ()) -> dict[str, Any]:
-    """The commit, and whether any file that git does not ignore differs from it (`dirty`)."""
+    """Return a checkout's commit, and whether a file that git does not ignore differs from it."""
     flags = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=normal")
-    # On one thread: it runs beside the first step's look at the same files, which takes longer.
+    # One thread is enough: the first step's slower scan of the same files runs meanwhile.
     status = ("-c", "core.preloadIndex=false", "status", *flags, "--", *_foreign(root, own))
     lines = (_git(root, *status) or "").splitlines()
     commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), "(")
@@ -296,13 +296,13 @@ def _repository_files(dot_git: Path) -> list[Path]:
 
 
 def commit_date(root: Path) -> str | None:
-    """The day of the commit, in UTC."""
+    """Return the date of the checkout's commit in UTC, or None if it has no commit."""
     seconds = _git(root, "log", "-1", "--no-show-signature", "--format=%ct", "HEAD", "--")
     return time.strftime("%Y-%m-%d", time.gmtime(int(seconds))) if seconds else None
 
 
 def checkout_history(root: Path) -> list[str | None]:
-    """Return what git's answers about the past depend on: the refs, branch and clone depth."""
+    """Return what git's view of the history depends on: the refs, the branch and the depth."""
     questions = (
         ["show-ref", "--head"],
         ["rev-parse", "--is-shallow-repository", "--symbolic-full-name", "HEAD"],
@@ -317,10 +317,10 @@ def checkout_history(root: Path) -> list[str | None]:
 
 
 def commit_of(checkout: Path, revision: str) -> str:
-    """The full id of the commit that `revision`, such as `HEAD~3` or a tag, names in `checkout`."""
+    """Return the full id of the commit that `revision`, such as `HEAD~3` or a tag, names."""
     if not (checkout / ".git").exists():
         raise NoxyardError(
-            f"git:{revision} needs a history, but {checkout} is no git repository.",
+            f"git:{revision} needs a history, but {checkout} is not a git repository.",
             "Give --source a clone.",
         )
     git = Git(checkout)
@@ -402,7 +402,7 @@ def _borrow_objects(theirs: Git, ours: Git) -> None:
 
 
 def _copy_remotes_and_tags(theirs: Git, ours: Git) -> None:
-    """A build may ask `git describe`, and the remotes have what a partial or an LFS clone lacks."""
+    """Copy the tags for `git describe`, and the remotes for what a partial or LFS clone lacks."""
     shape = "--format=%(objectname) %(refname)"
     refs = theirs("for-each-ref", shape, "refs/tags", "refs/remotes")
     (ours.folder / ".git/packed-refs").write_bytes(os.fsencode(refs and f"{refs}\n"))
@@ -429,13 +429,13 @@ def _default_remote(git: Git) -> str:
 
 
 def _submodules(git: Git, commit: str) -> dict[str, str]:
-    """The commit of each submodule, by its path."""
+    """Return the commit of each submodule, by its path."""
     entries = (each.split(None, 3) for each in git("ls-tree", "-rdz", commit).split("\0") if each)
     return {path: name for _, kind, name, path in entries if kind == "commit"}
 
 
 def _settings(git: Git, pattern: str, *source: str) -> list[tuple[str, str]]:
-    with contextlib.suppress(GitError):  # There is none.
+    with contextlib.suppress(GitError):  # git fails if nothing matches.
         found = git("config", *source, "--null", "--get-regexp", pattern)
         return [each.partition("\n")[::2] for each in found.split("\0") if each]
     return []
@@ -446,7 +446,7 @@ def _setting(git: Git, key: str, *source: str) -> str:
 
 
 def _submodule_url(theirs: Git, ours: Git, name: str) -> str:
-    """The user's own choice, such as a mirror, or else the one in .gitmodules."""
+    """Return a submodule's URL from the user's git configuration, or else from .gitmodules."""
     key = f"submodule.{name}.url"
     url = _setting(theirs, key) or _setting(ours, key, "--file", ".gitmodules")
     if not url.startswith(("./", "../")):

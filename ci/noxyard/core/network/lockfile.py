@@ -1,4 +1,4 @@
-"""noxyard.lock: each download's SHA-256 and each model's revision, as first fetched."""
+"""Reads and writes noxyard.lock, which pins each download's SHA-256 and each model's revision."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def known_sha256(lock_file: Path, url: str) -> str | None:
 
 
 def record(lock_file: Path, url: str, sha256: str) -> str:
-    """Add an entry, unless another run got there first. Returns the checksum that stands."""
+    """Pin a download's checksum, unless it is pinned already. Return the pinned checksum."""
     return _add(lock_file, "downloads", entry_name(url), sha256)
 
 
@@ -35,12 +35,12 @@ def known_revision(lock_file: Path, model_id: str) -> str | None:
 
 
 def record_revision(lock_file: Path, model_id: str, revision: str) -> str:
-    """The same as `record`, for a model on the hub."""
+    """Pin a hub model's revision, unless it is pinned already. Return the pinned revision."""
     return _add(lock_file, "models", model_id, revision)
 
 
 def adopt(lock_file: Path, other: Path) -> None:
-    """Add the entries of another lock file, where this one has none of that name."""
+    """Copy the entries that this lock file lacks from another one."""
     for section, (key, _) in _SECTIONS.items():
         for name, entry in _read(other).get(section, {}).items():
             _add(lock_file, section, name, entry[key])
@@ -90,7 +90,7 @@ def _read(lock_file: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Exclude other writers, leaving no file behind: the folder is usually a checkout."""
+    """Lock a folder against other writers. No lock file remains, as it is usually a checkout."""
     if sys.platform == "win32":
         import filelock
 

@@ -1,4 +1,4 @@
-r"""Reading zips as they really come: any suffix or letter case, `\` in names, a wrapping folder.
+"""Reads untrusted zips, allowing for any letter case, backslashes and a wrapping folder.
 
 with open_zip(path) as archive:
     archive.extract(archive.find("bin/x64-win/DirectML.dll"), out / "DirectML.dll")
@@ -55,7 +55,7 @@ def open_zip(path: Path, *, label: str = "", limit: int = MAX_UNPACKED) -> Itera
 
 
 class Archive:
-    """The files in a zip, under names with `/` that cannot lead out of a folder."""
+    """The files in a zip. Their names use `/`, and cannot lead out of a folder."""
 
     def __init__(self, zipped: zipfile.ZipFile, label: str, limit: int) -> None:
         self.label = label
@@ -80,11 +80,11 @@ class Archive:
 
     @property
     def names(self) -> list[str]:
-        """Every file, without folders and without what macOS adds."""
+        """The names of all files, without folders and without the metadata that macOS adds."""
         return list(self._members)
 
     def matching(self, pattern: str) -> list[str]:
-        """The files, at any depth, whose last part matches `pattern` in any letter case."""
+        """Return the files, at any depth, whose base name matches `pattern` in any letter case."""
         return [
             name
             for name in self._members
@@ -92,7 +92,7 @@ class Archive:
         ]
 
     def find(self, wanted: str) -> str:
-        """The name of the file `wanted`, in any letter case, under any wrapping folders."""
+        """Return the member that is `wanted`, in any letter case and under any wrapping folders."""
         if wanted in self._members:
             return wanted
         # NuGet packages percent-encode their names.
@@ -114,7 +114,7 @@ class Archive:
         return found[0]
 
     def _nearest(self, wanted: str) -> list[str]:
-        """The three files most like `wanted`, starting with those of the same name elsewhere."""
+        """Return the three names most like `wanted`, starting with those of the same base name."""
         wanted = wanted.lower()
         last = wanted.rpartition("/")[2]
 
@@ -128,7 +128,7 @@ class Archive:
         return sorted(dict.fromkeys(likely[:2000]), key=likeness, reverse=True)[:3]
 
     def read(self, name: str, limit: int = 16 * MIB) -> bytes:
-        """A member of at most `limit` bytes."""
+        """Return a member's contents. Raise if it is larger than `limit` bytes."""
         if (size := self._members[name].file_size) > limit:
             raise NoxyardError(
                 f"{name} in {self.label} is {size_text(size)}; the limit is {size_text(limit)}.",
@@ -137,7 +137,7 @@ class Archive:
         return b"".join(self.chunks(name))
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A member's contents, checked against its CRC, a MiB at a time."""
+        """Yield a member's contents a MiB at a time, and check them against its CRC."""
         entry = self._members[name]
         if entry.flag_bits & 1:
             raise NoxyardError(f"{name} in {self.label} has a password.", "Zip it without one.")
@@ -160,7 +160,7 @@ class Archive:
             raise NoxyardError(f"{name} in {self.label} is damaged ({error}).", _AGAIN) from None
 
     def extract(self, name: str, file: Path, tick: Callable[[int], object] | None = None) -> Path:
-        """Write a member to the new `file`, or nothing. `tick` is told each chunk's size."""
+        """Write a member to the new `file`, or remove it on failure. `tick` gets chunk sizes."""
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             target = file.open("xb")  # Never through a link, nor over a member in another case.

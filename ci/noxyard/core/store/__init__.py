@@ -1,1 +1,1 @@
-"""Maps a key to an output, here, in a shared cache or in a bundle. It knows no plan."""
+"""Maps keys to outputs: locally, in a shared cache or in a bundle. It knows nothing of plans."""

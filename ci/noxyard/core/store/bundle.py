@@ -1,7 +1,7 @@
-"""A bundle: a plain folder with what a machine that has no network needs.
+"""A bundle is a plain folder with everything that a machine without a network needs.
 
 Each entry is a file in `entries/` that lists its files with their SHA-256. So a bundle grows
-without a lock, and a copy of it needs only what is new.
+without a lock, and updating a copy of it transfers only the new files.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Bundle:
         if not (self.folder / MARK).exists():
             if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
                 raise NoxyardError(
-                    f"{self.folder} is in use, and is no bundle.",
+                    f"{self.folder} is not empty, and is not a bundle.",
                     "Give --prefetch a new or empty folder, or an earlier bundle.",
                 )
             write_json(self.folder / MARK, {"format": FORMAT})
@@ -44,7 +44,7 @@ class Bundle:
             raise NoxyardError(f"{self.folder} was made by a newer noxyard.", "Use its start.py.")
         if found != FORMAT:
             raise NoxyardError(
-                f"{self.folder} is no bundle: it has no readable {MARK}.",
+                f"{self.folder} is not a bundle: it has no readable {MARK}.",
                 "Name the folder that --prefetch filled.",
             )
 
@@ -56,7 +56,7 @@ class Bundle:
         return entry if whole else {}
 
     def add(self, name: str, files: Iterable[str], **about: Any) -> None:
-        """Commit an entry, whose files are in place. The wheels that it listed stay listed."""
+        """Write an entry for files that are already in the bundle. It keeps its earlier wheels."""
         before = self.entry(name).get("files", {})
         hashes = {each: sha256 for each, sha256 in before.items() if each.startswith(WHEELS)}
         hashes |= {each: sha256_file(self.folder / each) for each in files}
@@ -64,7 +64,7 @@ class Bundle:
         write_json(self.folder / "entries" / f"{name}.json", entry)
 
     def put(self, source: Path, name: str, *, keep: bool = True) -> str:
-        """Copy a file in, or move it. An equal one is left alone, so it need not be sent again."""
+        """Copy a file in, or move it unless `keep`. An identical file there is left untouched."""
         target = self.folder / name
         if not (target.is_file() and sha256_file(target) == sha256_file(source)):
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +112,7 @@ def pins_of(files: Iterable[str]) -> dict[str, str]:
     pins: dict[str, str] = {}
     for file in files:
         parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
-        with contextlib.suppress(ValueError):  # It is neither.
+        with contextlib.suppress(ValueError):  # The file is neither.
             name, version, *_ = parse(Path(file).name)
             pins[name] = str(version)
     return pins

@@ -1,7 +1,8 @@
 """Finds the code that a step's result depends on.
 
-noxyard's own code is found by following its imports. A team's is found by asking Python what it
-has loaded once the function has run, since a search of the source would miss computed imports.
+noxyard's own code is found by following its imports. A project's code is found by asking Python
+what it has loaded once the function has run, since a search of the source would miss computed
+imports.
 """
 
 from __future__ import annotations
@@ -30,9 +31,9 @@ _executed: set[str] = set()
 
 
 def own_digest(modules: Collection[str], memo: Memo) -> str:
-    """Return a digest of the files of noxyard that functions of these modules can reach.
+    """Return a digest of the noxyard files that functions in these modules can import.
 
-    A team's function can import any of them.
+    If one of the modules is the project's own, that means every file of noxyard.
     """
     own = sorted(name for name in modules if name.partition(".")[0] == "noxyard")
     whole = any(map(is_teams, modules))
@@ -130,10 +131,10 @@ def watch() -> None:
 def loaded(
     root: Path, modules: Collection[str], left_out: tuple[str, ...], since_ns: int
 ) -> dict[str, str] | None:
-    """Return the team's loaded code, and the libraries that it imports, as found inputs.
+    """Return the project's loaded modules, and the libraries that they import, as found inputs.
 
-    `modules` are the team's even if they are installed as a library. None means that a file has
-    changed since `since_ns`, so that what ran may not be what is on the disk.
+    `modules` count as the project's even if they are installed as a library. Return None if a file
+    has changed since `since_ns`, because the code that ran may then differ from what is on disk.
     """
     packages = {name.partition(".")[0] for name in modules}
     files: dict[str, str] = {}
@@ -154,11 +155,11 @@ def loaded(
 
 
 def state_of(root: Path, found: str) -> str:
-    """Return today's state of one of the inputs that `loaded` names."""
+    """Return the current state of one of the inputs that `loaded` names."""
     kind, _, rest = found.partition(" ")
     if kind == "package":
         return _version(rest)
-    # Another file may have come to stand under the module's name.
+    # The module's name may now resolve to another file.
     name, _, place = rest.partition(" ")
     spec = PathFinder.find_spec(name) if name.isidentifier() and name not in sys.modules else None
     return source_digest(
@@ -167,7 +168,7 @@ def state_of(root: Path, found: str) -> str:
 
 
 def _files(packages: Collection[str]) -> Iterator[tuple[str, str]]:
-    """The team's modules by name, and its files that were loaded under none."""
+    """Yield the name and file of each of the project's modules. A file run by path has no name."""
     standard = (sysconfig.get_path("stdlib"), str(PACKAGE))
 
     def is_own(file: str) -> bool:
@@ -195,7 +196,7 @@ def _relative(file: str, root: Path) -> str:
 
 @functools.cache
 def _imported(file: str, digest: str) -> set[str]:
-    """Return each word of the lines that say `import`. One too many only costs a needless run."""
+    """Return every word on a line that has `import`. An extra word only costs a needless run."""
     lines = re.findall(r"(?m)^.*import.*", Path(file).read_text("utf-8", "replace"))
     return set(re.findall(r"\w+", " ".join(lines)))
 

@@ -1,4 +1,4 @@
-"""Digests of files and folders. Content decides; a cache of `stat` results only makes it fast."""
+"""Computes digests of files and folders from their contents, with a `stat` cache for speed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from typing import NamedTuple
 from noxyard.core.files import (
     TICK_NS,
     Stats,
-    is_settled,
+    is_stable,
+    read_cache_file,
     sha256_file,
     signature_of,
     stat_all,
@@ -36,7 +37,7 @@ class Snapshot(NamedTuple):
     """A digest of the names, contents and execute bits."""
     signature: str
     """A digest of the `stat` results. It differs after any write, even one that was undone."""
-    settled: bool = False
+    stable: bool = False
     """False if a file is so new that a further write might leave its times as they are."""
 
 
@@ -47,7 +48,7 @@ def digest_of(value: object) -> str:
 def behind_links(
     root: Path, stats: Stats, left_out: Collection[str], check: Callable[[], None]
 ) -> Stats:
-    """Return the files in the folders that links lead to, unless `stats` has them already."""
+    """Return the files below the folders that symbolic links point to, if `stats` lacks them."""
     found: Stats = {}
     if not (waiting := deque(_links(stats))):
         return found
@@ -85,7 +86,7 @@ def _folders_of(names: Iterable[str]) -> set[str]:
 
 
 def _checked(names: Iterable[str], check: Callable[[], None]) -> Iterator[str]:
-    """Yield the names, and see now and then whether the run was cancelled."""
+    """Yield the names, and check for cancellation after every thousand."""
     rest = iter(names)
     while batch := list(islice(rest, 1000)):
         check()
@@ -97,6 +98,8 @@ def _links(stats: Stats) -> list[str]:
 
 
 class Hasher:
+    """Digests files, and reads one again only if its `stat` result has changed."""
+
     def __init__(
         self,
         folder: Path,
@@ -106,7 +109,7 @@ class Hasher:
         left_out: Collection[str] = (),
     ) -> None:
         self.left_out = left_out
-        """The folders and names that are passed over behind a link."""
+        """The folders and names to skip in a folder that a link points to."""
         self._folder = folder
         self._read_only = read_only
         self._check = check
@@ -114,19 +117,16 @@ class Hasher:
     def snapshot(
         self, root: Path, names: Callable[[], Iterable[str]], *, follow: bool = True
     ) -> Snapshot:
-        """Digest the files, whose `names` must be sorted. With `follow`, links' targets count."""
+        """Digest the files, whose `names` must be sorted. With `follow`, include links' targets."""
         return self._scan(root, names, follow, listing=False)[0]
 
     def listing(self, root: Path, names: Callable[[], Iterable[str]]) -> dict[str, str]:
         return self._scan(root, names, True, listing=True)[1]
 
     def of_files(self, name: str, files: Mapping[str, os.stat_result]) -> dict[str, str]:
-        """Return the digests of files from anywhere. They are remembered together, under `name`."""
+        """Return the digests of files in any folders. They are cached together under `name`."""
         began, file = time.time_ns(), self._folder / digest_of(name)[:32]
-        known: dict[str, list[object]] = {}
-        with contextlib.suppress(OSError, ValueError):
-            head, body = file.read_bytes().split(b"\n", 1)
-            known = json.loads(body) if head.endswith(_seal(body)) else {}
+        known = _cached_entries(file)
         digests, new = {}, {}
         for path, found in files.items():
             now = (found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
@@ -135,21 +135,18 @@ class Hasher:
             except OSError:
                 digests[path] = "unreadable"
                 continue
-            if known.get(path) != [*now, digests[path]] and is_settled(now, began):
+            if known.get(path) != [*now, digests[path]] and is_stable(now, began):
                 new[path] = [*now, digests[path]]
         if new and not self._read_only:
             write_cache_file(file, "-", digest_of(name), known | new)
         return digests
 
     def assume_digest(self, root: Path, digest: str, *, follow: bool) -> None:
-        """Take this digest for a folder that was just made and verified, with no second read."""
+        """Cache the digest of a folder that was just verified, so that it is not read again."""
         stats = stat_all(root, sorted(walk(root)), follow=follow)
         time.sleep(TICK_NS / 1e9)
-        if all(is_settled(each, time.time_ns()) for each in stats.values()):
-            self._save(root, signature_of(stats), digest, {})
-
-    def _save(self, root: Path, signature: str, digest: str, entries: object) -> None:
-        write_cache_file(self.cache_file(root), signature, digest, entries)
+        if all(is_stable(each, time.time_ns()) for each in stats.values()):
+            write_cache_file(self.cache_file(root), signature_of(stats), digest, {})
 
     def cache_file(self, root: Path) -> Path:
         return self._folder / digest_of(str(root))[:32]
@@ -164,13 +161,12 @@ class Hasher:
             if not stats and not root.is_dir():
                 return Snapshot(MISSING, MISSING), {}
             signature = signature_of(stats)
-            known: dict[str, list[object]] = {}
+            # An unchanged folder needs only the first line, and the rest can be large.
             with contextlib.suppress(OSError, ValueError), self.cache_file(root).open("rb") as file:
-                saved, digest, seal = file.readline().decode().split()
+                saved, digest, _ = file.readline().decode().split()
                 if saved == signature and not listing:
-                    return Snapshot(digest, signature, settled=True), {}
-                if _seal(body := file.read()) == seal.encode():
-                    known = json.loads(body)
+                    return Snapshot(digest, signature, stable=True), {}
+            known = _cached_entries(self.cache_file(root))
             contents = {
                 name: self._content(
                     f"{root}{os.sep}{name}" if name else str(root), each, known.get(name)
@@ -184,11 +180,11 @@ class Hasher:
         digest = digest_of(
             [(name, contents[name], _executable(each[0])) for name, each in stats.items()]
         )
-        entries = {n: [*each, contents[n]] for n, each in stats.items() if is_settled(each, began)}
-        settled = len(entries) == len(stats)
+        entries = {n: [*each, contents[n]] for n, each in stats.items() if is_stable(each, began)}
+        stable = len(entries) == len(stats)
         if not self._read_only:
-            self._save(root, signature if settled else "-", digest, entries)
-        return Snapshot(digest, signature, settled), contents
+            write_cache_file(self.cache_file(root), signature if stable else "-", digest, entries)
+        return Snapshot(digest, signature, stable), contents
 
     def _content(self, path: str, now: tuple[int, ...], known: list[object] | None) -> str:
         if known and tuple(known[:-1]) == now:
@@ -202,12 +198,13 @@ class Hasher:
             return MISSING
 
 
-def _seal(body: bytes) -> bytes:
-    return hashlib.sha256(body).hexdigest().encode()
+def _cached_entries(file: Path) -> dict[str, list[object]]:
+    """Return each cached file's `stat` results, followed by its digest."""
+    return saved[2] if (saved := read_cache_file(file)) else {}
 
 
 def is_cache_file(folder: Path, name: str) -> bool:
-    """Whether a `Hasher` or a `Memo` wrote this file: its name and its first line show that."""
+    """Return whether a `Hasher` or a `Memo` wrote this file, judging by its name and first line."""
     with contextlib.suppress(OSError), (folder / name).open("rb") as file:
         return len(name) == 32 and bool(re.fullmatch(rb"\S+ \w{64} \w{64}\n", file.readline(200)))
     return False

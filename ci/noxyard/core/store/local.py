@@ -1,7 +1,11 @@
-"""The local store: keys, the outputs that are kept under them, and what each session last made.
+"""The local store keeps steps' outputs by key, tracks which runs use them, and prunes them.
 
-Each attempt writes to a new folder, which never moves and is not written again, so a run can
-read it while another makes the next. An entry, committed by rename, says which folder a key gave.
+Each attempt at a step writes to a new folder, which never moves and is never rewritten. So one run
+can read an output while another makes the next. An entry, committed by rename, maps a key to its
+folder.
+
+A work or cache folder may hold a user's files too. Nothing is removed, or left out of a key, unless
+a marker file or a record shows that noxyard made it.
 """
 
 from __future__ import annotations
@@ -32,14 +36,14 @@ RUNNER = "the runner"
 
 @frozen
 class Key:
-    """A digest of all that can change a step's result, in named parts."""
+    """A step's cache key. It is a digest of everything that can change the step's result."""
 
     parts: dict[str, str]
-    """Digests, each under a name that makes a sentence with "... changed"."""
+    """The digests of its parts. Each name completes the sentence "... changed"."""
     signatures: dict[str, str] = field(default_factory=dict)
-    """The inputs' `stat` results. They show a write during the step, and are not in the digest."""
+    """The inputs' `stat` results, which reveal a write during the step. The digest omits them."""
     modules: frozenset[str] = frozenset()
-    """The team's own modules that the step's functions and values come from."""
+    """The project's own modules from which the step's functions and values come."""
 
     @cached_property
     def digest(self) -> str:
@@ -49,7 +53,7 @@ class Key:
         names = [
             name for name in {**self.parts, **before} if self.parts.get(name) != before.get(name)
         ]
-        if RUNNER in names:  # The image and the programs follow from that.
+        if RUNNER in names:  # A new runner changes the image and the programs too.
             return f"{RUNNER} changed"
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         return f"{', '.join(names[:3])}{more} changed"
@@ -57,7 +61,7 @@ class Key:
 
 FORMAT = 1
 ATTEMPT = re.compile(r"[0-9a-f]{12}")
-"""An attempt's folder. Its scratch folder and its pictures have the same name, and a suffix."""
+"""The name of an attempt's folder. Its scratch and pictures folders add a suffix to it."""
 
 
 @frozen
@@ -74,13 +78,13 @@ class CacheEntry:
     verdict: Verdict | None = None
     warnings: list[str] = field(default_factory=list)
     found: dict[str, str] = field(default_factory=dict)
-    """The inputs that the step turned out to have. The entry holds only while they are the same."""
+    """The inputs that were discovered as the step ran. A change in one invalidates the entry."""
     obstacle: str = ""
-    """What the step did that does not work while it is watched."""
+    """Why the step's file accesses cannot be traced; empty if they can."""
     lineage: str = ""
-    """The digest that stands for what the step did to a kept folder."""
+    """A digest of the step's changes to a kept folder, such as a build tree."""
     made_by: dict[str, Any] = field(default_factory=dict)
-    """The `run` and `commit` that made it, and the `seconds` that took."""
+    """The `run` and `commit` that made the output, and how many `seconds` that took."""
     size: int = 0
     archive: str = ""
     """For an entry from the shared cache, the SHA-256 of its output's archive there."""
@@ -93,7 +97,7 @@ class CacheEntry:
 
     @property
     def recheck_files(self) -> dict[str, str]:
-        """The output's files that the step's `recheck` reads, in Base64. They spare a fetch."""
+        """The output files that `recheck` reads, in Base64, so that no fetch is needed."""
         files = (name for name in self.found if name.startswith("recheck "))
         return {name.removeprefix("recheck "): self.found[name] for name in files}
 
@@ -124,7 +128,7 @@ class CacheEntry:
 
 
 def _with_found_inputs(data: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases kept a function's code, and a recheck's files, in lists of their own."""
+    """Convert an entry from a release that listed code and rechecked files apart from `found`."""
     data = dict(data)
     found = {f"recheck {name}": text for name, text in data.pop("rechecked", {}).items()}
     for name, (*place, state) in data.pop("code", {}).items():
@@ -138,12 +142,12 @@ def pictures_of(output: Path) -> Path:
 
 
 class Store(msgspec.Struct, frozen=True):
-    """The outputs in a work folder or a cache folder. A slot holds those of one step's name."""
+    """The outputs in a work or cache folder. A slot is the subfolder for one step's name."""
 
     base: Path
 
     def guard(self) -> Lock:
-        """Return the lock under which a run claims a folder, or finds that none has."""
+        """Return the lock to hold while claiming a folder, or while checking that no run has."""
         return Lock(self.base / "live" / "guard")
 
     def slot(self, name: str) -> Path:
@@ -171,7 +175,10 @@ class Store(msgspec.Struct, frozen=True):
 
 
 class LastOutputs:
-    """One session's last outputs in a work folder: for reasons, `--only`, `--shell` and pruning."""
+    """Remembers the last output of each step of a session.
+
+    They explain why a step runs again, serve `--only` and `--shell`, and are never pruned.
+    """
 
     def __init__(self, store: Store, session: str) -> None:
         self._store = store
@@ -184,7 +191,7 @@ class LastOutputs:
         return CacheEntry.from_json(self._of(step).get("last"))
 
     def failed(self, step: str) -> str | None:
-        """Return the folder of the attempt that failed, if no later one passed."""
+        """Return the folder name of the step's failed attempt, unless a later attempt passed."""
         attempt = str(self._of(step).get("failed"))
         return attempt if ATTEMPT.fullmatch(attempt) else None
 
@@ -204,12 +211,12 @@ class LastOutputs:
         self.save()
 
     def attempts(self) -> set[str]:
-        """Return the folders to keep: each step's last output, and a failed one."""
+        """Return the folder names to keep: each step's last output, and its last failed attempt."""
         last = {entry.attempt for step in self._steps if (entry := self.last(step))}
         return last | set(filter(None, map(self.failed, self._steps)))
 
     def save(self) -> None:
-        """Write the changes. The file has every step, so a write after each would be quadratic."""
+        """Write the pending changes. They are batched, because each write covers every step."""
         if self._unsaved:
             with self._store.guard().held():
                 began = time.monotonic()
@@ -223,7 +230,7 @@ class LastOutputs:
 
 
 class StateLog:
-    """The steps that a kept folder has been through. The log lies inside, and goes with it."""
+    """Logs the steps that have changed a kept folder. The log is stored inside that folder."""
 
     def __init__(self, state: Path) -> None:
         self._file = state / ".noxyard-steps.json"
@@ -254,7 +261,7 @@ _OWN_NAMES = re.compile(
 
 
 def make_areas(base: Path, areas: Sequence[str], option: str) -> None:
-    """Make noxyard's folders in `base`. A `.gitignore` marks each, and hides it from git too."""
+    """Make noxyard's folders in `base`. A `.gitignore` marks each, and hides it from git."""
     try:
         if not (base / "live").exists():
             base.mkdir(parents=True, exist_ok=True)
@@ -269,7 +276,7 @@ def make_areas(base: Path, areas: Sequence[str], option: str) -> None:
 
 
 def own_paths(workdir: Path, cache_dir: Path, projects: Sequence[Path]) -> tuple[str, ...]:
-    """Return noxyard's own paths, which are no step's input. A project's folder is never one."""
+    """Return noxyard's own paths, which keys leave out. They never contain one of `projects`."""
     found: list[Path] = []
     for base, areas in ((workdir, WORK_AREAS), (cache_dir, CACHE_AREAS)):
         if _is_marked_area(base) and not any(each.is_relative_to(base) for each in projects):
@@ -280,7 +287,7 @@ def own_paths(workdir: Path, cache_dir: Path, projects: Sequence[Path]) -> tuple
 
 
 def mark_as_ours(path: Path) -> None:
-    """Say that noxyard made this folder. The mark lies beside it, since a tool may empty it."""
+    """Mark a folder as made by noxyard. The marker is outside it, since a tool may empty it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _mark_of(path).touch()
 
@@ -296,14 +303,14 @@ def run_folders(store: Store) -> list[Path]:
 
 
 def output_folders(store: Store) -> Iterator[Path]:
-    """Yield the folders of steps' outputs. Their pictures lie beside them, and go with them."""
+    """Yield the folders of steps' outputs. Each one's pictures folder is removed along with it."""
     for file in store.base.glob("steps/*/.*.own"):
         if ATTEMPT.fullmatch(name := file.stem[1:]):
             yield file.with_name(name)
 
 
 def locked_folders(store: Store, area: str) -> Iterator[Path]:
-    """Yield the build trees or clones. The lock beside each shows that a run made it."""
+    """Yield the build trees or clones in `area` whose lock file shows that a run made them."""
     for lock in store.base.glob(f"{area}/.*-??????????.lock"):
         if _is_real(folder := lock.with_name(lock.stem[1:])):
             yield folder
@@ -315,7 +322,7 @@ def tool_folders(cache: Store) -> Iterator[Path]:
 
 
 def _is_real(folder: Path) -> bool:
-    """A link leads to someone else's folder, whoever made the link."""
+    """Return whether this is a folder and not a link, whose target would not be noxyard's."""
     return folder.is_dir() and not folder.is_symlink()
 
 
@@ -344,11 +351,11 @@ def _is_record(file: Path) -> bool:
     )
 
 
-# Leases: what each live run uses and has started, so that others spare it or clear up after it.
+# A lease lists what a live run uses, so that other runs spare it or clean up after it.
 
 
 class Lease:
-    """A lock that a run holds while it lives, and beside it a list that it adds lines to."""
+    """A lock that a run holds until it ends, and a file that lists what it uses and starts."""
 
     def __init__(self, store: Store, run_id: str) -> None:
         self.store = store
@@ -379,13 +386,13 @@ class Lease:
 
     @contextlib.contextmanager
     def container(self) -> Iterator[None]:
-        """Unless this ends normally, the run's containers are looked for when the lease closes."""
+        """Note that a container runs. If the block does not end normally, `close` removes it."""
         self._add("started")
         yield
         self._add("removed")
 
     def close(self, facts: Facts, *, killed: bool = False) -> None:
-        """Clear up. If Docker cannot be asked, the lease stays for a later run to finish."""
+        """Remove what the run left. If Docker does not answer, leave the lease for a later run."""
         lines = _read(self.file)
         try:
             if killed:
@@ -425,7 +432,7 @@ def _read(lease: Path) -> list[tuple[str, str]]:
 
 
 def _inside(path: str, store: Store) -> bool:
-    """A work folder may have been copied, with its leases, from another place."""
+    """Return whether a path is in this store. A copied work folder has leases that name others."""
     return store.base in Path(path).parents
 
 
@@ -442,7 +449,7 @@ def reap(store: Store, facts: Facts, own_id: str = "") -> None:
     """Stop and remove what killed runs left behind."""
     if not any(file.stem != own_id for file in store.base.glob("live/*.lock")):
         return
-    # Whoever comes second must not go on while the first is still stopping processes.
+    # A second run must wait until the first has finished stopping processes.
     with Lock(store.base / "live" / "reaper").held():
         for lease in list(_dead(store, own_id)):
             lease.close(facts, killed=True)
@@ -467,7 +474,7 @@ def _remove_partial_files(store: Store) -> None:
                     file.unlink()
 
 
-# Pruning: old runs go, and the outputs that were used longest ago.
+# Pruning removes old runs, and the least recently used outputs.
 
 _KEPT_ARTIFACT = GIB
 """An artifact up to this size is kept as long as its run, for `--wheel run:ID`."""
@@ -510,7 +517,7 @@ def remove_unclaimed(store: Store, folders: list[Path]) -> list[Path]:
 
 
 def forget_missing(store: Store) -> None:
-    """Remove the entries that have no output here."""
+    """Remove the entries whose output folder does not exist."""
     for file in store.entry_files():
         entry = CacheEntry.from_json(read_own_json(file))
         if entry and not file.with_name(entry.attempt).is_dir():
@@ -525,11 +532,11 @@ def prune_runs(store: Store, run_id: str, keep: int) -> None:
 
 
 def prune_outputs(store: Store, hasher: Hasher, limit: float, warn: Callable[[str], None]) -> None:
-    """Keep outputs within `limit` bytes, and beyond it only those that are still wanted.
+    """Remove the least recently used outputs until the rest fit in `limit` bytes.
 
-    Those are each session's last outputs, and the small artifacts of the runs that are kept.
+    Each session's last outputs always stay, and so do the small artifacts of the runs that remain.
     """
-    # Listed first: an output that appears after this is in no list of what to remove.
+    # The list comes first, so that an output which appears later is never removed.
     with store.guard().held():
         claimed = _claimed_paths(store)
         outputs = [each for each in output_folders(store) if str(each) not in claimed]

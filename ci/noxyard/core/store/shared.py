@@ -1,4 +1,8 @@
-"""One run's use of the shared cache. Whatever goes wrong with reading it is only a miss."""
+"""The shared cache holds steps' outputs in a folder, on a web server or in an S3 bucket.
+
+`SharedCache` is what a run uses, and it treats any failure to read as a miss. `RemoteStore` reads
+and writes the entries and archives, and a `Backend` transfers the bytes.
+"""
 
 from __future__ import annotations
 
@@ -58,31 +62,31 @@ _DENIED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 Progress = Callable[[int], None]
-"""Is told how many more bytes have moved, and raises to stop the transfer."""
+"""A callback that gets the number of bytes just transferred, and may raise to stop the transfer."""
 
 T = TypeVar("T")
 LOOK_UP_S = 8
-"""How long a look-up may take in all: a server may answer a byte at a time."""
+"""The limit on a whole look-up, since a server may answer one byte at a time."""
 STALL_S = 10
 """How long a transfer may take for one MiB."""
 LONG_FETCH_S = 600
-"""A fetch that needs longer than this, and than its step took, is given up."""
+"""A fetch is abandoned if it would take longer than both this and the step itself."""
 
 
 class Unreachable(Exception):
-    """The cache did not answer, or not properly. It may next time."""
+    """The cache did not answer properly, but may do so next time."""
 
 
 class Silent(Unreachable):
-    """The cache made the run wait, and gave no answer."""
+    """The cache did not answer in time."""
 
 
 class Refused(Exception):
-    """The cache answered, and said no."""
+    """The cache refused the request."""
 
 
 class Denied(Refused):
-    """The cache said no to these credentials."""
+    """The cache refused these credentials."""
 
 
 class NotStored(Exception):
@@ -90,11 +94,11 @@ class NotStored(Exception):
 
 
 class WrittenOnce(NotStored):
-    """The cache has a file of that name, and keeps it."""
+    """The cache already has a file of that name, and does not allow overwriting it."""
 
 
 class Withdrawn(Exception):
-    """A machine that may push saw this key fail."""
+    """This key's passing result was withdrawn, because the step failed on a machine that pushes."""
 
 
 class BadArchive(Exception):
@@ -102,6 +106,8 @@ class BadArchive(Exception):
 
 
 class SharedCache:
+    """One run's use of the shared cache. In its methods, `what` names the step for messages."""
+
     def __init__(
         self,
         cfg: CacheSettings,
@@ -115,7 +121,7 @@ class SharedCache:
         self.pushing = cfg.push and not self.from_fork
         self.counts = {"hits": 0, "misses": 0, "pushes": 0}
         self.refusal = ""
-        """Why a push was refused. That fails the run, when the rest of it is done."""
+        """Why a push was refused. The run finishes its steps, and then fails with this message."""
         self.withdrawn: set[str] = set()
         """The keys that were looked up and found withdrawn."""
         self._secrets, self._cancel, self._warn = secrets, cancel, warn
@@ -142,7 +148,7 @@ class SharedCache:
                 "Use https://, or set cache.public_key."
             )
         if isinstance(backend, Folder) and self.pushing:
-            with contextlib.suppress(OSError):  # The first push will say so.
+            with contextlib.suppress(OSError):  # The first push reports the error.
                 backend.path.mkdir(parents=True, exist_ok=True)
         self.store = RemoteStore(backend, cfg.public_key, private_key)
 
@@ -163,7 +169,7 @@ class SharedCache:
         self.withdrawn.discard(key)
 
     def is_withdrawn(self, entry: CacheEntry, what: str) -> bool:
-        """Whether a pass that is kept here was withdrawn since it was taken or made."""
+        """Return whether a locally stored pass has since been withdrawn from the shared cache."""
         if not entry.archive:  # A pusher's own pass must not undo a withdrawal.
             there = self.look_up(entry.key, what)
             if entry.key in self.withdrawn or (there and there.made_by == entry.made_by):
@@ -188,7 +194,9 @@ class SharedCache:
                 for name in (each for each in entry.found if each.startswith("place ")):
                     if entry.found[name] != digest_of(places.get(name)):
                         folder = name.removeprefix("place ")
-                        raise BadArchive(f"it holds the path of {folder}, which is another here")
+                        raise BadArchive(
+                            f"it holds the path of {folder}, which has another path here"
+                        )
                 self.store.fetch(entry, output, self._cancel.check)
                 return True
         self._found[entry.key] = None
@@ -202,7 +210,7 @@ class SharedCache:
         damage: Callable[[], str],
         places: Mapping[str, str],
     ) -> None:
-        """Share a step's result. After packing, `damage` says if the output changed meanwhile."""
+        """Upload a step's result. After packing, `damage` says if the output has changed."""
 
         def work() -> None:
             if entry.size > self._limit:
@@ -245,11 +253,11 @@ class SharedCache:
             )
 
     def hold_back(self, reason: str) -> None:
-        """Say why something is not pushed. A run shows the same warning only once."""
+        """Warn that an output is not pushed. A run shows the same warning only once."""
         self._warn(f"Kept out of the shared cache, with all that is made from it: {reason}.")
 
     def close(self) -> dict[str, Any]:
-        """Returns what the run's record says of the cache."""
+        """Trim a folder cache to its size limit, and return the counts for the run's record."""
         backend = self.store.backend
         if isinstance(backend, Folder) and self.counts["pushes"] and self._limit < float("inf"):
             with contextlib.suppress(OSError):
@@ -257,7 +265,7 @@ class SharedCache:
         return {"remote": self.name, **self.counts}
 
     def probe(self) -> str:
-        """Read, and write if pushing is on. Returns what went wrong, or an empty text."""
+        """Test a read, and a write if pushing is on. Return what went wrong, or ""."""
         # The empty file is the one whose name every content-addressed server accepts.
         name, backend = f"cas/{hashlib.sha256().hexdigest()}", self.store.backend
 
@@ -265,12 +273,12 @@ class SharedCache:
             if self.pushing:
                 try:
                     self.store.put(name, io.BytesIO(), self._cancel.check)
-                except WrittenOnce:  # Only a new file tells that from a login that may only read.
+                except WrittenOnce:  # A read-only login is refused alike, so try a new file.
                     data = os.urandom(16)
                     self.store.put(f"cas/{_sha256(data)}", io.BytesIO(data), self._cancel.check)
             with backend.get(name) as found:
                 if self.pushing and found is None:
-                    raise Refused("it does not give back what it took")
+                    raise Refused("it does not return the file that it accepted")
 
         try:
             self._in_time(both)
@@ -299,7 +307,7 @@ class SharedCache:
             self._warn(f"The shared cache {self.name} refused a read: {error}. Check {suspect}.")
 
     def _count_failure(self, error: Unreachable) -> None:
-        """Give the cache up after a few quick failures, or after one that made the run wait."""
+        """Stop using the cache after a few quick failures, or after one timeout."""
         self._tries_left = 0 if isinstance(error, Silent) else self._tries_left - 1
         self._warn(f"The shared cache {self.name} is out of reach ({error}); steps run without it.")
 
@@ -315,7 +323,7 @@ def _is_forks_pull_request() -> bool:
         return False
     request = read_own_json(Path(os.environ.get("GITHUB_EVENT_PATH", ""))).get("pull_request", {})
     head, base = ((request.get(side) or {}).get("repo") or {} for side in ("head", "base"))
-    # When the event cannot be read, or the fork was deleted, it may be anybody's.
+    # If the event is unreadable or the fork was deleted, assume that it is a fork.
     return not head.get("full_name") or head["full_name"] != base.get("full_name")
 
 
@@ -334,7 +342,7 @@ class RemoteStore:
         """The archives that could not be fetched. A push writes over them."""
 
     def look_up(self, key: str) -> CacheEntry | None:
-        """Return the key's entry, or raise `Withdrawn` if a notice stands in its place."""
+        """Return the key's entry or None. Raise `Withdrawn` if a notice has replaced it."""
         with self.backend.get(f"ac/{key}") as stream:
             if stream is None:
                 return None
@@ -414,9 +422,10 @@ class RemoteStore:
         tick: Callable[[], None],
         damage: Callable[[], str],
     ) -> None:
-        """The archive goes first, so that no reader finds an entry without it.
+        """Upload an output and its entry.
 
-        For an entry that came from the cache, only its archive is put back.
+        The archive goes first, so that no reader finds an entry without it. For an entry that came
+        from the cache, only its archive is put back.
         """
         if shutil.disk_usage(output.parent).free < entry.size:  # Other steps need the room.
             raise BadArchive("this disk has no room to pack it")
@@ -442,9 +451,10 @@ class RemoteStore:
             raise
 
     def withdraw(self, entry: CacheEntry, tick: Callable[[], None]) -> None:
-        """Write over the entry, since a server may have no DELETE.
+        """Overwrite the entry with a withdrawal notice, since a server may not support DELETE.
 
-        A second notice, under a name of the pass's own, outlasts later pushes of the key.
+        A second notice, under a key that is unique to this pass, survives later pushes of the
+        entry.
         """
         for key in (notice_of(entry), entry.key):
             with contextlib.suppress(WrittenOnce):
@@ -460,7 +470,7 @@ class RemoteStore:
 def _transfer(
     work: Callable[[Progress], T], size: int, tick: Callable[[], None], worth_s: float = math.inf
 ) -> T:
-    """Move `size` bytes on another thread, which is left behind if it trickles or `tick` raises."""
+    """Transfer `size` bytes on another thread. Abandon it if it is too slow or `tick` raises."""
     moved, marked, abandoned = 0, 0, False
     start = marked_at = time.monotonic()
 
@@ -494,11 +504,11 @@ def notice_of(entry: CacheEntry) -> str:
 
 
 def places_in(output: Path, places: Mapping[str, str], tick: Callable[[], None]) -> dict[str, str]:
-    """Return, as found inputs, those of the folders whose path a file of the output holds."""
+    """Return those of `places` whose path appears in a file of the output, as found inputs."""
     wanted = {name: _spellings(folder) for name, folder in places.items()}
-    scratch = _spellings(f"{output}.tmp")  # That folder is gone for the writer too.
+    scratch = _spellings(f"{output}.tmp")  # The scratch folder's path is stale on every machine.
     overlap = max(len(text) for texts in (scratch, *wanted.values()) for text in texts)
-    # Most of the folders lie in another, and need no search where that one is not named.
+    # Most folders are inside another one, so a file that lacks the outer path lacks theirs too.
     texts = set().union(*wanted.values())
     outermost = [text for text in texts if not any(e != text and e in text for e in texts)]
     held: set[str] = set()
@@ -534,7 +544,7 @@ def _sha256(data: bytes) -> str:
 
 
 def _is_sound(entry: CacheEntry, key: str) -> bool:
-    """Whether it is this key's, passed, and names no file outside its own folders."""
+    """Return whether an entry is for `key`, has passed, and names no file outside its folders."""
     verdict = entry.verdict
     names = [each.path for each in verdict.pictures] if verdict else []
     names += [part for path in entry.recheck_files for part in path.split("/")]
@@ -548,7 +558,7 @@ def _is_sound(entry: CacheEntry, key: str) -> bool:
     )
 
 
-# A step's output as one tar stream. What is unpacked comes from elsewhere, and is not trusted.
+# An output travels as one tar stream. What is unpacked comes from elsewhere, and is not trusted.
 
 
 def pack_output(
@@ -582,7 +592,7 @@ def pack_output(
 def unpack_output(
     stream: IO[bytes], folders: Mapping[str, Path], sha256: str, size: int, tick: Callable[[], None]
 ) -> None:
-    """Make `folders`, which must not exist. Whatever the stream holds, nothing else is touched."""
+    """Unpack into `folders`, which must not exist yet. No archive can write outside them."""
     made: dict[str, tuple[Path, int]] = {}
     links: list[tuple[Path, Path]] = []
     reader = _Reader(stream, size, tick)
@@ -609,7 +619,7 @@ def unpack_output(
                         shutil.copyfileobj(cast("Any", tar.extractfile(member)), file, MIB)
                     path.chmod(member.mode & 0o777)
                 else:
-                    raise BadArchive(f"{member.name!r} is no file, folder or link")
+                    raise BadArchive(f"{member.name!r} is not a file, folder or link")
         while reader.read(MIB):
             pass
     except (tarfile.TarError, FileExistsError, ValueError) as error:
@@ -637,7 +647,7 @@ def _stays_inside(link: Path, folder: Path) -> bool:
 
 
 class _Writer:
-    """Hashes what passes, and refuses a secret, even one that is split between writes."""
+    """Hashes the bytes that it writes, and refuses a secret, even one split between writes."""
 
     def __init__(self, file: IO[bytes], secrets: Sequence[str], tick: Callable[[], None]) -> None:
         self.digest = hashlib.sha256()
@@ -657,7 +667,7 @@ class _Writer:
 
 
 class _Reader:
-    """A stream as a file that seeks only forward: tarfile's own stream mode copies all twice."""
+    """Presents a stream as a file that seeks forward, since tarfile's stream mode copies twice."""
 
     def __init__(self, stream: IO[bytes], size: int, tick: Callable[[], None]) -> None:
         self._digest = hashlib.sha256()
@@ -676,7 +686,7 @@ class _Reader:
         self._wait()
         if len(data) < MIB:
             self._digest.update(data)
-        else:  # On another core, while this one writes the data and reads the next.
+        else:  # Hash on another thread, while this one writes the data and reads the next block.
             self._hashing = threading.Thread(target=self._digest.update, args=(data,))
             self._hashing.start()
         self._tick()
@@ -718,10 +728,10 @@ class Counted:
 
 class Backend(Protocol):
     url: str
-    """Where requests go. A folder has none."""
+    """The address that requests go to; empty for a folder."""
 
     def get(self, name: str) -> AbstractContextManager[IO[bytes] | None]:
-        """The file as a stream; None when there is none."""
+        """Open the file as a stream, or give None if it does not exist."""
 
     def put(self, name: str, file: IO[bytes], progress: Progress) -> None:
         """Store the file, so that a reader gets all of it or nothing."""
@@ -756,7 +766,7 @@ class Folder:
             yield None
             return
         with file:
-            with contextlib.suppress(OSError):  # `trim` goes by this; a reader may lack the right.
+            with contextlib.suppress(OSError):  # `trim` reads this time. A reader may not set it.
                 os.utime(self.path / name)
             yield file
 
@@ -777,7 +787,7 @@ class Folder:
                 partial.unlink()
 
     def trim(self, limit: float) -> None:
-        """Remove the entries that were used longest ago, and the archives that none names."""
+        """Remove the least recently used entries, and the archives that no entry names."""
         own = re.compile(r"[0-9a-f]{64}(\.\w{8}\.partial)?")
         files = {
             each: each.stat()
@@ -795,7 +805,7 @@ class Folder:
             both = {entry, archive} & files.keys()
             size += sum(files[each].st_size for each in both - kept)
             (kept if size <= limit else dropped).update(both)
-        for file in files.keys() - kept:  # A new archive's entry may be on its way.
+        for file in files.keys() - kept:  # A new archive's entry may not be written yet.
             if file in dropped or files[file].st_mtime < time.time() - 3600:
                 file.unlink(missing_ok=True)
 
@@ -945,7 +955,7 @@ def _unreachable(error: NetworkError) -> Unreachable:
 
 
 def _by_status(status: int, code: str = "") -> Exception:
-    """Classify an answer. S3 says most things with 400, and tells them apart by `code`."""
+    """Return the exception for an HTTP status. S3 uses 400 for most errors, and adds a `code`."""
     answer = f"it answered {status} {code}".rstrip()
     if status == 413 or code in ("EntityTooLarge", "MaxMessageLengthExceeded"):
         return NotStored(f"it is over the server's size limit ({answer})")
@@ -985,7 +995,7 @@ def is_signed_by(public_key: str, data: bytes, signature: object) -> bool:
 
 
 def check_keys(public_key: str, private_key: str, *, pushing: bool) -> None:
-    """Refuse keys with which nothing that is pushed could be read again."""
+    """Raise if a key is invalid, or if what is pushed could not be verified with the public key."""
     signature = sign_entry(private_key, b"") if pushing and private_key else ""
     if public_key and not is_signed_by(public_key, b"", signature) and pushing:
         cause = (
