@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,7 +22,7 @@ FORMAT = 1
 
 # The variables by which a generated CI job tells noxyard about itself.
 RESULTS_MIB = "CI_RESULTS_MIB"
-"""How much the folder that the CI system carries may hold."""
+"""The size limit of the results folder, which the CI system caches between runs."""
 RESULTS_FOLDER = "CI_RESULTS_FOLDER"
 REPORTS_ARTIFACT = "CI_REPORTS_ARTIFACT"
 FETCHED = "CI_FETCHED_ARTIFACTS"
@@ -59,7 +60,7 @@ class StepRecord:
     """For a skipped step: the `run` and `commit` that made its result, the `seconds` that took,
     and whether it came from the `shared` cache."""
     left_out: bool = False
-    """`--only` kept it from running, or its result stands on a stale output: it is no pass."""
+    """`--only` left it out, or it used a stale output. Either way it does not count as a pass."""
     declared: str = ""
     """The `FILE:LINE` of a team's pipeline that added it."""
     cause: str = ""
@@ -73,7 +74,7 @@ class StepRecord:
 
     @property
     def exit_status(self) -> str:
-        """The error that `cause` has taken the place of; empty when there is no cause."""
+        """The message about the exit status, if `cause` explains it; otherwise empty."""
         return self.error if self.cause else ""
 
     @property
@@ -126,7 +127,7 @@ class RunRecord:
 
     @property
     def began(self) -> bool:
-        """Whether it got as far as any step."""
+        """Whether any step was run or skipped."""
         return any(step.status != "blocked" for step in self.steps)
 
     @property
@@ -208,7 +209,7 @@ class _ShownFacts(msgspec.Struct):
 
 
 class _ShownDetails(msgspec.Struct):
-    """The types that the reports rely on, inside those parts of a record that are open tables."""
+    """Checks the fields that reports read from a record's untyped dictionaries."""
 
     steps: list[_ShownStep]
     origin: _Origin | None = None
@@ -230,7 +231,7 @@ def _prepare_step(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _skip_in_old_reason(reason: str, left_out: bool) -> SkipReason:
-    """Records from before `skip` say it only in the reason, always in these words."""
+    """Work out `skip` for an older record, which has it only in the wording of its reason."""
     if reason.startswith("stale, "):
         return "stale"
     if left_out:
@@ -267,7 +268,7 @@ class Manifest(msgspec.Struct, frozen=True):
     passed: tuple[str, ...] = ()
     """The steps that it comes after, directly or not, and that passed."""
     about: dict[str, Any] = msgspec.field(default_factory=dict)
-    """What its pipeline says of it."""
+    """Further facts that its pipeline recorded."""
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -311,8 +312,6 @@ def rescue_edits(folder: Path, *versions: Mapping[str, str]) -> str:
 
     if not (edited := sorted(filter(is_edited, walk(folder)))):
         return ""
-    import shutil
-
     now = datetime.now().astimezone().strftime("%Y%m%d-%H%M%S-%f")
     kept = folder.parent.parent / EDITED_FOLDER / folder.name / now
     kept.mkdir(parents=True)
@@ -330,10 +329,10 @@ class Listener:
     """
 
     def secret(self, value: str) -> None:
-        """A value that must never be shown, for a CI system that does its own masking."""
+        """Receive a secret's value, so that a CI system can mask it too."""
 
     def run_started(self, run: RunRecord, steps: Sequence[str]) -> None:
-        """`run` has its id, profile, notes and so on, but no steps yet."""
+        """The run has begun. `run` has its id, profile and notes, but no steps yet."""
 
     def step_waiting(self, name: str, what: str) -> None:
         """The step waits for a lock that another run holds. `what` names what it guards."""
@@ -342,10 +341,10 @@ class Listener:
         """The step has begun. A skipped or blocked step never does."""
 
     def step_output(self, name: str, chunk: bytes) -> None:
-        """Bytes as the step wrote them. A chunk is not a line, and may be large."""
+        """The step wrote these bytes. A chunk may be large, and may end inside a line."""
 
     def step_progress(self, name: str, done: int, total: int | None, unit: Unit) -> None:
-        """How far the step has come. It may be called very often."""
+        """The step reported its progress. This may be called very often."""
 
     def step_finished(self, step: StepRecord) -> None:
         """The step has ended. This is said once for each step."""
@@ -354,4 +353,4 @@ class Listener:
         """Something went wrong that does not fail the run."""
 
     def run_finished(self, run: RunRecord, folder: Path) -> None:
-        """Called on failure and cancellation too, once `folder` holds the record and reports."""
+        """The run has ended, with any status, and `folder` holds its record and reports."""

@@ -92,10 +92,10 @@ def wrong_field(value: Any) -> str:
 
 
 def as_data(value: Any, annotation: object = None) -> Any:
-    """Return a team's value as plain data, for `decode`.
+    """Return a value from a user's pipeline as plain data, for `decode`.
 
-    Any collection will do for another, a path for text, a NumPy number for a number, and
-    anything for a bool.
+    Collections become lists, paths become text, and NumPy numbers become floats. Any value is
+    accepted for a field that is annotated as bool.
     """
     if annotation == "bool":
         return bool(value)

@@ -1,4 +1,4 @@
-"""What a function or a gate is given and gives back: a context, and a verdict with its numbers."""
+"""The `Verdict` that a gate returns, and the `Context` that a function step is given."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from noxyard.errors import NoxyardError
 
 @frozen
 class Measure:
-    """A number, with the limits that it has to keep. NaN keeps no limit."""
+    """A number, with the limits that it must be within. NaN is outside every limit."""
 
     name: str
     value: float
@@ -43,7 +43,7 @@ class Case:
     seconds: float = 0.0
     detail: str = ""
     symptom: str = dataclasses.field(default="", metadata={"fixed": True})
-    """As in a `Verdict`. A JUnit `<error>` has `error`, and a failed assertion none."""
+    """The kind of fault, as in a `Verdict`: `error` for a JUnit `<error>`, otherwise empty."""
 
 
 @frozen
@@ -107,7 +107,7 @@ class Verdict:
 
     @classmethod
     def of(cls, summary: str, *measures: Measure) -> Verdict:
-        """Passes when there are measures, and each keeps its limits."""
+        """Return a verdict that passes if there are measures and each is within its limits."""
         return cls(bool(measures) and all(each.holds for each in measures), summary, measures)
 
     @classmethod
@@ -141,7 +141,7 @@ def _with_number(measure: Any) -> Any:
 
 
 def _subject_in_old_summary(summary: str) -> Subject | None:
-    """Verdicts from before `subject` name their wheel only in the summary, always in this form."""
+    """Work out `subject` for an older verdict, which names its wheel only in its summary."""
     found = re.match(r"(\S+\.whl), (?:SHA-256 ([0-9a-f]{64})(, from the package index)?)?", summary)
     if not found:
         return None
@@ -197,9 +197,10 @@ def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
 
 
 def _cases(root: ElementTree.Element, status: int) -> list[Case]:
-    """Read every case. One that is both skipped and failed is what its runner counts it as.
+    """Read every case.
 
-    A case that is allowed to fail has both marks, but so has a skipped one whose clean-up failed.
+    A case marked both skipped and failed may be an allowed failure, or a skipped case whose
+    clean-up failed. The suite's own count of failures decides, or else the exit status.
     """
     allowed: set[ElementTree.Element] = set()
     for suite in root.iterfind(".//{*}testcase/.."):

@@ -1,4 +1,4 @@
-"""The `ci` and `ci_check` sessions: workflows and settings in, CI files out."""
+"""The `ci` and `ci_check` sessions, which generate CI files from workflows and settings."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.workflows import files, github, jobs, set_up_python, site, uv_install
 from noxyard.workflows.built_in import built_in
 from noxyard.workflows.declaration import Job, Parameter, System, Workflow, added
-from noxyard.workflows.files import Change, apply_changes, find_changes
-from noxyard.workflows.jobs import as_text, expanded_legs
+from noxyard.workflows.files import Change
+from noxyard.workflows.jobs import as_text
 from noxyard.workflows.project import Project, pinned_install
 
 _FILLED_LATER = re.compile(r"\{leg\.|\{identity\}|\$\{\{|\$[(\[]")
@@ -81,7 +81,7 @@ def ci(call: Invocation) -> None:
     if call.request.dry_run:
         _show_diffs(call, changes)
     else:
-        apply_changes(changes)
+        files.apply_changes(changes)
         for change in changes:
             if not change.is_copy:
                 print("Wrote" if change.new else "Removed", _label(call, change.path))
@@ -151,8 +151,8 @@ class Layout:
         github_dir = (cfg.github_dir or files.default_folder("github", root, relative)).resolve()
         azure_dir = (cfg.azure_dir or files.default_folder("azure", root, relative)).resolve()
         generated = files.generated_files([github_dir, azure_dir], root, relative)
-        is_settled = cfg.github_dir or any(each.is_relative_to(github_dir) for each in generated)
-        if not is_settled and _is_on_github(root):
+        is_chosen = cfg.github_dir or any(each.is_relative_to(github_dir) for each in generated)
+        if not is_chosen and _is_on_github(root):
             github_dir = (root / ".github" / "workflows").resolve()
         return cls(root, relative, {"github": github_dir, "azure": azure_dir}, generated.keys())
 
@@ -176,16 +176,18 @@ def stale(config: Config, layout: Layout, sessions: Collection[str]) -> list[Cha
         raise NoxyardError("ci.systems is empty.", "Choose github, azure or both.")
     chosen = [_with_settings(each, config) for each in _chosen(config, layout, sessions)]
 
-    sized = _committed(config).apply(Build(ccache_gib=sys.maxsize)).ccache_gib != sys.maxsize
+    committed = _committed(config)
+    has_ccache_size = committed.apply(Build(ccache_gib=sys.maxsize)).ccache_gib != sys.maxsize
+    legs = [leg for each in chosen for leg in jobs.all_legs(each)]
     project = Project(
         noxfile=layout.noxfile,
         install=pinned_install(cfg.install, root),
         python=cfg.python,
         actions=cfg.actions,
-        cache_remote=_committed(config).apply(CacheSettings()).remote,
+        cache_remote=committed.apply(CacheSettings()).remote,
         cache_secrets=cfg.cache_secrets,
-        results_mib=github.results_share(chosen),
-        ccache_gib=None if sized else github.ccache_share(chosen),
+        results_mib=github.results_share(legs),
+        ccache_gib=None if has_ccache_size else github.ccache_share(legs),
     )
     wanted = {root / project.installer_lock: uv_install.INSTALLER_LOCK.read_text("utf-8")}
     wanted[root / project.python_script] = Path(set_up_python.__file__).read_text("utf-8")
@@ -199,11 +201,11 @@ def stale(config: Config, layout: Layout, sessions: Collection[str]) -> list[Cha
             wanted[path] = text
     for workflow in chosen:
         _check_values(config, workflow, project, root)
-    return find_changes(wanted, layout.folders.values(), root, project.noxfile)
+    return files.find_changes(wanted, layout.folders.values(), root, project.noxfile)
 
 
 def _committed(config: Config) -> Config:
-    """Leave out the settings from variables, which differ between a desk and a CI job."""
+    """Leave out the settings from environment variables, which differ between machines."""
     return Config(tuple(layer for layer in config.layers if not layer.assignment))
 
 
@@ -295,7 +297,7 @@ def _with_default(parameter: Parameter, config: Config) -> Parameter:
 
 def check_gives(call: Invocation, workflow: Workflow) -> Iterator[str]:
     """Raise if a job gives an artifact that its plans lack. Yield a note where that is unknown."""
-    legs = [leg for each in workflow.jobs for leg in expanded_legs(each)]
+    legs = jobs.all_legs(workflow)
     for name in dict.fromkeys(each.build for each in legs if each.build):
         call.config.choosing(load_table("builds"), name)  # It refuses an unknown name.
     for job in (each for each in legs if each.gives):
@@ -312,7 +314,7 @@ def _check_values(config: Config, workflow: Workflow, project: Project, root: Pa
     file = next((Path(each.origin.name) for each in config.layers if not each.origin.is_text), None)
     menus = (each for each in workflow.parameters if each.setting)
     choices = [[f"{each.setting}={choice}"] for each in menus for choice in each.choices]
-    legs = [leg for each in workflow.jobs for leg in expanded_legs(each)]
+    legs = jobs.all_legs(workflow)
     for job, choice in [*((leg, []) for leg in legs), *((legs[0], each) for each in choices)]:
         known = _known_variables(config, workflow, job, project.setting_variables(job, False))
         try:

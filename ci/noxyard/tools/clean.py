@@ -23,7 +23,7 @@ from noxyard.core.store.local import Store
 from noxyard.errors import NoxyardError, did_you_mean
 
 Kind = Literal["runs", "outputs", "artifacts", "state", "caches", "images"]
-Choice = Literal["all", "runs", "outputs", "artifacts", "state", "caches", "images"]
+Choice = Literal["all", Kind]
 
 _ABOUT: dict[Kind, str] = {
     "runs": "records, logs and reports",
@@ -56,7 +56,7 @@ class Item:
     name: str
     """Its path in the work folder or the cache, or an image's tag."""
     place: str
-    """Its whole path, or that tag."""
+    """Its absolute path, or an image's tag."""
     size: int
     used: float
     remove: Callable[[], bool]
@@ -199,7 +199,7 @@ def _artifact(work: Store, folder: Path) -> Item:
 
 
 def _in_cache(cache: Store) -> Iterator[Item]:
-    # Tools use these without telling noxyard, so they stay while any run lives.
+    # Tools use their caches without telling noxyard, so those stay while any run is going.
     live = partial(local.any_live, cache)
     yield from (_folder("caches", cache, each) for each in local.output_folders(cache))
     if (cache.base / "live" / "guard").exists() and (cache.base / "hashes").is_dir():

@@ -37,7 +37,7 @@ _REMEDY = "Connect this machine, or bring what it needs with --prefetch and --of
 
 @dataclass(frozen=True)
 class Reach:
-    """Whether the places that plans fetch from answer."""
+    """Whether the package index and the model hub can be reached."""
 
     index: bool
     hub: bool
@@ -49,9 +49,9 @@ class Reach:
         url = next(iter(indexes.Indexes.of(packages, inputs.invoked_from).urls), "")
         hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
         network = inputs.config.apply(Downloads()).network()
-        asking = Task(lambda: not _on("HF_HUB_OFFLINE") and network.answers(hub))
+        asking = Task(lambda: not _is_set("HF_HUB_OFFLINE") and network.answers(hub))
         if is_remote(url):
-            index = not _on("UV_OFFLINE") and indexes.package_network(network).answers(url)
+            index = not _is_set("UV_OFFLINE") and indexes.package_network(network).answers(url)
         else:
             index = bool(url)
         return cls(index, asking.result(CancelToken()))
@@ -69,7 +69,7 @@ class Reach:
             yield NoxyardError(f"{cause}, and not all that is needed is cached.", _REMEDY)
 
 
-def _on(variable: str) -> bool:
+def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
@@ -84,7 +84,7 @@ class Diagnosis(NamedTuple):
 
 
 class _WatchedCheckouts(Checkouts):
-    """Remembers the kinds of checkout that plans asked for in vain."""
+    """Remembers the kinds of checkout that plans asked for and that were not found."""
 
     def __init__(self, call: Invocation) -> None:
         super().__init__(call)
@@ -101,13 +101,13 @@ def doctor(call: Invocation) -> None:
     reach = None if call.inputs.offline else Reach.probe(call.inputs)
     examiner = _Examiner(call, reach)
     findings = [each for pipeline in _pipelines(call) for each in examiner.check(pipeline)]
-    console.show([*_verdict(findings, call), Line()])
+    console.show([*_headline(findings, call), Line()])
     console.show([*_machine(call), labelled("network", _network(reach)), *_shared_cache(call)])
     usable = [each for each in findings if not each.missing_checkout]
     console.show([*_sessions(usable, call), *_without_checkout(findings)])
 
 
-def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
+def _headline(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
     """Yield what can run now, and the one command to try next."""
     ready = [each for each in findings if not each.problems]
     if not ready:
@@ -116,7 +116,7 @@ def _verdict(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
         yield from (labelled("first", call.secrets.mask(each)) for each, _ in counts.most_common(1))
         return
     yield Line([("Ready now: ", "bold green")], [(_names(ready), "")])
-    # A team's own pipeline first: the noxfile is there for it.
+    # The noxfile's own pipelines come first, since they are what its author wants to run.
     order = [*catalog.OWN, *_FIRST_TO_TRY, *catalog.SESSIONS]
     best = min(ready, key=lambda each: order.index(split_title(each.session)[0]))
     argv = call.repeat(best.profile).replace(session=best.session).argv()

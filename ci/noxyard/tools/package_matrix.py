@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 
 from noxyard.core.plan import Plan
 from noxyard.core.report.summary import columns
@@ -54,7 +53,6 @@ def package_matrix(call: Invocation) -> None:
     ]
     if number:
         lines.append(f"A nightly: the versions end in .dev{matrix.dev_number(number)}.")
-    sys.stdout.write("\n".join(lines) + "\n")
-    sys.stdout.flush()
+    print("\n".join(lines), flush=True)
     if not call.request.dry_run:
         fan_out(legs)

@@ -107,7 +107,7 @@ def _local_time(started: str) -> str:
 def _choose(
     found: Found, unreadable: dict[str, NoxyardError], wanted: str, request: Request
 ) -> Path:
-    """Return the run of that id, the newest of that session, or the one whose id starts so."""
+    """Find a run by its id, by its session's name (the newest), or by the start of its id."""
     if wanted in unreadable:
         raise unreadable[wanted]
     if not found:

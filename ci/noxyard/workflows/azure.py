@@ -1,4 +1,4 @@
-"""A workflow in the words of Azure Pipelines."""
+"""Renders a workflow for Azure Pipelines."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ DEFAULT_CACHE_DIR = "$(Agent.ToolsDirectory)/noxyard"
 _SOURCES = "$(System.DefaultWorkingDirectory)"
 
 
-def given(name: str) -> str:
+def _given(name: str) -> str:
     return expression(f"parameters.{name}")
 
 
@@ -35,7 +35,7 @@ def task(kind: str, title: str, inputs: Native) -> Native:
 
 
 def download_step(project: Project, name: str, from_run: str) -> Native:
-    """`from_run` is a template expression for an earlier run's id, which may come out empty."""
+    """Download an artifact. `from_run` is an expression for an earlier run's id, or empty."""
     folder = f"{_SOURCES}/{project.path('incoming')}"
     inputs: Native = {"artifactName": name, "targetPath": f"{folder}/{name}"}
     if "*" in name:
@@ -52,7 +52,7 @@ def download_step(project: Project, name: str, from_run: str) -> Native:
 
 
 def cache_step(path: str, owner: str, name: str, key_files: Sequence[str] = ()) -> Native:
-    # A part in quotes is a text; one without, and with a dot, is a file whose content counts.
+    # In a key, a quoted part is literal. An unquoted part with a dot names a file to hash.
     start = f'noxyard | "{owner}" | "{name}"'
     end = key_files or ['"$(Build.BuildId)-$(System.JobAttempt)"']
     inputs = {"key": " | ".join([start, *end]), "restoreKeys": start, "path": path}
@@ -87,35 +87,37 @@ def steps_template(project: Project) -> Native:
             ("after", "Steps after the nox call", "stepList", []),
         )
     ]
-    return {"parameters": parameters, "steps": list(_template_steps(project))}
+    return {"parameters": _as_texts(parameters), "steps": _as_texts(list(_template_steps(project)))}
 
 
 def _template_steps(project: Project) -> Iterator[object]:
     results = project.path("results")
-    yield {"checkout": "self", "clean": True, "submodules": given("submodules")}
-    either = " || ".join(map(project.python_command, ("python3", "python")))  # For Windows.
+    yield {"checkout": "self", "clean": True, "submodules": _given("submodules")}
+    either = " || ".join(
+        map(project.python_command, ("python3", "python"))
+    )  # Windows has no python3.
     python = {"script": either, "displayName": "Set up Python"}
-    yield _when("python", [{**python, "env": {"CI_PYTHON": given("python")}}])
-    yield given("before")
+    yield _when("python", [{**python, "env": {"CI_PYTHON": _given("python")}}])
+    yield _given("before")
     yield from (
         {"script": run, "displayName": title} for title, run in project.install_commands().items()
     )
-    yield _when("takes", [download_step(project, given("takes"), "parameters.from_run")])
-    yield _when("results", [cache_step(f"{_SOURCES}/{results}", given("results"), "results")])
-    fetched = {FETCHED: project.fetched([given("takes")]), FETCHED_FROM: given("from_run")}
+    yield _when("takes", [download_step(project, _given("takes"), "parameters.from_run")])
+    yield _when("results", [cache_step(f"{_SOURCES}/{results}", _given("results"), "results")])
+    fetched = {FETCHED: project.fetched([_given("takes")]), FETCHED_FROM: _given("from_run")}
     variables = {
-        CACHE_DIR: given("cache_dir"),
+        CACHE_DIR: _given("cache_dir"),
         **_when("results", {RESULTS_FOLDER: results}),
-        **_when("reports", {REPORTS_ARTIFACT: f"{given('reports')}-$(System.JobAttempt)"}),
+        **_when("reports", {REPORTS_ARTIFACT: f"{_given('reports')}-$(System.JobAttempt)"}),
         **_when("takes", fetched),
-        expression("insert"): given("env"),
+        expression("insert"): _given("env"),
     }
-    yield {"script": given("run"), "displayName": given("run"), "name": "nox", "env": variables}
-    yield given("after")
+    yield {"script": _given("run"), "displayName": _given("run"), "name": "nox", "env": variables}
+    yield _given("after")
     yield _when(
-        "gives", [upload_step(given("gives"), project.path("artifacts", given("gives")), False)]
+        "gives", [upload_step(_given("gives"), project.path("artifacts", _given("gives")), False)]
     )
-    yield _when("reports", [upload_step(given("reports"), project.path("runs"), True)])
+    yield _when("reports", [upload_step(_given("reports"), project.path("runs"), True)])
 
 
 def _when(parameter: str, body: object) -> Native:
@@ -129,7 +131,7 @@ _APPROVAL_MINUTES = 3 * 24 * 60
 def render(
     workflow: Workflow, project: Project, sites: Mapping[str, SiteAdditions], template: str
 ) -> Native:
-    """`template` is the path of the template of steps, as this workflow's file names it."""
+    """Render a workflow. `template` is the path by which its file names the steps template."""
     top = without_empty(parameters=[_parameter(each) for each in workflow.parameters])
     of_file, of_steps = _parameter_variables(workflow, sites)
     if not workflow.reusable:
@@ -150,19 +152,14 @@ def render(
     return whole
 
 
-def template(project: Project) -> Native:
-    whole: Native = _as_texts(steps_template(project))
-    return whole
-
-
 def _parameter_variables(
     workflow: Workflow, sites: Mapping[str, SiteAdditions]
 ) -> tuple[Native, Native]:
-    """The parameters' variables: those that the file sets once, and those that each job does.
+    """Split the parameters' variables into those set once for the file, and those set per job.
 
     A template of jobs cannot set variables, and a pipeline's variable can outrank a step's.
     """
-    found = jobs.parameter_variables(workflow, lambda each: given(each.name))
+    found = jobs.parameter_variables(workflow, lambda each: _given(each.name))
     settings = (each for job in workflow.jobs for each in job.settings.items())
     own = {jobs.variable(key, as_text(value))[0] for key, value in settings}
     own |= {name for site in sites.values() for name in site.variables}
@@ -171,7 +168,7 @@ def _parameter_variables(
 
 
 def _as_texts(value: Any) -> Any:
-    """Azure converts texts to what a key needs, and outside tasks its schema accepts only those."""
+    """Turn numbers and booleans into strings, which Azure's schema requires outside tasks."""
     if isinstance(value, dict):
         if "task" in value:
             return value
@@ -204,7 +201,7 @@ def _schedule(cron: str, workflow: Workflow) -> Native:
 
 
 def _is_on(name: str) -> str:
-    return f"eq('{given(name)}', 'true')"  # Azure compares texts without regard to case.
+    return f"eq('{_given(name)}', 'true')"  # Azure compares texts without regard to case.
 
 
 def _passed(job: str) -> str:
@@ -313,7 +310,7 @@ class _AzureJob:
                 ways.append(f"eq(variables['{job.or_if}'], '1')")
             if jobs.has_switch(workflow, job.or_if):
                 ways.append(_is_on(job.or_if))
-            ways += [f"eq('{given(name)}', '{text}')" for name, text in job.or_with.items()]
+            ways += [f"eq('{_given(name)}', '{text}')" for name, text in job.or_with.items()]
             parts.append(_joined("or", ways))
         return "" if parts == ["succeeded()"] else _joined("and", parts)
 

@@ -41,7 +41,7 @@ class Parameter:
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """Machines that the two systems name differently."""
+    """A set of machines, for when GitHub and Azure have different names for it."""
 
     github: Sequence[str]
     """The labels of `runs-on`."""
@@ -128,7 +128,7 @@ class Job:
     A leg's `id` is made from its values, unless it has one.
     """
     legs: tuple[str, str] | None = None
-    """A job whose session calls `fan_out`, and a machine: run once for each leg of that machine."""
+    """(JOB, MACHINE): run once for each leg of MACHINE that JOB's session passes to `fan_out`."""
     shared_cache: bool = True
     """Keep step results between runs. Turn it off for a job that builds or uploads a release."""
     approval: str = ""
@@ -154,9 +154,11 @@ class Workflow:
     """Other workflows call it. On Azure it is a template of jobs, and has no triggers."""
     parameters: Sequence[Parameter] = ()
     concurrency: str = ""
-    """GitHub's group, in which a new run cancels the older. Azure does so for pull requests."""
+    """GitHub's concurrency group, in which a new run cancels the older one. Azure ignores it, and
+    cancels a pull request's older run by itself."""
     earlier_run: tuple[str, str] | None = None
-    """Two parameters, a switch and a run's id: take the artifacts of that run, and build none."""
+    """The names of a boolean parameter and of a parameter for a run's id. When the first is on,
+    jobs take that run's artifacts, and the jobs that would build them are skipped."""
     folders: Mapping[System, str] = field(default_factory=dict)
     """Where its file goes, if not in `ci.github_dir` or `ci.azure_dir`."""
 

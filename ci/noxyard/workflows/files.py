@@ -1,4 +1,4 @@
-"""The files that a set of workflows becomes, and how those on disk are checked and replaced."""
+"""Turns workflows into YAML files, compares those with the files on disk, and writes them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,8 @@ from noxyard.core.files import MIB, read_text, write_atomically
 from noxyard.errors import NoxyardError
 from noxyard.workflows import azure, github
 from noxyard.workflows.declaration import System, Workflow
-from noxyard.workflows.github import ACTIONS, composite_action
 from noxyard.workflows.project import Project
 from noxyard.workflows.site import Native, OneLine, SiteAdditions
-
-# All the files that a set of workflows becomes on one CI system, and where each goes.
 
 
 def default_folder(system: System, root: Path, noxfile: PurePosixPath) -> Path:
@@ -55,9 +52,9 @@ def render(
             rendered = azure.render(workflow, project, by_job, template)
         yield place / f"{workflow.name}.yml", yaml_text(rendered)
     if system == "github":
-        yield shared / "action.yml", yaml_text(composite_action(project))
+        yield shared / "action.yml", yaml_text(github.composite_action(project))
     else:
-        yield shared / "steps.yml", yaml_text(azure.template(project))
+        yield shared / "steps.yml", yaml_text(azure.steps_template(project))
 
 
 def _shared_folder(system: System, root: Path, folder: Path, project: Project) -> Path:
@@ -72,7 +69,7 @@ def _shared_folder(system: System, root: Path, folder: Path, project: Project) -
 
 # Texts that YAML 1.1, which some tools still read, takes for booleans or numbers.
 _AMBIGUOUS = re.compile(r"y|n|yes|no|on|off|true|false|[-+]?\d[\d_:.]*", re.IGNORECASE)
-_RELEASES = dict(ACTIONS.values())
+_RELEASES = dict(github.ACTIONS.values())
 
 
 def yaml_text(workflow: Native) -> str:
@@ -131,7 +128,7 @@ def _styled(value: Any) -> Any:
     return value
 
 
-# The generated files on disk: how they differ from what they should be, and putting that right.
+# Comparing the generated files with those on disk, and updating them.
 
 _NOT_SEARCHED = {".git", ".nox", ".noxyard", "node_modules"}
 # A folder with one of these is another repository, an environment, a build tree or a cache.
@@ -144,7 +141,7 @@ class Change:
     old: str | None
     new: str | None
     is_copy: bool = False
-    """Whether someone may have copied this left-over file here, so that it is theirs to delete."""
+    """A user may have copied this left-over file here, so noxyard only reports it."""
 
     def diff(self, label: str) -> str:
         old, new = ((text or "").splitlines() for text in (self.old, self.new))
@@ -155,7 +152,7 @@ class Change:
 def find_changes(
     bodies: Mapping[Path, str], folders: Collection[Path], root: Path, noxfile: PurePosixPath
 ) -> list[Change]:
-    """How the files on disk differ from `bodies`, each under a header that marks it as generated.
+    """Return how the files on disk differ from `bodies`, once those have their header.
 
     Any other file that `noxfile` generated, in `folders` or anywhere below `root`, is left over.
     """

@@ -58,15 +58,13 @@ THIS_ATTEMPT = "${{ github.run_id }}-${{ github.run_attempt }}"
 _CCACHES_GIB, _RESULTS_MIB = 4, 3072
 
 
-def results_share(workflows: Sequence[Workflow]) -> int:
-    """Return how many MiB each of a repository's carried results folders may hold."""
-    legs = (leg for each in workflows for job in each.jobs for leg in jobs.expanded_legs(job))
+def results_share(legs: Sequence[Job]) -> int:
+    """Return how many MiB of step results each of a repository's jobs may cache."""
     return _RESULTS_MIB // max(1, sum(map(keeps_results, legs)))
 
 
-def ccache_share(workflows: Sequence[Workflow]) -> int:
-    """Return how many GiB each of a repository's carried ccaches may hold."""
-    legs = (leg for each in workflows for job in each.jobs for leg in jobs.expanded_legs(job))
+def ccache_share(legs: Sequence[Job]) -> int:
+    """Return how many GiB of ccache each of a repository's jobs may cache."""
     return max(1, _CCACHES_GIB // max(1, sum(map(_carries_ccache, legs))))
 
 
@@ -187,7 +185,7 @@ def quoted(text: str) -> str:
 
 
 def _chained(commands: list[str]) -> object:
-    """One command line that stops at the first failure, written with a command on each line."""
+    """Join the commands with `&&`, folded so that the YAML has one command on each line."""
     text = FoldedScalarString(" && ".join(commands))
     ends = (len(" && ".join(commands[:count])) for count in range(1, len(commands)))
     text.fold_pos = [end + len(" &&") for end in ends]
@@ -272,7 +270,7 @@ class GithubJob:
         return merged(merged(head, site.job_keys), {"steps": steps})
 
     def _permissions(self) -> Native:
-        """A job's permissions replace the workflow's, so they repeat those."""
+        """Return the job's permissions. They replace the workflow's, so they include those."""
         more = without_empty(
             actions="read" if self.from_run else "", id_token="write" if self.job.identity else ""
         )
@@ -394,7 +392,7 @@ class GithubJob:
         for path, name, key_files in self._caches():
             step = self.steps.restore(path, name)
             if key_files:
-                # The whole action saves only after a success, which suits a key that is used once.
+                # actions/cache saves only after a success, which suits a key that is written once.
                 digest = expression(f"hashFiles({', '.join(map(quoted, key_files))})")
                 step = self.steps.uses("cache", step["with"] | {"key": f"noxyard-{name}-{digest}"})
             yield step
@@ -500,9 +498,9 @@ def _filters(trigger: Trigger) -> Native:
 
 
 def _patterns(paths: Sequence[str]) -> list[str]:
-    """Azure takes a folder's name for all that is in it; GitHub has to be told.
+    """Return GitHub's patterns for these paths. Unlike Azure, it needs `/**` after a folder.
 
-    A name does not say whether it is a file's or a folder's, so each is written as both.
+    A plain name may be a file or a folder, so it gets a pattern for each.
     """
     patterns = []
     for path in paths:

@@ -1,4 +1,4 @@
-"""What the fields of a workflow and its jobs mean, and what they must satisfy, on any CI system."""
+"""Interprets and checks a workflow's jobs, in the ways that both CI systems share."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _id(row: Mapping[str, str]) -> str:
 
 
 def filled_in(value: T, leg: Callable[[str], str]) -> T:
-    """A copy of a text, list, mapping or dataclass, with `leg(KEY)` for each `{leg.KEY}` in it."""
+    """Copy a text, list, mapping or dataclass, replacing each `{leg.KEY}` with `leg(KEY)`."""
     result: Any = value
     if isinstance(value, str):
         result = LEG_PLACE.sub(lambda found: leg(found[1]), value)
@@ -80,10 +80,14 @@ def expanded_legs(job: Job) -> list[Job]:
     return [filled_in(job, leg.__getitem__) for leg in fixed_legs(job)] or [job]
 
 
+def all_legs(workflow: Workflow) -> list[Job]:
+    return [leg for job in workflow.jobs for leg in expanded_legs(job)]
+
+
 # Which jobs of a workflow wait for which, and what must have passed before each starts.
 
 
-def handed_on(job: Job) -> list[str]:
+def _offered_artifacts(job: Job) -> list[str]:
     """Return the names under which other jobs can take this job's artifacts."""
     artifacts = (artifact for leg in expanded_legs(job) for artifact in gives(leg))
     return [upload_name(each) for each in artifacts if not each.on_failure]
@@ -94,7 +98,8 @@ def givers(workflow: Workflow, job: Job, pattern: str) -> list[str]:
     return [
         other.name
         for other in workflow.jobs
-        if other.name != job.name and any(fnmatchcase(name, pattern) for name in handed_on(other))
+        if other.name != job.name
+        and any(fnmatchcase(name, pattern) for name in _offered_artifacts(other))
     ]
 
 
@@ -104,7 +109,7 @@ def _all_givers(workflow: Workflow, job: Job) -> list[str]:
 
 
 def needs(workflow: Workflow, job: Job) -> list[str]:
-    """The jobs that `job` waits for, less the givers that one of its `needs` has waited for."""
+    """Return the jobs to wait for. An uploader that a needed job waits for is not repeated."""
     source = [job.legs[0]] if job.legs else []
     needed = (each for each in workflow.jobs if each.name in job.needs)
     done = {name for each in needed for name in _all_givers(workflow, each)}
@@ -118,7 +123,7 @@ def hands_on(workflow: Workflow, job: Job) -> bool:
 
 
 def gathers(job: Job) -> bool:
-    """Whether the job judges a set of artifacts, and so must also run when some are missing."""
+    """Return whether the job takes artifacts by pattern, and so runs even if some are missing."""
     return any("*" in name for name in job.takes)
 
 
@@ -150,7 +155,7 @@ _HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|\d+(\.\d+)?)(-arm|-intel)?
 
 
 def command(words: Sequence[str]) -> str:
-    """A line that bash, PowerShell and cmd all read alike, so that no job has to pick a shell."""
+    """Quote a command so that bash, PowerShell and cmd all read it alike."""
     for word in words:
         if not word or re.search(r'["`$%\\\x00-\x1f]', word):
             raise NoxyardError(
@@ -212,7 +217,7 @@ def starts_itself(workflow: Workflow) -> bool:
 
 
 def ref_tests(job: Job, is_ref: str, ref_starts: str) -> list[str]:
-    """For each branch and tag that the job runs on, the fitting template filled with its ref."""
+    """Return a test for each branch and tag that the job runs on, from one of the two templates."""
     refs = [f"refs/heads/{branch}" for branch in job.only_on]
     refs += [f"refs/tags/{tag}" for tag in job.only_on_tags]
     return [
@@ -284,7 +289,7 @@ def _refuse(workflow: Workflow, faults: Sequence[str]) -> None:
 
 
 def _shape_faults(value: object, where: str) -> Iterator[str]:
-    """Finds text where a list belongs, and text that a CI system would evaluate."""
+    """Find text where a list belongs, and text that a CI system would evaluate."""
     if isinstance(value, str):
         if "${{" in value or "$(" in value or "$[" in value:
             yield f"{where} holds {value!r}, which a CI system would evaluate; use a Parameter."

@@ -16,7 +16,7 @@ from noxyard.workflows.declaration import Artifact, Job, Workflow
 from noxyard.workflows.jobs import as_text, expanded_legs, filled_in, has_legs
 from noxyard.workflows.site import SiteAdditions
 
-# Where CI gets noxyard from: one exact build, and never whatever has that name on PyPI.
+# CI installs one exact build of noxyard, since the name on PyPI belongs to someone else.
 
 _REMEDY = (
     "Set ci.install to git+https://HOST/PATH@COMMIT, to a wheel's URL that ends in #sha256=DIGEST,"
@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 def pinned_install(setting: str, root: Path) -> str:
-    """What to give pip, in a checkout of `root`. With no setting: where this noxyard came from."""
+    """Return pip's argument for noxyard. By default it is where this noxyard came from."""
     source = setting.strip() or installed_from()
     source = re.sub(r"^noxyard\s*@\s*", "", source, flags=re.IGNORECASE)
     source = str(file_url_path(source) or source)
@@ -108,9 +108,9 @@ class Project:
     cache_remote: str
     cache_secrets: Sequence[str] | None
     results_mib: int
-    """Each carried results folder's part of GitHub's cache."""
+    """How much of GitHub's cache one job's step results may take."""
     ccache_gib: int | None = None
-    """Each ccache's part of GitHub's cache. None where the settings choose the size."""
+    """How much of GitHub's cache one job's ccache may take. None if a setting gives the size."""
 
     @property
     def shared_name(self) -> str:
@@ -234,7 +234,7 @@ class JobCall:
 
     @property
     def shared_take(self) -> str:
-        """The artifact that the shared steps download. They take one, by its name."""
+        """The artifact that the shared steps download. They can download only one, by name."""
         named = [name for name in self.takes if "*" not in name]
         return named[0] if len(named) == 1 else ""
 

@@ -63,7 +63,7 @@ _KINDS = {
 def sites(
     system: System, tables: Mapping[str, Any], workflows: Sequence[Workflow]
 ) -> dict[str, dict[str, SiteAdditions]]:
-    """Additions by workflow and job. Each table that matches WORKFLOW/JOB applies, in order."""
+    """Return the additions by workflow and job. Each matching table applies, in order."""
     found: dict[str, Native] = {f"{w.name}/{job.name}": {} for w in workflows for job in w.jobs}
     for pattern, table in tables.items():
         where = f'[ci.{system}."{pattern}"]'
@@ -111,7 +111,7 @@ def _check(where: str, table: object) -> None:
 
 
 def merged(first: Native, second: Mapping[str, Any]) -> Native:
-    """Tables merge and lists add up; anything else is replaced."""
+    """Merge two tables recursively. Lists are joined, and other values are replaced."""
     result = dict(first)
     for key, value in second.items():
         old = result.get(key)
@@ -140,12 +140,12 @@ def _united(first: Any, second: Any) -> Any:
 
 
 def expression(text: str) -> str:
-    """`text` as an expression, which both systems write alike."""
+    """Return `text` as a template expression, which both systems write alike."""
     return "${{ " + text + " }}"
 
 
 def without_empty(**values: Any) -> Native:
-    """The arguments that are not empty. In their names a last `_` goes, and others become `-`."""
+    """Return the non-empty arguments as YAML keys: `if_` becomes `if`, and `runs_on` `runs-on`."""
     return {
         key.rstrip("_").replace("_", "-"): value
         for key, value in values.items()

@@ -1,4 +1,4 @@
-"""A step that gathers files, and puts them where others look for them."""
+"""The step that collects files and delivers them to `artifacts/NAME`, with a manifest."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ArtifactAction(StepAction[MakeArtifact]):
         return f"fills artifacts/{self.wanted.name}"
 
     def execute(self, execution: Execution) -> None:
-        """Copy the files. After a failure there may be none, and an earlier run's must still go."""
+        """Copy the files. An `always` step may find none, and still replaces the old artifact."""
         name = self.wanted.name
         for place, source in self._sources(execution.paths):
             execution.cancel.check()
@@ -44,11 +44,11 @@ class ArtifactAction(StepAction[MakeArtifact]):
         """Make `artifacts/NAME` a copy of the step's output, with a manifest of this run."""
         source, store = active.results[self.step.name].folder, active.work_lease.store
         target = store.base / "artifacts" / self.wanted.name
-        if unjudged := self._checks_left_out(active):
+        if left_out := self._checks_left_out(active):
             stays = " The earlier one stays." if target.exists() else ""
             active.warn(
                 f"The artifact {self.wanted.name} is held back: --only left out "
-                f"{', '.join(unjudged)}.{stays} Run the session without --only to deliver it."
+                f"{', '.join(left_out)}.{stays} Run the session without --only to deliver it."
             )
             return
         made = self._manifest(active, _files(source, walk(source), active.inputs))
@@ -67,9 +67,9 @@ class ArtifactAction(StepAction[MakeArtifact]):
         active.record.artifacts[self.wanted.name] = str(source)
 
     def _checks_left_out(self, active: ActiveRun) -> list[str]:
-        """Return the steps that have to pass before the artifact, and that `--only` kept from it.
+        """Return the steps that must pass before the artifact is delivered, but `--only` left out.
 
-        A step that only gives files is not among them: the gates judge its last output.
+        A step that only supplies files does not count, since the gates judge its last output.
         """
         if self.step.always:
             return []
@@ -169,9 +169,7 @@ def _files_in(folder: Path, place: Path, above: tuple[Path, ...]) -> Iterator[tu
         elif entry.is_dir() and entry.resolve() not in (*above, folder.resolve()):
             yield from _files_in(entry, place / entry.name, (*above, folder.resolve()))
         else:
-            raise NoxyardError(
-                f"{entry} is no file, or a link that leads to none.", "Leave it out."
-            )
+            raise NoxyardError(f"{entry} is neither a file nor a link to one.", "Leave it out.")
 
 
 def _files(folder: Path, names: Iterable[str], inputs: InputFiles) -> tuple[ManifestFile, ...]:

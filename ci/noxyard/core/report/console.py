@@ -18,6 +18,11 @@ from noxyard.core.report.summary import Line
 from noxyard.core.text import TAIL_BYTES, printable, shorten
 from noxyard.core.verdict import Unit
 
+_HOLD_BYTES = 256 << 10
+_HOLD_SECONDS = 5.0
+_PROGRESS_SECONDS = 15.0
+_ANNOTATIONS = 10  # GitHub shows no more of one kind for a job step.
+
 
 def open_console() -> Listener:
     """Return a console for one run."""
@@ -34,7 +39,7 @@ def is_verbose() -> bool:
 
 
 def show(lines: Iterable[Line]) -> None:
-    """Print what a command has to say."""
+    """Print a tool's output, in colour on a terminal."""
     if terminal := _terminal():
         from noxyard.core.report.live import print_lines, rich_console
 
@@ -45,9 +50,9 @@ def show(lines: Iterable[Line]) -> None:
 
 @contextlib.contextmanager
 def progress_line(title: str) -> Iterator[Callable[[str], None]]:
-    """Yield a call that says what a command is doing now, on one line that is redrawn.
+    """Yield a function that shows what a tool is doing now, on one line that is redrawn.
 
-    Without a terminal, it prints a line now and then.
+    Without a terminal, it prints a new line at most every 15 seconds.
     """
     if terminal := _terminal():
         from rich.text import Text
@@ -59,13 +64,13 @@ def progress_line(title: str) -> Iterator[Callable[[str], None]]:
         return
     due = 0.0
 
-    def now_and_then(text: str) -> None:
+    def print_if_due(text: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _PROGRESS_SECONDS
             plain_output().say(printable(f"{title}: {text}"))
 
-    yield now_and_then
+    yield print_if_due
 
 
 def plain_output() -> Dialect:
@@ -79,12 +84,6 @@ def _terminal() -> Stream | None:
     return stream if capable and detect() is None else None
 
 
-_HOLD_BYTES = 256 << 10
-_HOLD_SECONDS = 5.0
-_PROGRESS_SECONDS = 15.0
-_ANNOTATIONS = 10  # GitHub shows no more of one kind for a job step.
-
-
 class PlainConsole(Listener):
     """Shows a run as plain lines, for files, pipes and CI logs.
 
@@ -95,12 +94,12 @@ class PlainConsole(Listener):
     def __init__(self, dialect: Dialect, show_commands: bool = False) -> None:
         self._dialect = dialect
         self._show_commands = show_commands
-        self._opening: list[summary.Line] = []
-        """Held back until there is more to say, since the summary starts with the same."""
-        self._speaker: str | None = None
+        self._opening: list[Line] = []
+        """The heading waits for a first event, or the summary would repeat it at once."""
+        self._printing: str | None = None
         self._headings: dict[str, str] = {}
         self._held: dict[str, bytearray] = {}
-        self._heard: dict[str, float] = {}
+        self._last_output: dict[str, float] = {}
         self._total = 0
         self._finished: set[str] = set()
         self._timer: threading.Timer | None = None
@@ -120,27 +119,27 @@ class PlainConsole(Listener):
     def step_started(self, name: str, reason: str, command: str) -> None:
         with self._lock:
             self._headings[name] = f"{name}: {reason}"
-            self._heard[name] = time.monotonic()
+            self._last_output[name] = time.monotonic()
             echo = f"$ {printable(command)}\n" if command and self._show_commands else ""
             self._hold(name, echo.encode())
 
     def step_output(self, name: str, chunk: bytes) -> None:
         with self._lock:
-            self._heard[name] = time.monotonic()
-            if name == self._speaker:
+            self._last_output[name] = time.monotonic()
+            if name == self._printing:
                 self._dialect.relay(chunk)
             else:
                 self._hold(name, chunk)
 
     def step_progress(self, name: str, done: int, total: int | None, unit: Unit) -> None:
-        """Only a step that has been silent for a while needs a sign of life."""
-        if time.monotonic() - self._heard.get(name, 0) >= _PROGRESS_SECONDS:
+        """Print the progress, but only of a step that has been silent for a while."""
+        if time.monotonic() - self._last_output.get(name, 0) >= _PROGRESS_SECONDS:
             self.step_output(name, f"... {wording.amount(done, total, unit)}\n".encode())
 
     def step_finished(self, step: StepRecord) -> None:
         with self._lock:
             self._finished.add(step.name)
-            if step.status in ("skipped", "blocked") and step.name not in self._heard:
+            if step.status in ("skipped", "blocked") and step.name not in self._last_output:
                 return  # The summary has them, and nothing happened that needs a line now.
             if self._held.get(step.name):
                 self._switch_to(step.name)
@@ -180,7 +179,7 @@ class PlainConsole(Listener):
     def _hold(self, name: str, chunk: bytes) -> None:
         held = self._held.setdefault(name, bytearray())
         held += chunk
-        if self._speaker is None or len(held) > _HOLD_BYTES:
+        if self._printing is None or len(held) > _HOLD_BYTES:
             self._switch_to(name)
         elif self._timer is None:
             self._timer = threading.Timer(_HOLD_SECONDS, self._release)
@@ -196,14 +195,14 @@ class PlainConsole(Listener):
     def _switch_to(self, name: str) -> None:
         self._end_group()
         self._open()
-        self._speaker = name
+        self._printing = name
         self._dialect.begin_group(self._headings.pop(name, f"{name}, continued"))
         self._dialect.relay(bytes(self._held.pop(name)))
 
     def _end_group(self) -> None:
-        if self._speaker is not None:
+        if self._printing is not None:
             self._dialect.end_group()
-            self._speaker = None
+            self._printing = None
 
     def _annotate(self, run: RunRecord, folder: Path) -> None:
         checkout = Path(run.origin.get("path") or Path.cwd())

@@ -1,4 +1,4 @@
-"""How to speak to whoever reads the log: a person, GitHub Actions or Azure Pipelines."""
+"""Writes the log in the syntax of its reader: a person, GitHub Actions or Azure Pipelines."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class TextStream:
 
 
 def _write_all(file: TextIO, data: bytes) -> None:
-    """Waits out a full pipe that another process has made non-blocking, as Node.js does."""
+    """Write every byte, also to a pipe that a process such as Node.js has made non-blocking."""
     rest = memoryview(data)
     while True:
         try:
@@ -97,7 +97,7 @@ class Place(NamedTuple):
 
 
 class Dialect:
-    """Lines for a person. A step's output is passed on as it was written."""
+    """Writes plain lines for a person. A step's output is passed on unchanged."""
 
     in_ci = False
 
@@ -150,7 +150,7 @@ class Defuser:
         data = self._before + chunk
         if b"#" in data:
             data = data.replace(b"##[", b"## [").replace(b"##vso[", b"##vso [")
-        for line_end in (b"\n", b"\r"):  # Apart, since a fixed first byte is found much faster.
+        for line_end in (b"\n", b"\r"):  # Two searches are much faster than one for either.
             if line_end in data and b":" in data:
                 data = re.sub(line_end + _COLONS_FIRST, rb"\g<0>| ", data)
         safe = data[len(self._before) :]
@@ -214,7 +214,7 @@ class GitHub(CiSystem):
         self._command(f"::{level} {properties}::{_inert(text).translate(self._DATA)}")
 
     def publish(self, title: str, folder: Path) -> None:
-        """GitHub has no page for test results; the summary lists the failed ones."""
+        """Add the summary to the job's page. GitHub has no place for JUnit results."""
         if not (target := os.environ.get("GITHUB_STEP_SUMMARY")):
             return
         with contextlib.suppress(OSError), Path(target).open("ab") as file:
@@ -333,14 +333,17 @@ def place_of(message: str, checkout: Path) -> Place | None:
 
 
 def _inside(checkout: Path, file: str) -> str | None:
-    """A container sees the checkout at another path, so the longest end that exists is taken."""
+    """Return the file's path inside the checkout, or None.
+
+    A container sees the checkout elsewhere, so this takes the longest suffix that exists here.
+    """
     file = file.replace("\\", "/").removeprefix(f"{checkout.as_posix()}/")
     parts = [part for part in os.path.normpath(file).split(os.sep) if part not in ("", "..")]  # noqa: PTH206
     if "site-packages" in parts:
         return None
     for start in range(len(parts)):
         # A bare name proves little: /usr/lib/python3/setup.py is not the checkout's setup.py.
-        telling = start <= _MOUNT_DEPTH or start < len(parts) - 1
-        if telling and os.path.isfile(checkout.joinpath(*parts[start:])):  # noqa: PTH113 (never raises)
+        is_specific = start <= _MOUNT_DEPTH or start < len(parts) - 1
+        if is_specific and os.path.isfile(checkout.joinpath(*parts[start:])):  # noqa: PTH113 (never raises)
             return "/".join(parts[start:])
     return None

@@ -69,7 +69,7 @@ def _mark(case: Element, tag: str, message: str, *more: str) -> None:
 
 
 def _step(case: Element, step: StepRecord, folder: Path) -> None:
-    """A step skipped as unchanged counts as passed. A blocked or left-out one has no result."""
+    """Fill in a step's case. An unchanged step passes; a blocked or left-out one is skipped."""
     if step.status == "failed":
         tail = wording.log_tail(step, folder)
         _mark(case, "failure", step.problem, step.exit_status, step.first_error, *step.hints, tail)
@@ -430,9 +430,9 @@ def _fact(name: str, value: object) -> str:
     return size_text(value) if name == "memory" and isinstance(value, int) else str(value)
 
 
-# What every HTML page shares: one self-contained file, one style, and text that stays text.
+# Building blocks for all of noxyard's HTML pages, each of which is one self-contained file.
 
-# Pages hold text from logs and users, so they may load nothing and run nothing.
+# Pages hold text from logs and users, so the policy forbids scripts and remote content.
 _HEAD = Markup("""\
 <!doctype html>
 <html lang="en">

@@ -1,4 +1,4 @@
-"""A run in a terminal: its steps, live, and then the summary in their place."""
+"""Shows a run's steps live in a terminal, and then replaces them with the summary."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Running:
 
     def advance(self, done: int, total: int | None, unit: Unit, now: float) -> None:
         if self.progress and (done < self.progress[0] or unit != self.progress[2]):
-            self.samples.clear()  # Another file or phase.
+            self.samples.clear()  # Another file or phase has begun.
         if not self.samples or now - self.samples[-1][0] >= 1:
             self.samples.append((now, done))
         self.progress = (done, total, unit)
@@ -60,7 +60,7 @@ class Running:
 
 
 class LiveConsole(Listener):
-    """Events only change the state. It is drawn a few times a second, however fast they come."""
+    """Keeps the run's state, and draws it a few times a second however fast events arrive."""
 
     def __init__(self, stream: Stream, show_commands: bool = False) -> None:
         self._console = rich_console(stream)
@@ -128,7 +128,7 @@ class LiveConsole(Listener):
             self._live.start(refresh=True)
 
     def _frame(self) -> RenderableType:
-        """In a low window, the running steps come first, then their output, then the rest."""
+        """Draw the display. In a short window, running steps and their output get room first."""
         with self._lock:
             now, (width, height) = time.monotonic(), self._console.size
             name_width = max(map(len, self._names), default=0)
@@ -187,7 +187,7 @@ def rich_console(stream: Stream) -> Console:
 
 
 def print_lines(console: Console, lines: Iterable[Line]) -> None:
-    """Prose is wrapped. Paths and commands are left to the terminal, so that they can be copied."""
+    """Print the lines. Prose is wrapped, but not paths and commands, which people copy."""
     texts = [text for line in lines for text in _wrapped(console, line)]
     console.print(Text("\n").join(texts), soft_wrap=True)
 

@@ -37,7 +37,7 @@ _FILES_SHOWN = 10
 class Line(NamedTuple):
     lead: Sequence[Span] = ()
     text: Sequence[Span] = ()
-    """Wrapped beside `lead` in a terminal. What is meant to be copied goes into `lead`."""
+    """A terminal wraps this beside `lead`. Text that people copy belongs in `lead`."""
 
     def __str__(self) -> str:
         lead, text = ("".join(words for words, _ in spans) for spans in self)
@@ -57,9 +57,10 @@ def opening(run: RunRecord) -> Iterator[Line]:
 def closing(
     run: RunRecord, folder: Path, here: Path | None = None, *, earlier: bool = False
 ) -> Iterator[Line]:
-    """Yield the summary, with the failures last, where the eye lands. Paths start from `here`.
+    """Yield the summary, with the failures last so that they stay on the screen.
 
-    An `earlier` run's artifacts may since have been replaced, so its own copies are named.
+    Paths are relative to `here`. For an `earlier` run, whose artifacts may since have been
+    replaced, the run's own copies are named.
     """
     yield _heading(run)
     listed = run.steps if run.began else []
@@ -95,7 +96,7 @@ def closing(
 
 
 def copied_inputs(run: RunRecord) -> Iterator[Line]:
-    """Name the user's files that whoever is given the run's folder gets too."""
+    """List the user's files that were copied into the reports, and so are shared with them."""
     if isinstance(names := run.inputs.get("copied"), list) and names:
         shown, rest = ", ".join(map(str, names[:_FILES_SHOWN])), len(names) - _FILES_SHOWN
         more = f", and {rest} more that run.json lists" if rest > 0 else ""
@@ -185,7 +186,7 @@ def _quoted(title: str, text: str) -> Iterator[Line]:
         yield Line([("  | ", "dim"), (shorten(line, 1000), "")])
 
 
-# How to see a failure again: at the desk where it happened, or at a desk when CI found it.
+# The commands that repeat a failed run on a developer's machine.
 
 
 class Instruction(NamedTuple):
@@ -224,7 +225,7 @@ def _from_ci(run: RunRecord, request: Request, system: CiSystem) -> Iterator[Ins
     yield from (Instruction("fetch", command_line(argv)) for argv in _downloads(system))
     yield Instruction("reproduce", command_line(request.argv()))
     if run.profile == "full" and run.laptop_leaves_out:
-        # Settings outrank the profile, and a job's name its own models, devices and folders.
+        # The job's settings name its own models and devices, and would outrank the profile.
         small = request.replace(profile="lite", runner=None, set=())
         yield Instruction("laptop", command_line(small.argv()))
         also = " It also drops the job's --set options." if request.set else ""

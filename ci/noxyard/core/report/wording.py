@@ -1,4 +1,4 @@
-"""How numbers, logs and results are put into words, the same in every report."""
+"""Puts numbers, logs and results into words, so that every report says the same."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def notes(run: RunRecord) -> list[str]:
 
 
 def subjects(run: RunRecord) -> list[str]:
-    """Return what the steps that took a file to test said of it, or else those that built one."""
+    """Describe the files under test: those that the run was given, or else those it built."""
     verdicts = [step.verdict for step in run.steps if step.verdict]
     said = [(each.summary, each.subject.origin) for each in verdicts if each.subject]
     return [text for text, origin in said if origin != "build"] or [text for text, _ in said]
