@@ -31,6 +31,14 @@ _RLIMIT_LOCKS = 10
 _CURRENT_FOLDER = 2**32 - 100
 _INFO = struct.Struct("32x6QI4x")
 
+_LIBC = ctypes.CDLL(None)
+_BUFFER = ctypes.create_string_buffer(4096)
+_VIEW = memoryview(_BUFFER)
+_IOVEC = ctypes.c_size_t * 2
+_HERE, _THERE = _IOVEC(ctypes.addressof(_BUFFER), len(_BUFFER)), _IOVEC()
+_read_memory = _LIBC.process_vm_readv
+_read_memory.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+
 
 class Findings:
     def __init__(self, ignored_process: int) -> None:
@@ -119,7 +127,11 @@ class Findings:
 
 
 def _memory(thread: int, address: int, size: int) -> bytes:
-    file = os.open(b"/proc/%d/mem" % thread, os.O_RDONLY)
+    """Return up to `size` bytes of a thread's memory, which may be at most a page."""
+    _THERE[0], _THERE[1] = address, size
+    if (count := _read_memory(thread, _HERE, 1, _THERE, 1, 0)) > 0:
+        return _VIEW[:count].tobytes()
+    file = os.open(b"/proc/%d/mem" % thread, os.O_RDONLY)  # A kernel may lack that quicker call.
     try:
         return os.pread(file, size, address)
     finally:
@@ -141,7 +153,7 @@ def main(first: int, ignored_process: int) -> None:
     # noxyard finds a run's leftovers by this limit, and must not end the tracer before them.
     most = resource.getrlimit(_RLIMIT_LOCKS)[1]
     resource.setrlimit(_RLIMIT_LOCKS, (most, most))
-    ptrace = ctypes.CDLL(None).ptrace
+    ptrace = _LIBC.ptrace
     ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
     if not sys.stdin.readline() or ptrace(_SEIZE, first, 0, _FOLLOW_CHILDREN_AND_SECCOMP):
         return

@@ -328,7 +328,7 @@ class Checkout(Ref):
     @property
     def commit_date(self) -> str | None:
         """The day of its commit in UTC, such as `2025-03-07`; None without git."""
-        return self.path and commit_date(self.path)
+        return commit_date(self.path) if self.path else None
 
     @property
     def path(self) -> Path | None:
