@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
 from noxyard import Image, pipeline
+from noxyard.core.facts import Facts
 from noxyard.core.runners import images
 from tests.runners.test_docker import BASE, engine, in_container, name  # noqa: F401 (fixtures)
 
@@ -159,6 +161,27 @@ def test_a_missing_program_is_found_in_preflight(desk, name, monkeypatch, progra
     assert (outcome.status, outcome.ran) == ("failed", [])
     assert said in outcome.record.error
     assert in_container(desk, "true").status == "passed", "an image that is there needs neither"
+
+
+@pytest.mark.needs("posix")
+def test_the_docker_command_is_asked_whether_it_builds_only_after_a_change(desk, monkeypatch):
+    plugin = desk.write("settings/cli-plugins/docker-buildx", "")
+    script = f"#!/bin/sh\necho >> '{desk.folder}/asked'\ntest -e '{plugin}'\n"
+    (program := desk.write("programs/docker", script)).chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent))
+    monkeypatch.setenv("DOCKER_CONFIG", str(plugin.parents[1]))
+    time.sleep(0.1)  # A file that is only just written may still change unseen.
+
+    def problem_and_questions():
+        facts = Facts()
+        facts.docker, facts.memo.folder = None, desk.cache
+        problem = images.missing_program(facts, to_build=True)
+        facts.memo.save()
+        return bool(problem), len((desk.folder / "asked").read_text())
+
+    assert [problem_and_questions() for _ in range(2)] == [(False, 1), (False, 1)]
+    plugin.unlink()
+    assert [problem_and_questions() for _ in range(2)] == [(True, 2), (True, 3)]
 
 
 @docker

@@ -23,6 +23,7 @@ import msgspec
 
 from noxyard.core import frozen
 from noxyard.core import gpus as nvidia
+from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import (
     MIB,
     Answer,
@@ -169,7 +170,9 @@ class Facts:
         if (client := self.docker_client) is None:
             return None
         try:
-            info, version = client.api.info(), client.api.version()
+            # The engine starts several programs for each answer, so it is asked for both at once.
+            asking = Task(client.api.version)
+            info, version = client.api.info(), asking.result(CancelToken())
         except OSError as error:
             self.docker_problem = _docker_problem(error)
             return None

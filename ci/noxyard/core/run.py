@@ -135,10 +135,11 @@ class Invocation:
     @cached_property
     def _bare_inputs(self) -> Inputs:
         """The inputs without the settings, so that a mistake in those can still be recorded."""
-        import platformdirs
-
         request = self.request
-        cache_dir = request.cache_dir or platformdirs.user_cache_path("noxyard", appauthor=False)
+        if (cache_dir := request.cache_dir) is None:
+            import platformdirs
+
+            cache_dir = platformdirs.user_cache_path("noxyard", appauthor=False)
         return Inputs(
             Config(),
             self.facts,

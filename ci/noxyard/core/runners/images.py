@@ -16,7 +16,7 @@ import msgspec
 
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.facts import Facts, machine_name
-from noxyard.core.files import read_text, write_json
+from noxyard.core.files import Answer, read_text, write_json
 from noxyard.core.runners.containers import OWN_LABEL, DockerRunner, daemon
 from noxyard.core.runners.host import HostRunner
 from noxyard.core.runners.protocol import DEFAULT_PATH, ProcessSpec
@@ -143,6 +143,9 @@ def can_run(facts: Facts, image: LocalImage, run_id: str, cancel: CancelToken) -
 
 # The docker command, which builds, pulls and pushes.
 
+_BUILDX = "cli-plugins/docker-buildx" + (".exe" if os.name == "nt" else "")
+_SYSTEM_PLUGINS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
+
 
 def docker_command(
     facts: Facts, words: Sequence[str], hidden_env: Mapping[str, str] | None = None
@@ -170,20 +173,33 @@ def docker_command(
 
 def missing_program(facts: Facts, *, to_build: bool) -> NoxyardError | None:
     """Return the problem if the docker command, or the plugin that it builds with, is missing."""
-    if facts.which("docker") is None:
+    if (program := facts.which("docker")) is None:
         return NoxyardError(
             "Images are built, pulled and pushed by the docker command, which is not on the PATH.",
             "Install Docker's command line with its buildx plugin, or pass --runner host.",
         )
-    if to_build:
+    if to_build and not _can_build(facts, program):
+        return NoxyardError(
+            "The docker command cannot build images: its buildx plugin is missing or broken.",
+            "Install the package docker-buildx or docker-buildx-plugin, or pass --runner host.",
+        )
+    return None
+
+
+def _can_build(facts: Facts, program: Path) -> bool:
+    """Ask the docker command. That is slow, so a yes holds until it or its plugin changes."""
+    settings = Path(facts.variable("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))  # noqa: PTH111 (never raises)
+    files = [program, settings / "config.json", settings / _BUILDX]
+    files += [Path(each, "docker", _BUILDX) for each in _SYSTEM_PLUGINS]
+
+    def ask() -> Answer[bool]:
         # Before version 23 the command needs no plugin, so it is asked about `build` itself.
         probe = docker_command(facts, ["build", "--help"])
-        if HostRunner().run(probe, CancelToken(), lambda _: None).code:
-            return NoxyardError(
-                "The docker command cannot build images: its buildx plugin is missing or broken.",
-                "Install the package docker-buildx or docker-buildx-plugin, or pass --runner host.",
-            )
-    return None
+        works = not HostRunner().run(probe, CancelToken(), lambda _: None).code
+        return works, list(map(str, files)) if works else None
+
+    podman = facts.docker and facts.docker.podman
+    return facts.memo.answer(["docker build", str(program), str(settings)], ask, podman)
 
 
 # The files of its context that a build uses.
