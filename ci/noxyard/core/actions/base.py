@@ -116,7 +116,7 @@ class StepAction(Generic[A]):
         """Do the work. A failure is an exception, or a verdict that did not pass."""
         raise NotImplementedError
 
-    def identity(self, key: Key, out: Path, digest: str) -> str:
+    def identity(self, key: Key, out: Path, digest: str, inputs: InputFiles) -> str:
         """Return the digest that represents this output in later steps' keys."""
         return digest
 

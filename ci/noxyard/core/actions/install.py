@@ -13,7 +13,7 @@ from typing import Any
 from noxyard.core.actions.base import Source, StepAction, fetch_uv, runner_part
 from noxyard.core.actions.execution import Execution, runner_for
 from noxyard.core.actions.fetch import Forecast, Prefetch, entry_of
-from noxyard.core.actions.paths import StepPaths, compiles_on_import
+from noxyard.core.actions.paths import InputFiles, StepPaths, compiles_on_import
 from noxyard.core.actions.process import check_listable, check_spelling
 from noxyard.core.actions.resolving import (
     PackageRequest,
@@ -149,9 +149,10 @@ class InstallAction(StepAction[Install]):
         venvs.put_over(execution.out, machine, paths.plan.settings(Packages).hide)
         return Verdict(True, _differences(PackageRequest.of(paths, self.wanted), machine, added))
 
-    def identity(self, key: Key, out: Path, digest: str) -> str:
+    def identity(self, key: Key, out: Path, digest: str, inputs: InputFiles) -> str:
         """Use the packages' contents, as the environment's own files hold its absolute path."""
-        return digest_of([key.parts.get(_MACHINE), venvs.contents(out)])
+        contents = venvs.contents(out, inputs.output_files(self.step, out))
+        return digest_of([key.parts.get(_MACHINE), contents])
 
     def packages(self, plan: Plan, out: Path) -> dict[str, str]:
         try:

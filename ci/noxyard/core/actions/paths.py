@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
@@ -222,12 +223,17 @@ class InputFiles:
 
     def output(self, step: Step, folder: Path) -> str:
         """Return the digest of a step's output. Links made in a container are not followed."""
-        left_out = ("__pycache__",) if compiles_on_import(self._plan, step) else ()
-
-        def names() -> list[str]:
-            return sorted(walk(folder, left_out))
-
+        names = functools.partial(self._in_output, step, folder)
         return self.hasher.snapshot(folder, names, follow=step.image is None).digest
+
+    def output_files(self, step: Step, folder: Path) -> dict[str, str]:
+        """Return the digest of each file in a step's output. After `output`, none is read again."""
+        names = functools.partial(self._in_output, step, folder)
+        return self.hasher.listing(folder, names, follow=step.image is None)
+
+    def _in_output(self, step: Step, folder: Path) -> list[str]:
+        left_out = ("__pycache__",) if compiles_on_import(self._plan, step) else ()
+        return sorted(walk(folder, left_out))
 
     def _once(self, what: object, look: Callable[[], T]) -> T:
         seen = self._seen

@@ -515,7 +515,7 @@ class Attempts:
             key.parts,
             out.name,
             digest,
-            action_of(step).identity(key, out, digest),
+            action_of(step).identity(key, out, digest, self.inputs),
             verdict,
             execution.warnings,
             made_by={

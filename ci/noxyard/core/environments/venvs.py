@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from noxyard import catalog
 from noxyard.core.facts import Facts, Machine
-from noxyard.core.files import MIB, read_text, remove_tree, sha256_file, shipped_folder, walk
+from noxyard.core.files import MIB, read_text, remove_tree, shipped_folder
 from noxyard.core.network.access import file_url_path
 from noxyard.core.steps import Hint
 from noxyard.errors import NoxyardError
@@ -198,16 +198,17 @@ def list_packages(folder: Path) -> None:
     (folder / PACKAGES).write_text("".join(f"{line}\n" for line in lines), "utf-8")
 
 
-def contents(folder: Path) -> str:
+def contents(folder: Path, digests: Mapping[str, str]) -> str:
     """Return a digest of the packages' files, without those that name a place or a time.
 
-    The files are read, since a wheel that was patched by hand keeps its old RECORD.
+    `digests` has each file's own. RECORD would not do: a wheel patched by hand keeps its old one.
     """
     digest = hashlib.sha256((folder / PACKAGES).read_bytes())
-    for site in sites(folder)[:1] or [folder]:
-        for name in sorted(walk(site, ("__pycache__",))):
-            if not _MADE_HERE.fullmatch(name) and (site / name).is_file():
-                digest.update(f"{name!a}{sha256_file(site / name)}".encode())
+    prefix = "".join(f"{each.relative_to(folder).as_posix()}/" for each in sites(folder)[:1])
+    for path in sorted(each for each in digests if each.startswith(prefix)):
+        name = path.removeprefix(prefix)
+        if not _MADE_HERE.fullmatch(name) and "/__pycache__/" not in f"/{name}/":
+            digest.update(f"{name!a}{digests[path]}".encode())
     return digest.hexdigest()
 
 

@@ -120,8 +120,10 @@ class Hasher:
         """Digest the files, whose `names` must be sorted. With `follow`, include links' targets."""
         return self._scan(root, names, follow, listing=False)[0]
 
-    def listing(self, root: Path, names: Callable[[], Iterable[str]]) -> dict[str, str]:
-        return self._scan(root, names, True, listing=True)[1]
+    def listing(
+        self, root: Path, names: Callable[[], Iterable[str]], *, follow: bool = True
+    ) -> dict[str, str]:
+        return self._scan(root, names, follow, listing=True)[1]
 
     def of_files(self, name: str, files: Mapping[str, os.stat_result]) -> dict[str, str]:
         """Return the digests of files in any folders. They are cached together under `name`."""
