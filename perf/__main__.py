@@ -14,7 +14,7 @@ ALL = {
     for each in (
         *(workloads.listing, workloads.unchanged, build.unchanged_build, workloads.many_steps),
         *(workloads.watching, workloads.container, workloads.logs, workloads.download),
-        *(cache.restore, cache.fetch, workloads.model_set_up, triage.triage),
+        *(cache.restore, cache.fetch, workloads.first_call, workloads.model_set_up, triage.triage),
     )
 }
 TOOLS = {

@@ -214,6 +214,29 @@ def download(scratch: Path) -> Iterator[Ratio]:
         server.shutdown()
 
 
+def first_call(scratch: Path) -> Iterator[Ratio]:
+    """Each side installs noxyard from a fresh copy, with empty caches, and lists the sessions."""
+    root = Path(__file__).parents[1]
+
+    def seconds(*commands: tuple[str, ...]) -> float:
+        copy = scratch / os.urandom(4).hex()
+        for name in ("ci", "docker", "scripts"):
+            shutil.copytree(root / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        for name in ("LICENSE", "README.md", "noxfile.py", "pyproject.toml"):
+            shutil.copy(root / name, copy)
+        empty = ("env", f"UV_CACHE_DIR={copy}/.cache/uv", f"PIP_CACHE_DIR={copy}/.cache/pip")
+        return sum(run(copy, *empty, *each).seconds for each in commands)
+
+    with_pip = (
+        (sys.executable, "-m", "venv", "--without-pip", ".venv"),
+        (sys.executable, "-m", "pip", "--python", ".venv", "install", "-e", "."),
+        (".venv/bin/nox", "-l"),
+    )
+    ours = partial(seconds, (sys.executable, "scripts/bootstrap.py", "-l"))
+    pairs = in_turn(ours, partial(seconds, *with_pip), 2, warm=False)
+    yield Ratio("A first `bootstrap.py -l`", "`pip install -e .`, then `nox -l`", 0.7, pairs)
+
+
 def model_set_up(scratch: Path) -> Iterator[Ratio]:
     """The original's Whisper stage makes these installs twice, in two fresh containers."""
     wheels, folder = scratch / "wheels", project(scratch / "ours")
