@@ -52,7 +52,7 @@ def test_a_tree_is_brought_up_to_date_only_for_a_step_that_needs_it(desk, delete
     assert build(desk, "a", tests="all").ran == []
     other = build(desk, "a", tests="some")
     assert (other.ran, other.log("tests")) == (["configure", "compile", "tests"], "a\n")
-    assert other["compile"].reason == "tests needs its work in the kept folder"
+    assert other["compile"].reason == "it must update the build tree for tests"
     assert build(desk, "a", tests="others").ran == ["tests"]
 
 

@@ -1,4 +1,4 @@
-"""`run(Request)`: from a request, through its settings and its plan, to the record of a run."""
+"""Turns a request into settings and a plan, runs the plan, and returns the run's record."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def on_ci_service() -> bool:
 
 
 class Shared:
-    """What the sessions of one nox call have in common.
+    """The state that the sessions of one nox call have in common.
 
     A tool gives each of its own requests a new one, so that no run counts on another's results.
     """
@@ -94,7 +94,7 @@ class Shared:
 class Invocation:
     """A request, with the settings, folders and plans that follow from it on this machine.
 
-    With `siblings`, the options are the user's own, so the last run says which ones nothing read.
+    `siblings` is given when the user typed the options. The last session then warns of unread ones.
     """
 
     def __init__(
@@ -244,7 +244,7 @@ class Invocation:
         return plan, reason, self.secrets.mask(unread)
 
     def _unread_options(self) -> list[str]:
-        """Warn of the options that no session has read, so that nobody takes them for tested."""
+        """Return a warning for each option that no session read, as it may pass for tested."""
         request, siblings = self.request, self.siblings
         if siblings is None:
             return []
@@ -273,7 +273,7 @@ class Invocation:
         return request.replace(set=(*self.secrets.mask(from_variables), *request.set))
 
     def _as_typed(self, profile: str | None) -> Request:
-        """Return the same without the settings in this shell's variables, for another machine."""
+        """Return the request to repeat, without the settings from this shell's variables."""
         request = self.request.replace(
             profile=profile,
             argument=None,
@@ -320,7 +320,7 @@ class Invocation:
         return True
 
     def run(self, pipeline: Pipeline, listener: Listener | None = None) -> RunRecord:
-        """Make the plan and run it. The run's time counts from when this call was made."""
+        """Make the plan and run it. The run's time includes reading the settings and planning."""
         request, inputs = self.request, self._bare_inputs
         asked = None if None in pipeline.forms else request.profile
         record = self._begin_record(pipeline.name, asked)
@@ -402,7 +402,7 @@ class Invocation:
 
 
 def problems(plan: Plan) -> Iterator[NoxyardError]:
-    """Yield what preflight would find missing."""
+    """Yield an error for each thing that the plan needs and this machine lacks."""
     return preflight.problems(plan, plan.ordered())
 
 
@@ -519,7 +519,7 @@ def _leaves_gpu_idle(plan: Plan, pipeline: Pipeline) -> bool:
 
 # A bare `--shell`, which opens where the last run failed.
 
-_TAKEN_OVER = (
+_OPTIONS_TO_REPEAT = (
     "source",
     "profile",
     "runner",
@@ -537,7 +537,7 @@ def as_it_failed(request: Request) -> Request:
     record = _newest_failure(request)
     if record is None or (then := record.request) is None:
         return request
-    taken = {name: getattr(request, name) or getattr(then, name) for name in _TAKEN_OVER}
+    taken = {name: getattr(request, name) or getattr(then, name) for name in _OPTIONS_TO_REPEAT}
     if MASK in (taken["wheel"] or ""):
         raise NoxyardError(f"The --wheel of run {record.id} held a secret.", "Pass it again.")
     if then.offline and not request.offline:

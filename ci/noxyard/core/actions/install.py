@@ -130,7 +130,7 @@ class InstallAction(StepAction[Install]):
         for spec in self._make(request):
             execution.run_process(spec)
         with resolver_in(execution, ("--python", self._venv)) as resolver:
-            request, added = self._decide(request, resolver, machine.packages if machine else {})
+            request, added = self._narrow(request, resolver, machine.packages if machine else {})
             flags = resolver.cut_off_flags(request)
             if recorded := self._recorded(paths.plan):
                 there = machine.packages if machine else {}
@@ -167,7 +167,7 @@ class InstallAction(StepAction[Install]):
         return "index"
 
     def lacks_offline(self, forecast: Forecast) -> str:
-        """If it reads a step that has yet to run, only its other packages are looked for."""
+        """Name the packages if they are missing. Those from a step yet to run are not checked."""
         step, install, paths = self.step, self.wanted, forecast.paths(self.step)
         inputs, target = paths.plan.inputs, target_of(paths.plan, step)
         request = PackageRequest.of(paths, install)
@@ -183,9 +183,9 @@ class InstallAction(StepAction[Install]):
             requirements=tuple(filter(forecast.knows, install.requirements)),
             no_deps=by_name(install.no_deps),
         )
-        # With no packages at hand at all, those that are not known yet will be missing too.
-        at_hand = target.packages or paths.path(paths.uv_cache).is_dir() or known.indexes.folders()
-        if (at_hand or forecast.knows(install)) and _resolves_offline(known, target):
+        # With no local packages at all, those that are not known yet will be missing too.
+        has_some = target.packages or paths.path(paths.uv_cache).is_dir() or known.indexes.folders()
+        if (has_some or forecast.knows(install)) and _resolves_offline(known, target):
             return ""
         return f"the Python packages of the step {step.name}"
 
@@ -243,7 +243,7 @@ class InstallAction(StepAction[Install]):
         how += ("--constraints", _CONSTRAINTS) if self._recorded(request.paths.plan) else ()
         return [*request.with_dependencies(*how, *flags), *request.without_dependencies(*how)]
 
-    def _decide(
+    def _narrow(
         self, request: PackageRequest, resolver: Resolver, there: Mapping[str, str]
     ) -> tuple[PackageRequest, Pins]:
         """Narrow the request to exact versions, if a bundle or `--python` has a say in them."""

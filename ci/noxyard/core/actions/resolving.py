@@ -412,7 +412,9 @@ def _fetch_wheel(
         if pure := [each for each in built if each.name.endswith("-any.whl")]:
             return f"{WHEELS}/{pure[0].name}"
     place = (
-        _with_login(source["url"], request) if "url" in source else execution.tmp / source["path"]
+        request.indexes.with_login(source["url"])
+        if "url" in source
+        else execution.tmp / source["path"]
     )
     options = execution.paths.plan.settings(Downloads)
     fetch(execution, str(place), name, sha256, execution.tmp / "checksums.json", options)
@@ -443,15 +445,6 @@ def _build(execution: Execution, request: PackageRequest, target: Machine, sourc
 def _name(source: Mapping[str, str]) -> str:
     path = unquote(urlsplit(source["url"]).path) if "url" in source else source["path"]
     return source.get("name") or re.split(r"[/\\]", path)[-1]
-
-
-def _with_login(url: str, request: PackageRequest) -> str:
-    """Add an index's login to the URL of one of its files, since uv leaves it out."""
-    parts = urlsplit(url)
-    for index in map(urlsplit, (*request.indexes.urls, *request.indexes.find_links)):
-        if (index.scheme, index.netloc.rpartition("@")[2]) == (parts.scheme, parts.netloc):
-            return parts._replace(netloc=index.netloc).geturl()
-    return url
 
 
 def _requires(wheel: Path) -> Iterator[str]:

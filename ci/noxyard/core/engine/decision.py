@@ -83,7 +83,7 @@ def configured_cache(
 
 
 def matching(plan: Plan, pattern: str) -> list[str]:
-    """The steps that fit by name, or by the name inside a group: `build` for `cpu:build`."""
+    """Return the steps that match by name, or else within a group: `build` finds `cpu:build`."""
     for patterns in ([pattern], [f"*:{pattern}", f"{pattern}:*"]):
         if found := [name for name in plan.steps if any(fnmatchcase(name, p) for p in patterns)]:
             return found
@@ -108,7 +108,7 @@ class Selection:
         return step.name in self.held or (bool(self.named) and step.name not in self.named)
 
     def ancestors(self, steps: Sequence[Step]) -> list[Step]:
-        """The steps that these follow, directly or not."""
+        """Return the steps that these follow, directly or not."""
         found = {name for step in steps for name in step.follows}
         for step in reversed(self.steps):
             if step.name in found:
@@ -116,7 +116,10 @@ class Selection:
         return [step for step in self.steps if step.name in found]
 
     def hidden_failures(self, history: LastOutputs) -> list[NoxyardError]:
-        """`--only` is no way round a failed gate. An old output may be asked for by name."""
+        """Return an error for each failed step that `--only` would get round.
+
+        Leaving a step out by name is allowed if it has an older output that can be reused.
+        """
         going = [step for step in self.steps if not self.leaves_out(step) and not step.always]
         return [
             NoxyardError(
@@ -170,7 +173,7 @@ class Outputs(msgspec.Struct):
         return entry and dataclasses.replace(entry, attempt=os.urandom(6).hex())
 
     def damage(self, step: Step, entry: CacheEntry) -> str:
-        """What is wrong with an entry's output, or an empty text."""
+        """Say what is wrong with an entry's output, or return ""."""
         if not entry.fetched:
             return ""
         folder = self.results.folder(step, entry.attempt)
@@ -182,7 +185,7 @@ class Outputs(msgspec.Struct):
         return "" if digest == entry.digest else "its output was changed"
 
     def fetch(self, step: Step, entry: CacheEntry) -> CacheEntry | None:
-        """The entry with its output here. None, with a warning, when that cannot be had."""
+        """Fetch an entry's output, and return the local entry. On failure, warn and return None."""
         assert self.lease
         store, lease = self.results.store(step), self.lease(step)
         folder = store.new_attempt(step.slot)
@@ -219,7 +222,7 @@ class Outputs(msgspec.Struct):
             for reason in reasons:
                 self.shared.hold_back(reason)
             return
-        # Nothing says what a stale output, or a failed step's leavings, were made from.
+        # The inputs of a stale output, or of a failed step's, are unknown.
         if not all(result and result.current for result in results.values()):
             return
         there = self._shared_pass(step, entry.key) if if_missing else None
@@ -244,12 +247,12 @@ class Outputs(msgspec.Struct):
         return bool(pushing and self.may_share(step) and is_shareable(entry.found))
 
     def _shared_pass(self, step: Step, key: str) -> CacheEntry | None:
-        """The shared cache's entry, if its found inputs are as they are here."""
+        """Return the shared cache's entry, if its found inputs are the same here."""
         entry = self.remote(step, key)
         return entry if entry and not self.found_inputs(step).first_change(entry.found) else None
 
     def _places(self, step: Step) -> dict[str, str]:
-        """The folders that a step's output may name, other than its own."""
+        """Return the folders whose paths a step's output may contain, other than its own."""
         places = self.found_inputs(step).places
         for each in self.results.made_from(step):
             if result := self.results.get(each.name):
@@ -258,7 +261,7 @@ class Outputs(msgspec.Struct):
         return places
 
     def _private(self, step: Step, result: Result | None) -> Iterator[str]:
-        """Why the step's own output or inputs are not for everybody who reads the shared cache."""
+        """Yield the reasons why the step's output or inputs must stay out of the shared cache."""
         if result and result.entry and result.entry.private:
             yield result.entry.private
         inputs = input_paths(step.refs)
@@ -268,18 +271,23 @@ class Outputs(msgspec.Struct):
                 yield reason
 
 
-def rechecked_names(step: Step) -> list[str]:
-    """The paths in its own output that a step's `recheck` takes. An empty one is all of it."""
+def _rechecked_names(step: Step) -> list[str]:
+    """Return the paths in its own output that a step's `recheck` takes. "" means all of it."""
     return ["/".join(map(str, ref.parts)) for ref in refs_in(step.recheck) if ref.root == OUT.root]
 
 
 def _rechecked(step: Step, output: Path) -> dict[str, str]:
-    files = {name: output / name for name in rechecked_names(step)}
+    files = {name: output / name for name in _rechecked_names(step)}
     return {
         f"recheck {name}": base64.b64encode(file.read_bytes()).decode()
         for name, file in files.items()
         if file.is_file() and file.stat().st_size <= 4 * MIB
     }
+
+
+def refill_reason(step: Step) -> str:
+    """Say why an unchanged step runs again before `step`, which shares its kept folder."""
+    return f"it must update the build tree for {step.name}"
 
 
 def last_outputs(plan: Plan) -> LastOutputs:
@@ -309,18 +317,21 @@ class Decider:
 
     @classmethod
     def for_preview(cls, plan: Plan, options: RunOptions) -> Decider:
-        """A decider that writes nothing. What it would warn of becomes a note of the plan."""
+        """Return a decider that writes nothing. Its warnings become notes of the plan."""
         inputs = InputFiles(plan, CancelToken(), read_only=True)
         outputs = Outputs(Results(plan), inputs, open_shared_cache(plan, options, plan.note))
         return cls(options, Selection(plan, options.only), outputs, last_outputs(plan))
 
     def for_prediction(self) -> Decider:
-        """A decider like this one for `predict`, which leaves this one's results alone."""
+        """Return a copy to call `predict` on, so that this decider's results are left alone."""
         outputs = Outputs(Results(self.results.plan), self.inputs, self.outputs.shared)
         return Decider(self.options, self.selection, outputs, self.history)
 
     def decide(self, step: Step) -> Decision:
-        """Every step that it uses must have its result, and those that it inspects their files."""
+        """Decide whether the step runs.
+
+        The steps that it uses must have results, and the outputs that it inspects must be local.
+        """
         action, left_out = action_of(step), self.selection.leaves_out(step)
         if action.cached:
             key = key_of(step, self.results, self.inputs)
@@ -357,7 +368,7 @@ class Decider:
         """Make the steps run whose work this one's kept folders lack. Return whether any is new."""
         behind = filter(self.is_behind, self.results.before_in_state(step))
         new = [each.name for each in behind if each.name not in self.must_run]
-        self.must_run |= dict.fromkeys(new, f"{step.name} needs its work in the kept folder")
+        self.must_run |= dict.fromkeys(new, refill_reason(step))
         return bool(new)
 
     def predict(self) -> dict[str, Decision]:
@@ -419,7 +430,7 @@ class Decider:
             return Decision(True, change, key)
         if damage := self.outputs.damage(step, entry):
             return Decision(True, damage, key)
-        at_hand = entry.fetched or set(rechecked_names(step)) <= entry.recheck_files.keys()
+        at_hand = entry.fetched or set(_rechecked_names(step)) <= entry.recheck_files.keys()
         if not at_hand and self.outputs.lease:
             if not (fetched := self.outputs.fetch(step, entry)):
                 return Decision(True, "its output could not be fetched", key)
@@ -441,7 +452,7 @@ class Decider:
             return str(step.recheck.ask(*arguments) or "")
 
     def _as_left_out(self, step: Step, decision: Decision) -> Decision:
-        """A step that `--only` leaves out gives its last output, even when it ought to run."""
+        """Use the last output of a step that `--only` leaves out, even if it ought to run."""
         entry, reason = decision.result and decision.result.entry, decision.reason
         if entry and self._is_in_state(step, entry.lineage):
             return decision

@@ -1,4 +1,4 @@
-"""Takes a plan's steps in order, each from its decision to its record."""
+"""Schedules a plan's steps, skips or runs each one, and records its outcome."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from noxyard.core.actions.execution import (
 from noxyard.core.actions.found import Found
 from noxyard.core.actions.paths import Decision, Result
 from noxyard.core.cancel import CancelToken
-from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache
+from noxyard.core.engine.decision import Decider, Outputs, open_shared_cache, refill_reason
 from noxyard.core.engine.keys import key_of
 from noxyard.core.engine.watch import Watch, unseen_by
 from noxyard.core.files import Lock, machine_wide_lock, remove_tree
@@ -61,7 +61,7 @@ class _AnotherPass(Exception):
 
 
 class _Pass:
-    """One way through the plan: a step at a time, with downloads and installs beside it."""
+    """One pass over the plan. Steps run one at a time, but downloads and installs in parallel."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._active = executor, executor.active
@@ -77,7 +77,7 @@ class _Pass:
         """Heaps of the places of the steps that may start, by whether they are background steps."""
         self._running: dict[str, Step] = {}
         self._to_blame: dict[str, str] = {}
-        """For each step that gave nothing, the step that failed."""
+        """For each failed or blocked step, the name of the failed step that is the cause."""
         self._outcomes: queue.SimpleQueue[tuple[Step, StepRecord | None]] = queue.SimpleQueue()
         self._abandoned = False
 
@@ -103,7 +103,7 @@ class _Pass:
                 self._running[step.name] = step
                 threading.Thread(target=self._work, args=(step,), daemon=True).start()
             elif step.exclusive:
-                break  # Nothing overtakes a measurement that waits for quiet.
+                break  # No other step starts while a measurement waits for an idle machine.
             else:
                 continue
             heapq.heappop(heap)
@@ -111,6 +111,7 @@ class _Pass:
         return False
 
     def _without_running(self, step: Step) -> StepRecord | None:
+        """Return the step's record if it has ended, or is cancelled, left out or blocked."""
         failed = [name for name in step.follows if name in self._to_blame]
         needed = step.name in self._active.selection.needed
         goes_on = step.always and {step.image, *step.python}.isdisjoint(failed)
@@ -238,7 +239,7 @@ class Executor:
             yield
 
     def skip_or_run(self, step: Step, record: StepRecord) -> None:
-        """Take the step to its outcome. Whatever happens is put in `record`."""
+        """Skip or run the step, and put the outcome in `record`, even if it is an error."""
         started = time.monotonic()
         record.start_s = round(started - self._began, 3)
         try:
@@ -285,7 +286,7 @@ class Executor:
                 self._skip(step, decision.result, record)
 
     def _run(self, step: Step, decision: Decision, record: StepRecord) -> None:
-        """Run the step, in kept folders that hold nothing stale."""
+        """Run the step. First empty any kept folder that its tool could not update correctly."""
         guards, said = self.attempts.guards(step, decision), []
         for guard in guards:
             if change := guard.missed_change():
@@ -299,14 +300,14 @@ class Executor:
         self.attempts.run(step, decision, record, guards, self.options.listener)
 
     def _redo_work_before(self, step: Step) -> None:
-        """Put the earlier steps' work back in an emptied folder. They keep their results."""
+        """Run the earlier steps again to refill an emptied folder. They keep their results."""
         for earlier in self.results.before_in_state(step):
             result = self.results.get(earlier.name)
             if not (result and result.entry) or earlier.effect == "publishes":
                 continue
             self._fetch_outputs(earlier.uses)
             key = key_of(earlier, self.results, self.inputs)
-            again = Decision(True, f"{step.name} needs its work in the kept folder", key, result)
+            again = Decision(True, refill_reason(step), key, result)
             record = StepRecord(earlier.name, "failed", again.reason, kind=earlier.kind)
             guards = self.attempts.guards(earlier, again)
             try:
@@ -351,7 +352,7 @@ class Executor:
         record.verdict = self.attempts.shown(entry.verdict, self.results[step.name].folder, step)
 
     def _fetch_outputs(self, names: tuple[str, ...]) -> None:
-        """Bring here those of these steps' outputs that are only in the shared cache."""
+        """Fetch those of the named steps' outputs that are only in the shared cache."""
         for name in (each for each in names if not self.results[each].is_here):
             step = self.results.plan[name]
             with self._fetching:
@@ -373,11 +374,11 @@ class Executor:
         return entry is not None
 
     def _check_kept_folders(self, step: Step) -> None:
-        """See that the step's kept folders hold the work of all the steps before it there."""
+        """Check that the step's kept folders hold the work of all the steps before it there."""
         if self.decider.demand_work_before(step):
             raise _AnotherPass
         for earlier in filter(self.decider.is_behind, self.results.before_in_state(step)):
-            if earlier.name in self._in_doubt:  # A step beside this one has asked for it.
+            if earlier.name in self._in_doubt:  # A parallel step has already asked for it to run.
                 raise _AnotherPass
             raise NoxyardError(
                 f"The work of {earlier.name} in the kept folder was undone during this run.",
@@ -386,7 +387,7 @@ class Executor:
 
 
 class Attempts:
-    """Runs a step once, in a new folder, and keeps what comes of it."""
+    """Runs a step once, in a new folder, and stores its output or its failure."""
 
     def __init__(self, active: ActiveRun, outputs: Outputs, history: LastOutputs) -> None:
         self.active, self.outputs, self.history = active, outputs, history
@@ -448,9 +449,9 @@ class Attempts:
                         self.outputs.withdraw(step, key)
 
     def shown(self, verdict: Verdict | None, out: Path, step: Step) -> Verdict | None:
-        """The verdict as this run's record has it, with the pictures in the run's folder."""
+        """Return the verdict for this run's record, and copy its pictures to the run's folder."""
         prefix = f"pictures/{step.slot}-"
-        return verdict and with_copied_pictures(
+        return verdict and _with_copied_pictures(
             verdict, pictures_of(out), self.active.folder, prefix
         )
 
@@ -488,14 +489,14 @@ class Attempts:
                 local.mark_as_ours(folder)
 
     def _verdict(self, step: Step, execution: Execution) -> Verdict | None:
-        """Do the work. The verdict is as it is remembered: masked, with its own pictures."""
+        """Do the work, and return the verdict to store: masked, with copies of its pictures."""
         verdict = action_of(step).execute(execution)
         if step.check and (verdict is None or verdict.passed):
             execution.output.flush()
             verdict = as_verdict(execution.call(step.check))
         if verdict is None:
             return None
-        kept = with_copied_pictures(verdict, Path(), pictures_of(execution.out))
+        kept = _with_copied_pictures(verdict, Path(), pictures_of(execution.out))
         masked: Verdict = self.secrets.mask(Verdict.from_json(kept.to_json()))
         return masked
 
@@ -577,7 +578,7 @@ class Attempts:
                 )
 
     def _keep_failure(self, step: Step, key: Key, out: Path) -> None:
-        """A failed step's output stays for a look, for `--shell`, and for steps that always run."""
+        """Keep a failed step's output for the user, for `--shell` and for steps that always run."""
         self.inputs.forget()
         self.results[step.name] = Result(out, out.name, current=False)
         if step.remember:
@@ -594,22 +595,27 @@ class Attempts:
 
 @contextlib.contextmanager
 def _guarded(guards: list[Guard], watch: Watch, execution: Execution) -> Iterator[Found]:
-    """Record the work in its kept folders. Afterwards, what this yields has earlier runs' finds."""
+    """Record the work in its kept folders.
+
+    The yielded mapping is filled on leaving, with the inputs that earlier runs there had read.
+    """
     inherited: Found = {}
     for guard in guards:
         guard.begin(finds=watch.finds)
     try:
         yield inherited
     finally:
-        # Without a list, the attempt stays open, as one that was killed does.
+        # If what it read is unknown, the attempt stays open, like one that was killed.
         if guards and (read := watch.read_so_far()) is not None:
             written = execution.accesses.written if execution.accesses else ()
             for guard in guards:
                 inherited |= guard.end(read, written)
 
 
-def with_copied_pictures(verdict: Verdict, source: Path, target: Path, prefix: str = "") -> Verdict:
-    """The verdict, with those of its pictures that exist copied from one folder to another."""
+def _with_copied_pictures(
+    verdict: Verdict, source: Path, target: Path, prefix: str = ""
+) -> Verdict:
+    """Copy the verdict's pictures that exist to `target`, and return it with their new paths."""
     found = [each for each in verdict.pictures if (source / each.path).is_file()]
     pictures = []
     for number, picture in enumerate(found):

@@ -36,7 +36,7 @@ _LIBRARY_INDEX = "file /etc/ld.so.cache"
 
 
 class Guard:
-    """Looks after one kept folder for one attempt at a step.
+    """Checks and records the inputs of one kept folder, for one attempt at a step.
 
     The record has these parts:
 
@@ -175,7 +175,7 @@ class Guard:
         return any(any(self.folder.glob(each)) for each in _KNOWS_ITS_COMMANDS)
 
     def _earlier_work(self) -> list[dict[str, Any]]:
-        """The step's own, and that of other sessions' steps, which it may build on."""
+        """Return the recorded work of this step, and of other sessions' steps in the folder."""
         others = self._results.plan.steps.keys() - {self._step.name}
         return [work for name, work in self._record["steps"].items() if name not in others]
 
@@ -242,7 +242,7 @@ class Guard:
         return name not in self._step.python and all(self.folder not in s.states for s in before)
 
     def _own_sources(self) -> dict[str, tuple[str, str]]:
-        """The files of a checkout that the step may have written, as they are now."""
+        """Return the files of a checkout that the step may have written, as they are now."""
         refs = (ref for ref in self._step.refs if isinstance(ref.root, SourceTree))
         folders = tuple(f"{self._paths.path(ref)}/" for ref in refs if ref.root.writable)
         if not folders:

@@ -1,4 +1,4 @@
-"""What a whole plan lacks under `--offline`, and the plan that `--prefetch` runs for it.
+"""Finds what a plan lacks under `--offline`, and makes the plan that `--prefetch` runs for it.
 
 Each action answers for its own step. This module adds what belongs to no step: the clones, and
 noxyard itself.

@@ -1,4 +1,4 @@
-"""Finds all that a plan lacks, before its first slow step."""
+"""Finds everything that a plan needs and the machine lacks, before the first step runs."""
 
 from __future__ import annotations
 

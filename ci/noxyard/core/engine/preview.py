@@ -1,4 +1,4 @@
-"""`--dry-run` and `--shell`: a plan's commands and what would be skipped, without running it."""
+"""Shows a plan without running it: `--dry-run` prints its commands, `--shell` opens a step."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def dry_run(plan: Plan, options: RunOptions, profile_reason: str, *, as_json: bo
 
 
 def _masked(step: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
-    """Steps are found by their names, and a variable may be called like a field of the plan."""
+    """Mask a step's secrets, but keep the names of steps, by which they are looked up."""
     env = {name: secrets.mask(value) for name, value in step["env"].items()}
     return {**secrets.mask(step), "name": step["name"], "after": step["after"], "env": env}
 
@@ -79,7 +79,7 @@ def _as_text(data: dict[str, Any], decider: Decider, secrets: Secrets) -> str:
     folders["scripts"] = shipped_folder("scripts")
     if plan.checkouts and (checkout := plan.checkouts[0].path):
         folders["checkout"] = checkout
-    return render_text(data, processes, folders, secrets.mask)
+    return _render_text(data, processes, folders, secrets.mask)
 
 
 def _paths(decider: Decider, step: Step) -> StepPaths:
@@ -129,13 +129,13 @@ def _describe(decider: Decider, step: Step, decision: Decision) -> dict[str, Any
 _QUOTED = re.compile(r"""('[^']*'|"[^"]*")""")
 
 
-def render_text(
+def _render_text(
     plan: Mapping[str, Any],
     processes: Mapping[str, Sequence[ProcessSpec]],
     folders: Mapping[str, Path],
     mask: Callable[[list[str]], list[str]],
 ) -> str:
-    """`plan` is the dry run's JSON, and `folders` are those worth a shell variable, by its name."""
+    """Return the dry run's JSON `plan` as text. Each of `folders` may become a shell variable."""
     specs = [spec for each in processes.values() for spec in each]
     functions = shared_functions(specs)
     body = [each.definition for each in functions]
@@ -175,7 +175,7 @@ def _commands(step: Mapping[str, Any], lines: list[str]) -> list[str]:
 
 
 def _with_variables(lines: list[str], folders: Mapping[str, Path]) -> list[str]:
-    """Only a folder that needs no quotes gets a variable, and only where it stands in none."""
+    """Replace folders by shell variables, outside quotes, unless a folder itself needs quotes."""
     assignments = []
     for name, folder in sorted(folders.items(), key=lambda each: -len(str(each[1]))):
         if not re.fullmatch(r"/[\w@%+./-]+", str(folder), re.ASCII):
@@ -230,7 +230,7 @@ def open_shell(plan: Plan, options: RunOptions, pattern: str) -> None:
 
 
 def _step(plan: Plan, pattern: str) -> tuple[str, Step]:
-    """The name of the step that is meant, and the command that stands for it."""
+    """Return the name of the step that was asked for, and the step to open the shell in."""
     steps, history = plan.ordered(), last_outputs(plan)
     names = (
         matching(plan, pattern) if pattern else [s.name for s in steps if history.failed(s.name)]

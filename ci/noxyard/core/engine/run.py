@@ -1,4 +1,4 @@
-"""`run_plan`, the one way to run a plan."""
+"""Runs a plan: takes its locks, checks the machine, executes the steps and writes the record."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def _run_steps(active: ActiveRun, began: float) -> None:
 
 
 def _unasked_credentials(active: ActiveRun) -> set[str]:
-    """Functions share this process's variables, and what they start inherits them."""
+    """Return the shared cache's credentials to unset, since function steps share this process."""
     functions = (step for step in active.selection.steps if action_of(step).in_process)
     asked = {name for step in functions for name in step.pass_env}
     return set(cache_credentials(active.results.plan.inputs.config)) - asked
@@ -185,7 +185,7 @@ def _preflight(active: ActiveRun, decider: Decider) -> None:
 
 
 def _folder_locks(active: ActiveRun) -> Iterator[tuple[Lock, str, str]]:
-    """These are all taken at the start, in one order, so two runs never wait for each other."""
+    """Yield the run's folder locks. They are taken at the start in one order, against deadlock."""
     needed = [step for step in active.selection.steps if step.name in active.selection.needed]
     first_user = {folder: step for step in reversed(needed) for folder in step.locked}
     for folder, step in sorted(first_user.items(), key=lambda each: each[0]):
@@ -250,7 +250,7 @@ def make_workdir(workdir: Path) -> None:
 
 
 def id_ending(session: str, variant: str | None) -> str:
-    """What follows the time in the ids of a session's runs."""
+    """Return the text that follows the time in the ids of a session's runs."""
     return file_name("-".join(filter(None, (session, variant))))
 
 
@@ -262,7 +262,7 @@ def begin_record(
     call: list[RunRecord],
     parallel_call: str = "",
 ) -> RunRecord:
-    """A new record, saved as unfinished, so that a killed run leaves no older pass as newest."""
+    """Save a new record as unfinished, so that a killed run leaves no older pass as the newest."""
     now = datetime.now(timezone.utc)
     name = id_ending(session, variant)
     run = RunRecord(f"{now:%Y%m%d-%H%M%S-%f}-{name}", session, profile, "cancelled", [], variant)
@@ -288,7 +288,7 @@ def save_record(workdir: Path, run: RunRecord, call: list[RunRecord]) -> None:
 
 
 def _of_the_same_call(workdir: Path, run: RunRecord) -> list[RunRecord]:
-    """Under `nox -j` each variant has its own process, so the others' records are on the disk."""
+    """Read the variants' records from disk, since under `nox -j` each has its own process."""
     found = []
     for file in sorted(workdir.glob(f"runs/*-{file_name(run.session)}-*/run.json")):
         with contextlib.suppress(NoxyardError):

@@ -52,7 +52,7 @@ class Watch:
         self._found = FoundInputs(execution.paths, execution.active.inputs)
         self._began_ns = time.time_ns()
         self._wanted = _is_wanted(self._step, key)
-        # What could not be watched last time is not run twice again to find that out.
+        # A step that could not be watched last time runs unwatched at once, and not twice.
         self._known_obstacle = last.obstacle if last and not afresh else ""
         self._before: Found = {}
 
@@ -133,9 +133,10 @@ class Watch:
         return self._without_secrets(found)
 
     def _without_secrets(self, found: Found) -> Found:
-        """A path may hold a secret. Its folder's listing can say that it is still missing.
+        """Keep secrets in paths out of the found inputs.
 
-        If it exists, its masked name leads nowhere, so the step is not skipped.
+        A missing path is replaced by its folder's listing. An existing one gets a masked name,
+        which never matches, so the step is not skipped.
         """
         secrets = self._execution.active.options.call.secrets
         for name in [each for each in found if secrets.mask(each) != each]:
@@ -159,7 +160,7 @@ class Watch:
 
     @property
     def _counts_all_files(self) -> bool:
-        """A container sees only its mounts, but a team's check of it runs on the host."""
+        """Whether all files count. A container sees only its mounts, but its check may see more."""
         return bool(self._unwatched and (not self._step.image or self._key.modules))
 
     def _loaded_code(self) -> Found | None:

@@ -1,4 +1,4 @@
-"""Where packages come from. uv is told that, and nothing else of the user's settings.
+"""Finds the user's package indexes. uv is told those, and nothing else of the user's settings.
 
 A `uv.toml`, or a variable such as `UV_OVERRIDE`, would change what a pin means without changing
 any key. So uv reads no settings file, and keeps only the variables on reaching an index.
@@ -72,7 +72,7 @@ class Indexes(NamedTuple):
     def of(
         cls, packages: Packages, base: Path = Path(), pip: Mapping[str, str] | None = None
     ) -> Indexes:
-        """`[packages]` wins over uv's variables, those over pip's settings, those over uv.toml."""
+        """Read the indexes. `[packages]` wins, then uv's variables, pip's settings and uv.toml."""
         pip = current_pip_settings() if pip is None else pip
         own, env = _uv_settings(), os.environ
 
@@ -86,8 +86,10 @@ class Indexes(NamedTuple):
 
         named = packages.index_url or env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL")
         tables = own.get("index", ())
-        default = next((_spelled(each) for each in tables if each.get("default")), "")
-        others = [_spelled(each) for each in tables if not {"default", "explicit"} & each.keys()]
+        default = next((_as_uv_index(each) for each in tables if each.get("default")), "")
+        others = [
+            _as_uv_index(each) for each in tables if not {"default", "explicit"} & each.keys()
+        ]
         extra = f"{pip.get('extra-index-url', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split()
         links = [*env.get("UV_FIND_LINKS", "").split(","), *own.get("find-links", ())]
         none = pip.get("no-index", "").lower() in ("y", "yes", "t", "true", "on", "1")
@@ -115,7 +117,7 @@ class Indexes(NamedTuple):
         return [named, held, found.no_index, os.environ.get("UV_INDEX_STRATEGY")]
 
     def and_those_of(self, files: Sequence[Path]) -> Indexes:
-        """uv lets a mirror beat a requirements file's own `-i`, and pip does the opposite."""
+        """Add the files' own indexes. Their `-i` wins over a mirror, as in pip but not in uv."""
         from noxyard.core.environments.venvs import find_links, option_values
 
         default, extra = self.default, self.extra
@@ -197,7 +199,7 @@ def listing(path: Path) -> list[tuple[str, int, int]]:
 
 
 def dropped_variables() -> tuple[str, ...]:
-    """The user's variables that uv must not see."""
+    """Return the names of the user's variables that uv must not see."""
     own = (name for name in os.environ if name.startswith("UV_"))
     return tuple(name for name in own if not (ANYWHERE.fullmatch(name) or _ON_HOST.fullmatch(name)))
 
@@ -218,12 +220,12 @@ def transport(network: Network) -> dict[str, str]:
     return network.uv_variables(configured)
 
 
-def _spelled(index: Mapping[str, Any]) -> str:
+def _as_uv_index(index: Mapping[str, Any]) -> str:
     return "=".join(str(index[key]) for key in ("name", "url") if key in index)
 
 
 def _uv_settings() -> dict[str, Any]:
-    """The machine's and the user's uv.toml. One that only lies in a folder above is not read."""
+    """Read the machine's and the user's uv.toml, but none from the project's folders."""
     env = os.environ
     if os.name == "nt":
         folders = [Path(env[each]) for each in ("PROGRAMDATA", "APPDATA") if each in env]
@@ -282,7 +284,7 @@ class _Answer(NamedTuple):
     """The files that pip looked for, and the state of each."""
 
     @property
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         return self.files == _states(self.files)
 
 
@@ -295,12 +297,12 @@ def current_pip_settings() -> dict[str, str]:
 
 
 def remembered_pip_settings(cache_dir: Path) -> dict[str, str]:
-    """The settings that choose sources, without passwords. An unchanged run starts no pip."""
+    """Return pip's index settings, without passwords, from a cache that spares starting pip."""
     file = cache_dir / "folders" / "uv" / f".noxyard-pip-{_environment_digest()}.json"
     kept = read_own_json(file)
     if all(isinstance(kept.get(each), dict) for each in ("values", "files")):
         answer = _Answer(kept["values"], kept["files"])
-        if answer.holds:
+        if answer.is_current:
             return answer.values
     answer = _answer()
     values = {
@@ -332,7 +334,7 @@ def _states(files: Iterable[str]) -> dict[str, str]:
 
 def _answer() -> _Answer:
     known = _answers.get(name := _environment_digest())
-    if known is None or not known.holds:
+    if known is None or not known.is_current:
         known = _answers[name] = _ask()
     return known
 

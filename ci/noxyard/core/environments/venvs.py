@@ -1,4 +1,4 @@
-"""What noxyard knows of uv, of requirements, and of the environments that uv makes from them."""
+"""Helpers for uv's program, for requirements files, and for the environments that uv makes."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ class DockerRunner:
         finally:
             if spec.owner:
                 with contextlib.suppress(NoxyardError, Cancelled):
-                    self._hand_back(spec, spec.owner)
+                    self._restore_owner(spec, spec.owner)
 
     def open_shell(self, spec: ProcessSpec) -> None:
         if self.facts.which("docker") is None:
@@ -110,7 +110,7 @@ class DockerRunner:
         argv = docker_argv(shell, "-it" if sys.stdin.isatty() else "-i")
         subprocess.call(argv, env={**os.environ, **spec.hidden_env})
 
-    def _hand_back(self, spec: ProcessSpec, owner: str) -> None:
+    def _restore_owner(self, spec: ProcessSpec, owner: str) -> None:
         """Give the caller the files that the image's own user wrote in noxyard's folders."""
         writable = [each.target for each in spec.mounts if each.writable]
         own = [each for each in writable if re.match("/noxyard/(?!in/)", each)]
@@ -129,7 +129,7 @@ class DockerRunner:
                 api.start(container)
                 reader = Task(lambda: _relay(stream, output, stdout))
                 reader.result(cancel)
-                # A broken stream looks like its end, so only the daemon's word counts.
+                # A broken stream looks like its end, so the daemon is asked for the status.
                 code = Task(lambda: api.wait(container)["StatusCode"]).result(cancel)
             finally:
                 if reader and reader.is_alive():
@@ -279,7 +279,7 @@ def _add_user(api: APIClient, container: str, spec: ProcessSpec, call: object) -
         ):
             added[path] = line
     if any(os.path.lexists(each.source / ".git") for each in spec.mounts) or spec.needs.online:
-        # It sees only what the step names, and whose those are is the host's business.
+        # git would refuse another user's checkout, but the step chose to mount it.
         added |= dict.fromkeys(_GIT_SETTINGS, f"[safe]\ndirectory = *\n{_git_user(call)}")
     if not added:
         return

@@ -1,4 +1,4 @@
-"""Images: the engine's store of them, the docker command, and the files that a build uses."""
+"""Looks up the engine's images, calls the docker command, and finds a build's input files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a runner is given and gives back, and a process as a command that can be pasted."""
+"""Defines a runner's input and result, and writes a process as a command that can be pasted."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class ProcessSpec:
     mounts: tuple[Mount, ...] = ()
     user: str | None = None
     owner: str | None = None
-    """Who gets the files that the image's own user wrote."""
+    """The user who is to own the files that the image's own user wrote."""
     network: str = ""
     memory: int | None = None
     needs: Needs = field(default_factory=Needs)
@@ -154,7 +154,7 @@ def _docker_options(spec: ProcessSpec) -> list[tuple[str, str]]:
 
 
 class ShellFunction(msgspec.Struct, frozen=True):
-    """What all commands that start one program have in common."""
+    """A dry run's shell function, with the settings that all calls of one program share."""
 
     name: str
     image: str | None

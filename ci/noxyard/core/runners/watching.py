@@ -96,7 +96,7 @@ class Accesses:
         self.sockets: set[str] = set()
         """The local servers that it spoke to, which may have read files for it."""
         self.obstacle = ""
-        """What it did that does not work while it is watched. It then has to run again."""
+        """What it did that fails under a tracer, such as debugging. It then has to run again."""
         self.unwatched = ""
         """Why some of its work was not watched."""
 
