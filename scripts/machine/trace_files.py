@@ -37,7 +37,7 @@ _VIEW = memoryview(_BUFFER)
 _IOVEC = ctypes.c_size_t * 2
 _HERE, _THERE = _IOVEC(ctypes.addressof(_BUFFER), len(_BUFFER)), _IOVEC()
 _read_memory = _LIBC.process_vm_readv
-_read_memory.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_read_memory.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
 class Findings:
