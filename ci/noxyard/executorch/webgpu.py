@@ -400,7 +400,7 @@ def vulkan_driver(plan: Plan, chosen: Path | None) -> Path | None:
         refuse_characters(":", "the Vulkan loader would split it there", chosen)
         if not _library_name(chosen):
             raise NoxyardError(
-                f"{chosen} is not a Vulkan driver's manifest.",
+                f"{chosen} is not a Vulkan driver's manifest, which is JSON with ICD.library_path.",
                 "Set webgpu.vulkan_driver to a file such as vk_swiftshader_icd.json.",
             )
         return chosen

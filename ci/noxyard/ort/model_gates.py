@@ -157,9 +157,11 @@ def whisper_inputs(ctx: Context, weights: Path, expected: Path, exact: bool) -> 
     try:
         kind = json.loads(read_text(weights / "config.json")).get("model_type")
     except (ValueError, AttributeError, RecursionError):
-        raise NoxyardError(f"The config.json of {weights.name} is damaged.", remedy) from None
+        raise NoxyardError(
+            f"The config.json of {weights.name} is not a JSON object.", remedy
+        ) from None
     if kind != "whisper":
-        raise NoxyardError(f"The model {weights.name} is a {kind}, not a whisper.", remedy)
+        raise NoxyardError(f"The model_type of {weights.name} is {kind!r}, not 'whisper'.", remedy)
     files = [*weights.glob("*.safetensors"), *weights.glob("pytorch_model*.bin")]
     if all(file.stat().st_size < 1024 for file in files):
         raise NoxyardError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -224,6 +224,18 @@ def version(plan: Plan, source: Checkout) -> str:
 def release(version: str) -> tuple[int, int]:
     major, minor = re.findall(r"\d+", version)[:2]
     return int(major), int(minor[:4])
+
+
+def parse_deps(text: str, file: object = DEPS_FILE) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the URL and the SHA-1 of each archive in the text of a deps.txt."""
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (row := re.fullmatch(r"([^;]+);([^;]+);\s*([0-9a-fA-F]{40})\s*;?", line)):
+            raise NoxyardError(
+                f"{file}, line {number}: this is not NAME;URL;SHA1.", "Correct the line."
+            )
+        yield row[1].strip(), row[2].strip(), row[3].lower()
 
 
 def parser_text(source: Checkout) -> str:

@@ -18,6 +18,7 @@ from noxyard.core.provenance import assignment
 from noxyard.errors import NoxyardError
 from noxyard.ort.builds import toolchain, tree
 from noxyard.ort.builds.settings import Build
+from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.pipelines.ort_build import build_wheel_cpu, build_wheel_cuda, ort_build
 from noxyard.pipelines.release import package
 from noxyard.pipelines.smoke import smoke
@@ -120,6 +121,16 @@ def test_what_only_an_earlier_build_made_reaches_no_artifact(tmp_path):
         packed = {Path(name).name for name in archive.getnames()}
     assert made <= packed
     assert packed.isdisjoint({"libold.so", "libold.so.1", "old one.txt"})
+
+
+def test_the_mirror_passes_over_no_line_of_deps_txt(source):
+    deps, sha1 = source / "cmake/deps.txt", "AB" * 20
+    deps.write_text(f"# name;url;sha1\r\na; https://example.com/a.zip; {sha1}\nb;/b.zip;{sha1}\n")
+    checkout = make_plan(ort_build, source).checkout(ONNXRUNTIME)
+    assert toolchain.deps_archives(checkout) == (("example.com/a.zip", "ab" * 20),)
+    deps.write_text(f"a,https://example.com/a.zip,{sha1}\n")
+    with pytest.raises(NoxyardError, match="line 1: this is not NAME;URL;SHA1"):
+        toolchain.deps_archives(checkout)
 
 
 def test_with_no_name_it_is_the_build_of_the_cpu_wheel(source):

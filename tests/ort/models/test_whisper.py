@@ -116,8 +116,8 @@ def test_a_model_that_is_nowhere_is_refused(tmp_path):
     ("change", "message"),
     [
         ({"config.json": None}, "has no config.json"),
-        ({"config.json": "[]"}, "is damaged"),
-        ({"config.json": '{"model_type": "bert"}'}, "is a bert, not a whisper"),
+        ({"config.json": "[]"}, "is not a JSON object"),
+        ({"config.json": '{"model_type": "bert"}'}, "is 'bert', not 'whisper'"),
         ({"model.safetensors": "version https://git-lfs"}, "git lfs pull"),
         ({"said.txt": "\n"}, "holds no words"),
     ],

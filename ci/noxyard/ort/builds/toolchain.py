@@ -348,8 +348,11 @@ def mirror_for(plan: Plan, source: Checkout, folder: Path) -> Ref:
 
 def deps_archives(source: Checkout) -> tuple[tuple[str, str], ...]:
     """Return each archive's address, without `https://`, and its SHA-1."""
-    lines = re.findall(r"(?m)^[^#;\n]+;https://([^;\s]+);(\w+)", source.read_text(DEPS_FILE) or "")
-    return tuple(_MOVED.get(sha1.lower(), (address, sha1.lower())) for address, sha1 in lines)
+    return tuple(
+        _MOVED.get(sha1, (url.removeprefix("https://"), sha1))
+        for _, url, sha1 in releases.parse_deps(source.read_text(DEPS_FILE) or "")
+        if url.startswith("https://")
+    )
 
 
 def gather(

@@ -13,8 +13,8 @@ from urllib.parse import quote, urlsplit
 from packaging.requirements import Requirement
 
 from noxyard.core.files import read_text
-from noxyard.errors import NoxyardError
 from noxyard.ort.release.wheel import is_extra, requirement_text
+from noxyard.ort.releases import parse_deps
 from noxyard.ort.wheels import WheelName
 
 SBOM = "sbom.cdx.json"
@@ -105,16 +105,7 @@ def _package(key: str, specifier: str) -> dict[str, Any]:
 
 
 def _sources(deps: Path) -> list[dict[str, Any]]:
-    components = {}
-    for number, line in enumerate(map(str.strip, read_text(deps).splitlines()), 1):
-        if not line or line.startswith("#"):
-            continue
-        if not (row := re.fullmatch(r"([^;]+);([^;]+);\s*([0-9a-fA-F]{40})\s*;?", line)):
-            raise NoxyardError(
-                f"{deps}, line {number}: this is not NAME;URL;SHA1.", "Correct the line."
-            )
-        name, url, sha1 = map(str.strip, row.groups())
-        components[name] = _source(name, url, sha1.lower())
+    components = {row[0]: _source(*row) for row in parse_deps(read_text(deps), deps)}
     return list(components.values())
 
 
