@@ -23,16 +23,16 @@ class Upstream(NamedTuple):
     variables: Mapping[str, str] = {}
     """Every step gets these, with the user's own value where one is set."""
     pass_env: tuple[str, ...] = ()
-    """Patterns for the user's variables that change its results. Host steps get them, as inputs."""
+    """Patterns for the user's variables that change its results. They are inputs of host steps."""
     model_suffixes: tuple[str, ...] = ()
-    """Such a file is recorded together with the files beside it that a step reads."""
+    """The suffixes of models. A model is recorded with the files next to it that a step reads."""
     data_suffixes: tuple[str, ...] = ()
-    """Such files hold data, so a run's reports may copy them and `reproduce` may use them."""
+    """The suffixes of data files, which reports may copy and `reproduce` may use."""
 
 
 class Entry(NamedTuple):
     module: str
-    """Below `noxyard`. It holds a pipeline, or a command's function, of the session's name."""
+    """The module below `noxyard` that has a pipeline or a tool with the session's name."""
     summary: str
     variants: tuple[str, ...] = ()
 
@@ -60,11 +60,11 @@ SESSIONS = {
     "package_matrix": Entry("tools.package_matrix", "Print the release matrix."),
     "package": Entry("pipelines.release", "Build and smoke-test the release wheels."),
     "release_check": Entry(
-        "pipelines.release", "Check that the release wheels are whole and sound."
+        "pipelines.release", "Check that the release wheels are complete and valid."
     ),
     "publish": Entry("pipelines.release", "Check the release wheels, then upload them."),
-    "ci": Entry("tools.ci", "Write the GitHub Actions and Azure Pipelines wrappers."),
-    "ci_check": Entry("tools.ci", "Fail if the CI wrappers are stale."),
+    "ci": Entry("tools.ci", "Write the GitHub Actions and Azure Pipelines files."),
+    "ci_check": Entry("tools.ci", "Fail if the generated CI files are out of date."),
     "doctor": Entry("tools.doctor", "Say what this machine can run, and how to get the rest."),
     "reproduce": Entry("tools.reproduce", "Run a red CI job again, from its reports."),
     "runs": Entry("tools.runs", "List recent runs, or show one's logs or report."),
@@ -75,7 +75,7 @@ PARALLEL = {
     *("build_wheel_cuda", "build_wheel_cpu", "ort_build", "ort_tests", "smoke", "run_model"),
     *("whisper", "llama2", "stable_diffusion", "webgpu_native"),
 }
-"""What `nox -j` may run side by side. The others measure time, or read what an earlier one left."""
+"""The sessions that `nox -j` may run together. The others time things, or need another's output."""
 
 TABLES = {
     "bench": "pipelines.migraphx_bench",
@@ -116,6 +116,7 @@ RENAMED: dict[str, str] = {}
 
 
 def load(session: str) -> Any:
+    """Return a session's pipeline or tool. The noxfile's own comes before a built-in one."""
     return OWN.get(session) or load_builtin(session)
 
 

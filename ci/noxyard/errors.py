@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import re
 import sys
 import typing
@@ -70,8 +73,10 @@ def _likeness(one: str, other: str) -> float:
 
 # Finding the line of a team's own code that is behind an error.
 
-_PLANNING = [f"noxyard.core.{name}" for name in ("pipelines", "plan", "references", "steps")]
-_PLANNING.append(__name__)
+_PLANNING = [
+    __name__,
+    *(f"noxyard.core.{name}" for name in ("pipelines", "plan", "references", "steps")),
+]
 
 
 def module_of(frame: FrameType) -> str:
@@ -132,6 +137,12 @@ def as_noxyard_error(error: Exception) -> NoxyardError:
     """Describe an exception from a team's code, with the likely cause where that can be found."""
     if isinstance(error, NoxyardError):
         return error
+    if (
+        isinstance(error, AttributeError)
+        and error.name == "__name__"
+        and hasattr(error.obj, "forms")
+    ):
+        return NoxyardError("A pipeline takes no other decorator.", "Pass it to noxyard.register.")
     if wrong := _wrong_argument(error):
         return wrong
     text = re.sub(r"\.__init__\(\)|(?<=from 'noxyard') \(.*", "", str(error))
@@ -141,8 +152,6 @@ def as_noxyard_error(error: Exception) -> NoxyardError:
 
 def _nearest_name(error: Exception) -> str:
     """Suggest a spelling for the attribute, variable, import or keyword that was not found."""
-    import inspect
-
     public = sys.modules["noxyard"]
     if isinstance(error, AttributeError) and error.name:
         return did_you_mean(error.name, (each for each in dir(error.obj) if each[0] != "_"))
@@ -176,10 +185,12 @@ def _wrong_argument(error: Exception) -> NoxyardError | None:
         return None
     name, values = called.f_code.co_name, called.f_locals
     function = getattr(type(values.get("self")), name, None) or called.f_globals.get(name)
-    # `*args` is left out, because its annotation is that of one item.
-    named = called.f_code.co_varnames[: called.f_code.co_argcount + called.f_code.co_kwonlyargcount]
+    arguments = inspect.getargvalues(called)
     try:
-        check_types(function, {each: values[each] for each in named if each in values})
+        check_types(function, {each: values.get(each) for each in arguments.args})
+        for item in values.get(arguments.varargs or "", ()):
+            check_types(function, {arguments.varargs or "": item})
+        check_fields([each for each in values.values() if hasattr(each, "_table")])  # Settings.
     except NoxyardError as wrong:
         return wrong
     return None
@@ -187,19 +198,22 @@ def _wrong_argument(error: Exception) -> NoxyardError | None:
 
 def check_types(owner: Any, values: Mapping[str, Any]) -> None:
     """Raise if a value does not fit its annotation in `owner`, a function or a dataclass."""
-    import inspect
-
-    owner = inspect.unwrap(owner)
-    for name, annotation in getattr(owner, "__annotations__", {}).items():
-        try:
-            kind = eval(annotation, vars(sys.modules[owner.__module__]))
-        except (NameError, TypeError):  # It is imported only for type checkers.
-            continue
+    for name, kind in _annotated_types(owner).items():
         if name in values and not _has_type(values[name], kind):
             raise NoxyardError(
                 f"{owner.__qualname__} cannot take {values[name]!r:.80} for {name}.",
-                f"Its type is {annotation}.",
+                f"Its type is {owner.__annotations__[name]}.",
             )
+
+
+@functools.cache
+def _annotated_types(owner: Any) -> dict[str, Any]:
+    """Evaluate each annotation by itself, since some name what only type checkers import."""
+    types = {}
+    for name, annotation in getattr(owner, "__annotations__", {}).items():
+        with contextlib.suppress(NameError, TypeError):
+            types[name] = eval(annotation, vars(sys.modules[owner.__module__]))
+    return types
 
 
 def check_fields(value: Any) -> None:
@@ -217,6 +231,8 @@ def _has_type(value: Any, kind: Any) -> bool:
     container, inner = typing.get_origin(kind), typing.get_args(kind)
     if container in (typing.Union, UnionType):
         return any(_has_type(value, each) for each in inner)
+    if isinstance(kind, typing.TypeVar):
+        return _has_type(value, kind.__bound__)
     if container is Literal:
         return value in inner
     if container in (tuple, Sequence):

@@ -5,7 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from noxyard import OUT, Hint, Measure, Needs, NoxyardError, Settings, Verdict, call, join
+from noxyard import (
+    OUT,
+    Hint,
+    Image,
+    Measure,
+    Needs,
+    NoxyardError,
+    Ref,
+    Secret,
+    Settings,
+    Verdict,
+    call,
+    join,
+)
 from noxyard.core import settings
 from noxyard.core.config import Config
 from tests.support.desk import PYTHON
@@ -72,6 +85,11 @@ MISTAKES = [
     (lambda plan: plan.run("a", "ls", plan.gate("b", fine)), "give step.out"),
     (lambda plan: plan.gate("a", raises, plan.gate("b", fine)), "has the step b as an argument"),
     (lambda plan: plan.run("a", "ls", join("-D", None)), "as an argument"),
+    (lambda plan: plan.run("cmake", "--build", "."), "name comes before the program"),
+    (lambda plan: plan.run("a", "ls", env={"A": Secret(5)}), "Secret cannot take 5"),
+    (lambda plan: plan.run("a", "ls", Ref("file")), "Ref cannot take 'file'"),
+    (lambda plan: plan.image("a", Image(dockerfile="D"), required=True), "Image cannot take 'D'"),
+    (lambda plan: plan.settings("build"), "cannot take 'build' for table"),
     (lambda plan: plan.rnu("a", "ls"), "no attribute 'rnu'"),
     (lambda plan: plan.artefact("a"), "Did you mean artifact"),
     (lambda plan: plan.checkout("."), "Plan.checkout cannot take '.' for kind"),
@@ -130,6 +148,9 @@ WHILE_LOADING = {
     "noxyard.register(len)": "len is not a pipeline",
     "noxyard.builtin('doctor')": "no plan to extend",
     "noxyard.builtin('smoke').extend('a')": "made of a function",
+    "nox.session(pipeline()(len))": "takes no other decorator",
+    "pipeline()(nox.session(lambda session: 0))": "takes no @nox.session",
+    "pipeline(type('A', (Settings,), {'__annotations__': {'n': int}}))": "A has no value for n",
     "pipeline(len)": "needs brackets",
     "pipeline('name')": "cannot take 'name' for settings",
     "pipeline(runner='podman')": "cannot take 'podman' for runner",
@@ -168,6 +189,23 @@ def test_a_setting_of_an_impossible_type_is_refused(tmp_path, monkeypatch, kind,
     type("Odd", (Settings,), {"__annotations__": {"a": kind}, "a": ()}, table="odd")
     with pytest.raises(NoxyardError, match=said):
         Config.load(None, {}, ["odd.a=one"], tmp_path)
+
+
+def test_a_tables_own_check_and_a_missing_value_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "TABLES", {})
+
+    class Inner(Settings):
+        needed: int
+        other: int = 1
+
+        def __post_init__(self):
+            raise ValueError("Not that.")
+
+    type("Odd", (Settings,), {"__annotations__": {"a": Inner | None}, "a": None}, table="odd")
+    with pytest.raises(NoxyardError, match=r"--set: odd\.a lacks needed\. Add it"):
+        Config.load(None, {}, ["odd.a.other=2"], tmp_path)
+    with pytest.raises(NoxyardError, match=r"test_mistakes.py:\d+: ValueError: Not that"):
+        Config.load(None, {}, ["odd.a.needed=2"], tmp_path)
 
 
 def test_what_a_noxfile_prints_is_masked(yard):

@@ -1,4 +1,4 @@
-"""`--help` and docs/settings.md, from the tables' own docstrings."""
+"""Writes `--help` and docs/settings.md from the docstrings of sessions and settings."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _options(target: Pipeline | Tool, chosen: Highlights, complete: bool) -> lis
 
 
 def settings_page(page: str) -> str:
-    """`page`, with all that follows its mark written anew."""
+    """Return `page` with everything after `MARK` generated again."""
     lines = [
         page.partition(MARK)[0] + MARK,
         "",
@@ -169,7 +169,7 @@ def settings_page(page: str) -> str:
 
 
 def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> Iterator[SettingRow]:
-    """A table's settings. Where its forms differ, the default is given for each."""
+    """Yield a table's settings. Where profiles differ, a row has the default of each."""
     table: Any = type(next(iter(forms.values())))
     for name, kind in field_types(table).items():
         key = f"{prefix or table._table}.{name}"
@@ -193,7 +193,7 @@ def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> It
 
 
 def _has_doc(table: type[Settings]) -> bool:
-    """A dataclass with no docstring gets its signature as one."""
+    """Return whether a table has a real docstring, and not the one that `dataclass` makes up."""
     return not (table.__doc__ or "").startswith(f"{table.__name__}(")
 
 

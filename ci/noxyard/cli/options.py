@@ -34,7 +34,7 @@ OPTIONS: dict[str, tuple[str, str]] = {
     "--force": ("", "run every step again"),
     "--only": (
         "STEP",
-        "run just the steps that match, on the others' last outputs; * , and !STEP work",
+        "run only these steps, such as a,b* or !c; others keep their outputs",
     ),
     "--prefetch": ("DIR", "put all that this call would fetch in a bundle, and run nothing else"),
     "--for": ("FILE", "with --prefetch or --dry-run: plan for the machine that FILE describes"),
@@ -48,12 +48,14 @@ OPTIONS: dict[str, tuple[str, str]] = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse would exit, and nox would take its other sessions' results with it.
-        raise NoxyardError(f"{message[0].upper()}{message[1:]}.", "-- --help-all lists them.")
+        raise NoxyardError(
+            f"{message[0].upper()}{message[1:]}.", "-- --help-all lists the options."
+        )
 
 
 def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: Path) -> Request:
-    """Return the request that `args` and the variables make. It names no session yet."""
-    unset_unexpanded_variables()  # Before anything reads one, or a step inherits it.
+    """Return the request for these arguments and variables. It names no session yet."""
+    unset_unexpanded_variables()  # This comes first, before anything reads or inherits one.
     parser = _Parser(add_help=False, allow_abbrev=False)
     for flag, (value, _) in OPTIONS.items():
         if flag in ("--set", "--only"):
@@ -97,7 +99,7 @@ def parse(args: Sequence[str], environ: Mapping[str, str], noxfile: Path, cwd: P
 
 
 def _assignment(text: str, environ: Mapping[str, str]) -> str:
-    """`--set @NAME` takes KEY=VALUE from a variable, which keeps it out of the process list."""
+    """Return KEY=VALUE. `--set @NAME` reads it from a variable, to keep it out of `ps`."""
     if not re.fullmatch(r"@\w+", text):
         return text
     if not environ.get(text[1:]):
@@ -109,7 +111,7 @@ def _assignment(text: str, environ: Mapping[str, str]) -> str:
 
 
 def _refuse_empty(values: Mapping[str, Any], name: str) -> None:
-    if values[name] == "":  # Most likely an unset variable; a default would hide that.
+    if values[name] == "":  # A shell variable was probably unset, and a default would hide that.
         flag = "for" if name == "described" else name.replace("_", "-")
         raise NoxyardError(f"--{flag} is empty.", "Give it a value.")
 

@@ -53,7 +53,7 @@ class Layer(NamedTuple):
     assignment: str = ""
     """For a variable, the argument of `--set` that would do the same."""
     is_preset: bool = False
-    """Whether it is the chosen one of the named sets of values for its table."""
+    """Whether the values are the chosen preset for the table, such as `[builds.NAME]`."""
 
     def by_itself(self) -> Any:
         """Return the table with only this layer set, or the raw values if they are not valid."""
@@ -70,7 +70,7 @@ class Config:
 
     layers: tuple[Layer, ...] = ()
     secrets: Secrets = field(default_factory=lambda: Secrets({}), compare=False, repr=False)
-    """Learns the secrets in each table that is read, whether given or a default."""
+    """It collects the secrets in each table that is read, whether given or a default."""
 
     @classmethod
     def load(
@@ -97,12 +97,12 @@ class Config:
             secrets.add_assignments((*assignments, *map("=".join, variables.items())))
             raise
         finally:
-            for layer in layers:  # A value that a stronger layer replaces is a secret still.
+            for layer in layers:  # A secret is masked even if another layer replaces it.
                 add_secrets(secrets, layer.table, layer.by_itself())
         return config
 
     def choosing(self, presets: type[Settings], name: str) -> Config:
-        """Lay a named set of values over its table. A variable or `--set` outranks that set."""
+        """Apply a preset, such as `[builds.NAME]`, to its table. Variables and `--set` win."""
         known, table = getattr(self.apply(presets()), presets._rest), presets._presets_of
         if name not in known:
             listed = f"There are: {', '.join(known)}." if known else "Add it to noxyard.toml."
@@ -135,7 +135,7 @@ def _is_direct(layer: Layer) -> bool:
 
 
 def add_secrets(secrets: Secrets, name: str, value: Any) -> None:
-    """Add the secrets in a table, or in one setting. A path or a fixed choice is none."""
+    """Add the secrets in a table or a setting. A path or a fixed choice is never a secret."""
     if isinstance(value, Settings):
         table: Any = type(value)
         for key in (each.name for each in fields(table)):
@@ -300,7 +300,7 @@ def _unknown_key(key: str, known: Iterable[str], origin: ValueSource) -> Noxyard
     same_ending = [each for each in known if each.endswith(f".{normal(key)}")]
     nearest = did_you_mean(normal(key), same_ending or known)
     return NoxyardError(
-        f"{origin.name}: there is no setting {key}.", nearest or "-- --help-all lists them."
+        f"{origin.name}: there is no setting {key}.", nearest or "-- --help-all lists the settings."
     )
 
 
@@ -353,11 +353,12 @@ def merge(kind: Any, current: Any, given: Given, key: str) -> Any:
         name: merge(field_types(kind)[name], getattr(current, name, None), each, f"{key}.{name}")
         for name, each in entries.items()
     }
-    try:
-        return kind(**changes) if current is None else dataclasses.replace(current, **changes)
-    except TypeError as error:
-        missing = str(error).rpartition(": ")[2]
-        raise NoxyardError(f"{given[-1][1].name}: {key} lacks {missing}.", "Add it.") from None
+    if current is not None:
+        return dataclasses.replace(current, **changes)
+    for name, parameter in kind.__signature__.parameters.items():
+        if parameter.default is parameter.empty and name not in changes:
+            raise NoxyardError(f"{given[-1][1].name}: {key} lacks {name}.", "Add it.")
+    return kind(**changes)
 
 
 def _merge_union(kind: Any, current: Any, given: Given, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""A pipeline: a function that fills in a plan, with its profiles."""
+"""Defines pipelines: functions that fill in a plan, with the settings of each profile."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Pipeline:
     doc: str
     bodies: tuple[Body, ...]
     forms: Mapping[str | None, Settings | None]
-    """The settings of each profile; a pipeline with one form has the one key None."""
+    """The settings of each profile. A pipeline without profiles has the single key None."""
     runner: RunnerName | Literal["any"]
     full_with: CheckoutKind | None
     lite_leaves_out: str
@@ -32,6 +32,7 @@ class Pipeline:
     def plan(
         self, profile: str | None, runner: RunnerName | None, variant: str | None, inputs: Inputs
     ) -> Plan:
+        """Call the pipeline's functions on a new plan, and return it."""
         plan = Plan(self.name, profile, runner or self._runner(profile, inputs), variant, inputs)
         defaults = self.forms[profile]
         arguments = () if defaults is None else (plan.settings(defaults),)
@@ -81,13 +82,15 @@ def pipeline(
 ) -> Callable[[Body], Pipeline]:
     """Make a pipeline of `function(plan, settings)`, or of `function(plan)` if it has none.
 
-    Give `settings` for a pipeline with one form, or else both `lite` and `full`. `auto` takes
-    `full` when its plan passes preflight, and always when there is a `full_with` checkout, which
-    `lite` would leave unused. `lite` runs on the host, `full` in Docker and a single form on the
-    host, unless `runner` names another default for the last two; `any` is Docker if an engine
-    answers. Each of `variants` is a session of its own, and is `plan.variant` there.
-    `also_reads` names more tables for `--help`. `parallel` says whether `nox -j` may run it beside
-    other sessions; by default, only with `--allow-parallel`.
+    Give `settings`, or else the two profiles `lite` and `full`. `--profile auto` chooses `full` if
+    its plan passes preflight, or if there is a `full_with` checkout, which `lite` would not use.
+
+    `lite` runs on the host. By default, `full` runs in Docker, and a pipeline without profiles on
+    the host. `runner` changes those two defaults, and `any` means Docker if an engine answers.
+
+    Each of `variants` becomes a session, in which it is `plan.variant`. `also_reads` names more
+    tables for `--help`. `parallel` says whether `nox -j` may run the session beside others; by
+    default, that needs `--allow-parallel`.
     """
     if callable(settings) and not isinstance(settings, type):
         raise NoxyardError("@pipeline needs brackets.", "Write @pipeline(), or @pipeline(TABLE()).")
@@ -123,6 +126,8 @@ def pipeline(
 
 
 def _check_is_function(body: object) -> None:
+    if hasattr(body, "venv_backend"):
+        raise NoxyardError("A pipeline takes no @nox.session.", "Pass it to noxyard.register.")
     if isinstance(body, type) or not callable(body) or not hasattr(body, "__name__"):
         raise NoxyardError(
             f"A pipeline is made of a function, and not of {body!r:.60}.",

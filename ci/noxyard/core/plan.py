@@ -66,7 +66,7 @@ RunnerName = Literal["docker", "host"]
 
 @frozen
 class CheckoutKind:
-    """How to recognise a project's source tree."""
+    """Describes how to recognise a project's source tree."""
 
     name: str
     """Its key in `[sources]`."""
@@ -88,7 +88,7 @@ class CheckoutKind:
 @frozen
 class FoundCheckout:
     path: Path | None
-    """None in a dry run, for a git URL that has not been cloned yet."""
+    """It is None in a dry run, if the checkout is a git URL that has not been cloned yet."""
 
 
 @frozen
@@ -105,26 +105,26 @@ class Inputs:
     typed_wheel: str | None
     find_checkout: Callable[[CheckoutKind], FoundCheckout | None]
     typed_source: Path | None = None
-    """`--source`."""
+    """The folder that `--source` names."""
     python: Machine | None = None
-    """`--python`: the interpreter whose packages the host's environments use."""
+    """The interpreter that `--python` names. The host's environments use its packages."""
     replay: str = ""
-    """The session that is running this one again, such as `bisect`. Nothing may then go out."""
+    """The session that is running this one again, such as `bisect`. Nothing is then published."""
     versions: tuple[Versions, ...] = ()
     """The package versions of the run that is being repeated."""
     offline: bool = False
     bundle: Path | None = None
     """The folder that `--offline` takes from, or that `--prefetch` fills."""
     find_revision: Callable[[Path, str, str, bool], tuple[FoundCheckout, str]] | None = None
-    """Gives a checkout's revision, in the worktree of that name, and its commit."""
+    """Checks out a revision in the named worktree, and returns that worktree and the commit."""
     prefetch_command: Callable[[str, str | None], str] = lambda _session, _profile: "--prefetch"
-    """The command that fills a bundle for this call's session and profile."""
+    """Returns the command that fills a bundle for a session and a profile."""
     options_read: set[str] = dataclasses.field(default_factory=set, compare=False)
     """The options that the pipeline has asked for. The user is warned of any other."""
 
     @property
     def wheel(self) -> str | None:
-        """`--wheel`, as it was typed in `invoked_from`."""
+        """Return `--wheel` as it was typed in `invoked_from`, and note that it was read."""
         self.options_read.add("wheel")
         return self.typed_wheel
 
@@ -168,21 +168,21 @@ class Plan:
         """The defaults of each settings table that it has read, by name."""
         self.cache_folders: set[Path] = set()
         self.use_shared_cache = True
-        """False keeps every result of this plan out of `cache.remote`, and takes none from it."""
+        """If this is false, the plan neither reads from `cache.remote` nor writes to it."""
         self.private_inputs: dict[Path, str] = {}
-        """Files and folders from which nothing is made for `cache.remote`, each with the reason."""
+        """Paths whose derived results must stay out of `cache.remote`, each with the reason."""
 
-    # What a plan reads and says.
+    # Settings, checkouts and notes.
 
     def settings(self, table: type[S] | S) -> S:
-        """Another table, with the user's settings over its defaults or over the given instance."""
+        """Return a table with the user's settings applied to its defaults, or to an instance."""
         defaults = table() if isinstance(table, type) else table
         self.tables.setdefault(defaults._table, defaults)
         return self.inputs.config.apply(defaults)
 
     @property
     def fixed_python(self) -> str | None:
-        """The version of `--python`, such as `3.12`. Every environment on the host then has it."""
+        """Return the version of `--python`, such as `3.12`, which all host environments use."""
         return self.inputs.python.minor if self.inputs.python else None
 
     def note(self, text: str) -> None:
@@ -191,7 +191,7 @@ class Plan:
             self.notes.append(str(text))
 
     def lack(self, message: str, remedy: str) -> None:
-        """Fail preflight, with all else that is missing. A dry run still shows the plan."""
+        """Record something that is missing, so that preflight fails. A dry run still works."""
         if all(each.message != message for each in self.problems):
             self.problems.append(NoxyardError(message, remedy))
 
@@ -199,7 +199,7 @@ class Plan:
         return self.inputs.find_checkout(kind) is not None
 
     def checkout(self, kind: CheckoutKind) -> Checkout:
-        """The user's source tree, read-only. With none, preflight fails."""
+        """Return the user's source tree, read-only. If there is none, preflight fails."""
         found = self.inputs.find_checkout(kind)
         if found is None:
             self.lack(
@@ -217,7 +217,7 @@ class Plan:
 
     @contextmanager
     def at_revision(self, kind: CheckoutKind, revision: str) -> Iterator[str]:
-        """Inside, the checkout is that revision of it, in a worktree of ours. Yields the commit.
+        """Make `checkout` return a worktree of that revision in this block. Yield the commit.
 
         Each `group` has a worktree of its own, so one plan can build two revisions.
         """
@@ -238,11 +238,11 @@ class Plan:
     # Folders that outlive a step.
 
     def state(self, name: str, *configuration: object) -> Ref:
-        """A folder such as a build tree, kept for each configuration. It is locked, not hashed.
+        """Return a folder, such as a build tree, that is kept for each configuration.
 
-        The keys of the steps that use it follow from those of the steps before them there. An
-        `Unkeyed` part of the configuration chooses the folder, and stays out of those keys. So do
-        the runner and the path of the checkout that was last asked for.
+        It is locked, and its content is not hashed. Instead, each step's key includes the keys of
+        the earlier steps that used it. The runner, the latest checkout's path and any `Unkeyed`
+        part of the configuration help to choose the folder, but stay out of those keys.
         """
         keyed = tuple(each for each in configuration if not isinstance(each, Unkeyed))
         source, root = self._source, self.inputs.root
@@ -254,13 +254,13 @@ class Plan:
         return Ref(KeptFolder(name, folder, True, configuration=part))
 
     def cache(self, name: str) -> Ref:
-        """A folder that all runs share, for a tool that looks after it, such as ccache."""
+        """Return a folder that all runs share, for a tool that manages it, such as ccache."""
         folder = self.inputs.cache_dir / "folders" / checked_name(name)
         self.cache_folders.add(folder)
         return Ref(ToolCache(name, folder, True))
 
     def folder(self, path: Path, *, writable: bool = False) -> Ref:
-        """A path of the user's that is not hashed. A writable one is a folder, made if missing."""
+        """Refer to a user's path without hashing it. A writable one is made if it is missing."""
         return Ref(UserFolder(path.name, path.absolute(), writable))
 
     # Steps.
@@ -313,12 +313,12 @@ class Plan:
         no_cache: bool = False,
         keep: int | None = None,
     ) -> Step | None:
-        """An image for `image=`; None with the host runner, unless it is `required`.
+        """Add a step that provides an image. With the host runner, return None unless `required`.
 
-        It is built only when missing, and tagged `noxyard/NAME:CONTENT`, or else `tag`; then
-        `keep` is how many of the images that noxyard built under that name stay. `dockerfile`
-        and `context` replace those of the settings, and `files` are added to the context. The
-        step's output has `image.json`, with the image's `id` and `tag`.
+        The image is built only if it is missing. Its tag is `tag`, or else `noxyard/NAME:CONTENT`.
+        With `tag`, `keep` is how many of the images that noxyard built under that name are kept.
+        `dockerfile` and `context` replace those of the settings, and `files` are added to the
+        context. The step's output has `image.json`, with the image's `id` and `tag`.
         """
         if self.runner == "host" and not required:
             return None
@@ -328,7 +328,7 @@ class Plan:
             if settings.dockerfile is None:
                 raise NoxyardError(f"Step {name} has no image.", "Set its name or its dockerfile.")
             dockerfile = input_ref(settings.dockerfile)
-            # Ours copy nothing, so a change to one does not rebuild the others.
+            # noxyard's Dockerfiles need no context, so a change to one rebuilds no other.
             if settings.dockerfile.parent != shipped_folder("docker"):
                 context = context or input_ref(settings.context or settings.dockerfile.parent)
         action = MakeImage(
@@ -366,14 +366,14 @@ class Plan:
         image: Step | None = None,
         needs: Needs | None = None,
     ) -> Environment:
-        """A cached environment, made by uv where it is used. Equal ones of one name are shared.
+        """Add a cached Python environment, which uv makes on the host or in `image`.
 
         `python` is a version such as `3.11`, or a path; on the host, `--python` replaces it.
         `overrides` win over what the packages and `requirements` files ask for. `no_deps` are
         installed without their dependencies. `torch_backend`, such as `cpu` or `cu118`, takes
         torch from PyTorch's index of that build, unless the user's find-links have it.
-        `exclude_newer`, a date, leaves out later uploads, except of torch, of what is pinned here,
-        and of what those cannot do without.
+        `exclude_newer` is a date after which uploads are ignored, except for torch, the packages
+        that are pinned here, and what those require. Equal environments of one name are shared.
         """
         narrowed = tuple(as_ref(each).only() for each in as_tuple(requirements))
         if not isinstance(python, str | Path):
@@ -401,7 +401,7 @@ class Plan:
         return Environment(self, image, (step,))
 
     def download(self, name: str, url: str, *, file: str = "", sha256: str | None = None) -> Ref:
-        """A verified file, from a URL or an absolute path. `file` names it, if the URL does not."""
+        """Fetch and verify a file from a URL or an absolute path. `file` gives it another name."""
         from urllib.parse import unquote
 
         from noxyard.core.network import access, download, lockfile
@@ -413,7 +413,7 @@ class Plan:
         options = StepOptions(shared=True, background=True, timeout_s=6 * 3600)
         if not sha256 and not local:
             options["recheck"] = call(download.lock_changed, OUT / download.LOCKED_FILE, url, lock)
-        if not local:  # The same file, when a token in the URL is renewed.
+        if not local:  # The key leaves out the URL's token, which may be renewed.
             options["reads"] = [access.entry_name(url)]
             options["fetches"] = access.shown(url)
         transport = Unkeyed(self.settings(Downloads))
@@ -439,7 +439,7 @@ class Plan:
         )
 
     def earlier_artifacts(self, run_id: str) -> dict[str, Path]:
-        """The folders of an earlier run's artifacts that are still kept, by name."""
+        """Return the folders of an earlier run's artifacts that still exist, by name."""
         from noxyard.core.records import RunRecord
 
         runs = self.inputs.workdir / "runs"
@@ -454,7 +454,7 @@ class Plan:
 
     @contextmanager
     def group(self, name: str) -> Iterator[None]:
-        """Inside, steps are named `NAME:STEP`."""
+        """Name the steps that are added in this block `NAME:STEP`."""
         outer = self._prefix
         self._prefix = f"{outer}{name}:"
         try:
@@ -514,7 +514,7 @@ class Plan:
         for each in ("after", "exports", "before"):
             fields[each] = steps_in(name, each, fields.get(each, ()))
         before, replace = fields.pop("before"), fields.pop("replace", False)
-        if fields.pop("fetches", ""):  # `Plan.call` has taken its own out.
+        if fields.pop("fetches", ""):  # `Plan.call` removes this option before it gets here.
             raise NoxyardError(
                 f"Step {name} has fetches, which only a function step can have.",
                 "Download with plan.call or plan.download, or use needs=Needs(online=True).",
@@ -527,7 +527,7 @@ class Plan:
             fields["after"] += tuple(each for each in self._guards if each in ahead)
         layers = tuple(step.name for step in python)
         slot = file_name(name)
-        if self._slots.setdefault(slot.lower(), name) != name:  # As `a:b` and `A_b` would share.
+        if self._slots.setdefault(slot.lower(), name) != name:  # `a:b` and `A_b` would collide.
             slot += f"-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
         in_image = next(iter(steps_in(name, "image", [image])), None)
         declared = declaring_line()
@@ -550,7 +550,7 @@ class Plan:
         return step
 
     def ordered(self) -> list[Step]:
-        """The steps as they were added, except that each comes after those that it follows."""
+        """Return the steps in the order that they were added, but each after its dependencies."""
         done: dict[str, Step] = {}
 
         def visit(step: Step, waiting: tuple[str, ...]) -> None:
@@ -591,7 +591,7 @@ class Environment:
         return self.plan.add(name, Command(argv), options, self.image, self.steps)
 
     def layer(self, name: str, *packages: Arg) -> Environment:
-        """This environment with `packages` on top, without their dependencies. It costs seconds."""
+        """Return this environment with `packages` added on top, without their dependencies."""
         options = StepOptions(shared=True, needs=Needs(online=True))
         step = self.plan.add(name, Install(no_deps=packages), options, self.image, self.steps[:1])
         return Environment(self.plan, self.image, (*self.steps, step))
@@ -608,7 +608,7 @@ def _effect(step: Step, publishes: bool | None) -> Effect:
         return "fetches"
     if step.remember:
         return "computes"
-    # With a secret, it is most likely an upload, and to miss one cannot be undone.
+    # A step with a secret is probably an upload, and a replay could not undo one.
     return "publishes" if publishes is None and step.secrets else "measures"
 
 

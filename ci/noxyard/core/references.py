@@ -30,9 +30,9 @@ class Root(msgspec.Struct, frozen=True):
     writable: bool = False
 
     label: ClassVar[str]
-    """Names the kind in keys, and in a container's paths."""
+    """The kind's name in keys and in a container's paths."""
     from_the_user: ClassVar[bool] = False
-    """Whether the path is the user's, so that it may have git's history outside itself."""
+    """Whether the path is the user's, in which case its git repository may lie outside it."""
     mounted: ClassVar[bool] = True
 
     @property
@@ -71,7 +71,7 @@ class Root(msgspec.Struct, frozen=True):
             self.path.mkdir(parents=True, exist_ok=True)
 
     def key_place(self, project: Path, number: int) -> object:
-        """Return what tells it from others of its kind, and is the same in a moved project."""
+        """Return what identifies it in a key. That stays the same if the project is moved."""
         return ""
 
     def snapshot(self, ref: Ref, paths: StepPaths, inputs: InputFiles) -> Snapshot | None:
@@ -160,7 +160,7 @@ class UserFolder(Root, frozen=True):
         return _in_project(self.path, project) or str(self.path)
 
     def mount_point(self, paths: StepPaths, number: int) -> str:
-        name = self.locate(paths).name.replace(":", "_")  # PYTHONPATH would part it there.
+        name = self.locate(paths).name.replace(":", "_")  # PYTHONPATH is split at colons.
         return f"/noxyard/in/{number}/{name}"
 
 
@@ -286,7 +286,7 @@ def _in_project(path: Path | None, project: Path) -> str:
 
 @frozen
 class Match:
-    """The one entry that fits a glob pattern."""
+    """Stands for the single entry that matches a glob pattern."""
 
     pattern: str
 
@@ -298,21 +298,21 @@ class Ref:
     root: Root
     parts: tuple[str | Match, ...] = ()
     scope: int = 0
-    """How many of `parts` narrow that dependency."""
+    """How many of `parts` narrow that dependency to a path below the root. See `only`."""
 
     def __truediv__(self, path: str) -> Ref:
         return Ref(self.root, (*self.parts, *PurePosixPath(path).parts), self.scope)
 
     def one(self, pattern: str) -> Ref:
-        """The one match in this folder. With none, or several, the step fails and says so."""
+        """Refer to the single match in this folder. With none or several, the step fails."""
         return Ref(self.root, (*self.parts, Match(pattern)), self.scope)
 
     def only(self) -> Ref:
-        """The same path, but a change elsewhere under the root does not rerun the step."""
+        """Return the same path, for which a change elsewhere under the root reruns nothing."""
         return Ref(self.root, self.parts, len(self.parts))
 
     def text(self) -> Content:
-        """The file's text, without outer spaces, as an argument."""
+        """Use the file's text, stripped of surrounding spaces, as an argument."""
         return Content(self)
 
     def __str__(self) -> str:
@@ -321,7 +321,7 @@ class Ref:
 
 @frozen
 class Checkout(Ref):
-    """A source tree. Its content is what git would see, less what git ignores."""
+    """A source tree. Its content is the tracked and untracked files that git does not ignore."""
 
     root: SourceTree
 
@@ -332,7 +332,7 @@ class Checkout(Ref):
 
     @property
     def path(self) -> Path | None:
-        """None when there is none yet, so that a plan has to assume what it holds."""
+        """Return its folder. With None, it does not exist yet, and a plan assumes its files."""
         return self.root.path
 
     def exists(self, name: str) -> bool:
@@ -342,34 +342,38 @@ class Checkout(Ref):
         return read_text(self.path / name, 16 * MIB) if self.path and self.exists(name) else None
 
     def writable(self, *made: str) -> Checkout:
-        """For a tool that insists on writing there. One run at a time gets it.
+        """Return the same tree for a tool that has to write there. It is locked for one run.
 
-        The folders that the tool makes are no input, even with no git to ignore them.
+        `made` names the folders that the tool makes. They are not inputs, even outside git.
         """
         root = msgspec.structs.replace(self.root, writable=True)
         return dataclasses.replace(self, root=root).without(*made)
 
     def without(self, *paths: str) -> Checkout:
-        """The same tree, but a change to these files, folders or patterns reruns no step."""
+        """Return the same tree, in which these files, folders or patterns are not inputs."""
         excluded = (*self.root.excluded, *(each.strip("/") for each in paths))
         return dataclasses.replace(self, root=msgspec.structs.replace(self.root, excluded=excluded))
 
     def history(self) -> Ref:
-        """For `reads=`, when a step asks git: a new commit, branch or tag then reruns it."""
+        """Refer to git's history, for `reads=`. A new commit, branch or tag reruns the step."""
         return Ref(GitHistory(self.root.name, self.root.path))
 
     def listing(self) -> Ref:
-        """A JSON file that maps each file's relative path to its SHA-256."""
+        """Refer to a JSON file that maps each file's relative path to its SHA-256."""
         return Ref(FileListing(self.root.name, self.root.path, excluded=self.root.excluded))
 
 
 @frozen
 class Content:
+    """A file's text as an argument, as `Ref.text` makes it."""
+
     file: Ref
 
 
 @frozen
 class Joined:
+    """An argument in several parts, as `join` makes it."""
+
     parts: tuple[Arg, ...]
 
 
@@ -393,7 +397,7 @@ class Secret:
 
 @frozen
 class ExitCode:
-    pass
+    """The type of `EXIT_CODE`."""
 
 
 Arg: TypeAlias = str | int | float | Path | Ref | Content | Joined | Unkeyed
@@ -412,7 +416,7 @@ EXIT_CODE = ExitCode()
 
 
 def join(*parts: Arg) -> Joined:
-    """One argument from several parts: `join("-DORT_HOME=", deps.out)`."""
+    """Make one argument of several parts: `join("-DORT_HOME=", deps.out)`."""
     return Joined(parts)
 
 
@@ -429,7 +433,7 @@ def as_ref(value: Ref | Path) -> Ref:
 
 
 def script(name: str) -> Ref:
-    """One of noxyard's step programs, such as `whisper/transcribe.py`, with its folder."""
+    """Refer to one of noxyard's step programs, such as `whisper/transcribe.py`, with its folder."""
     folder, _, rest = name.partition("/")
     return input_ref(shipped_folder("scripts") / folder) / rest
 
@@ -438,7 +442,7 @@ _LEAVES = (Ref, Content, Joined, Unkeyed, Secret, ExitCode)
 
 
 def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """`value` with `replace` applied to each path and stand-in, in containers and dataclasses."""
+    """Apply `replace` to each path and stand-in in `value`, inside containers and dataclasses."""
     if isinstance(value, Path):
         return replace(input_ref(value))
     if isinstance(value, _LEAVES):
@@ -457,10 +461,9 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def stand_ins(value: Any, *, keyed_only: bool = False) -> list[Ref | Secret | ExitCode]:
-    """Every reference and secret inside `value`."""
+    """Return every reference, secret and exit code inside `value`."""
     found: list[Ref | Secret | ExitCode] = []
-
-    above: set[int] = set()
+    above: set[int] = set()  # The values that contain the current one, to stop at a cycle.
 
     def visit(each: Any) -> None:
         if isinstance(each, Path):
@@ -500,7 +503,7 @@ PLAIN = (type(None), bool, int, float, str)
 
 
 def is_named(value: Any) -> bool:
-    """Whether it is a function, class or module, which its name stands for."""
+    """Return whether `value` is a function, class or module, which its name identifies."""
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType | type | None)
     return isinstance(value, FunctionType | type | ModuleType)
@@ -509,7 +512,7 @@ def is_named(value: Any) -> bool:
 def members(value: Any) -> list[Any]:
     """Return all that a function could find in `value`. Raise if Python cannot take it apart.
 
-    Searches and keys both use this, so they see the same in an argument.
+    The search for references and the cache key both use this, so they see the same values.
     """
     kind = type(value)
     if isinstance(value, FunctionType):

@@ -36,11 +36,11 @@ class Versions(msgspec.Struct, frozen=True):
     step: str
     packages: dict[str, str]
     trusted: bool = False
-    """Whether they may bring packages that the plan would not install."""
+    """Whether they may add packages that the plan would not install."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A session and its options. A field that has no comment is the option of that name."""
+    """A session and its options. A field without a docstring is the option of that name."""
 
     session: str = ""
     variant: str | None = None
@@ -81,7 +81,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     again: tuple[str, ...] = ()
     """The steps that a replay runs even if nothing changed."""
     versions: tuple[Versions, ...] = ()
-    """The versions that a replay's environments take where they can."""
+    """The package versions that a replay's environments use where they can."""
 
     @property
     def root(self) -> Path:

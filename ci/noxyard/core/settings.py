@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
 from noxyard.core import dataclass_transform, frozen, parameter_of
-from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.errors import NoxyardError, did_you_mean, located_error
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""
@@ -30,7 +30,7 @@ class Recorded(NamedTuple):
     """
 
     without: tuple[str, ...] = ()
-    """Patterns for the settings of the machine or of where results go. No record holds them."""
+    """Patterns for the settings that no record holds: they describe a machine or a destination."""
     texts: Mapping[str, str] = {}
     """For each setting, a regular expression for the values that cannot choose code to run."""
     files: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class Recorded(NamedTuple):
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class Settings:
-    """Base of a table: `class Whisper(Settings, table="whisper")`. A nested one has no name.
+    """The base of a table: `class Whisper(Settings, table="whisper")`. A nested one has no name.
 
     A field is a `str`, `int`, `float`, `bool`, `Path`, `Location`, `Literal`, `Any` (plain TOML
     data) or another table; or a `tuple[X, ...]`, `Mapping[str, X]` or `X | None` of those. The
@@ -68,14 +68,17 @@ class Settings:
             elif each.default_factory is not dataclasses.MISSING:
                 value = each.default_factory()
             elif (value := each.default) is dataclasses.MISSING:
-                raise TypeError(f"{name}() needs the keyword argument {each.name!r}")
+                raise NoxyardError(f"{name} has no value for {each.name}.", "Give it a default.")
             object.__setattr__(self, each.name, value)
         for unknown in values:
             nearest = did_you_mean(unknown, vars(self))
             remedy = nearest or f"A setting needs a type, as in `{unknown}: int = 1`."
             raise NoxyardError(f"{name} has no setting {unknown}.", remedy)
         if check := getattr(self, "__post_init__", None):
-            check()
+            try:
+                check()
+            except Exception as error:
+                raise located_error(error, check) from None
         self._refuse_negatives()
 
     def _refuse_negatives(self) -> None:
@@ -140,7 +143,7 @@ class Location(str):
         looks_local = re.match(r"[.~/\\]|[A-Za-z]:[/\\]", text)
         if looks_local:
             return cls(path)
-        # A revision says that the hub is meant, whatever folder lies around.
+        # An id with a revision means the hub, even if a folder has the same name.
         if not _exists(path) or re.fullmatch(_PINNED_ID, text):
             return cls(text)
         found = cls(path)
@@ -149,7 +152,7 @@ class Location(str):
 
 
 def absolute(text: str, base: Path) -> Path:
-    """The path that a user means by `text`, typed in the folder `base`."""
+    """Return the path that a user means by typing `text` in the folder `base`."""
     return Path(os.path.normpath(base / os.path.expanduser(text)))  # noqa: PTH111 (never raises)
 
 

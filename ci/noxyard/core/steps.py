@@ -27,7 +27,7 @@ from noxyard.core.references import (
     steps_behind,
 )
 from noxyard.core.text import plural, wrong_field
-from noxyard.errors import NoxyardError, located_error, module_of
+from noxyard.errors import NoxyardError, check_fields, located_error, module_of
 
 Effect = Literal["computes", "fetches", "measures", "publishes"]
 """What a step does. Skipping, sharing, `--offline` and replays all follow from it."""
@@ -38,14 +38,14 @@ class Needs:
     """What a step needs. Preflight reports all that is missing before anything slow starts."""
 
     gpu: bool = False
-    """NVIDIA GPUs. A container gets all of them, and their model and driver join the key."""
+    """It needs NVIDIA GPUs. A container gets them all, and their model and driver are keyed."""
     gpu_memory_gib: float = 0
     memory_gib: float = 0
     disk_gib: float = 0
     tools: tuple[str, ...] = ()
     """Programs on the PATH, when the step runs on the host."""
     devices: tuple[str, ...] = ()
-    """Such as `/dev/kfd`. A container gets them."""
+    """Devices that a container gets, such as `/dev/kfd`."""
     groups: tuple[str, ...] = ()
     """More groups for a container's user, such as `video`."""
     shm_gib: float = 0
@@ -56,7 +56,7 @@ class Needs:
     image_user: bool = False
     """A container keeps its image's user, instead of the caller's uid."""
     system: System | None = None
-    """The host's system. On another, the plan can still be shown, with this system's quoting."""
+    """The system that the host must run. Elsewhere, a dry run shows this system's commands."""
     machine: str | None = None
     """The host's architecture: `x86_64` or `aarch64`."""
     processor: bool = False
@@ -84,7 +84,7 @@ class Call:
     args: tuple[Any, ...] = ()
 
     def ask(self, *arguments: Any) -> Any:
-        """Call it here and now. An error in a team's function names its file and line."""
+        """Call the function at once. An error in a team's function names its file and line."""
         try:
             return self.function(*arguments)
         except Exception as error:
@@ -119,6 +119,8 @@ class Command(Action):
         if not self.argv or self.argv[0] == "":
             remedy = "Give the program and its arguments after the step's name."
             yield "has an empty command", remedy
+        if isinstance(self.argv[0], str) and self.argv[0].startswith("-"):
+            yield f"has {self.argv[0]} as its program", "The step's name comes before the program."
         yield from _of_words(self.argv)
 
 
@@ -138,7 +140,7 @@ class Fetch(Function):
 
     effect: ClassVar[Effect] = "fetches"
     what: Unkeyed = field(kw_only=True)
-    """The words for what it downloads. They may be a URL whose token is renewed."""
+    """A description of the download. It is not keyed, since a URL's token may be renewed."""
 
 
 @frozen
@@ -202,11 +204,12 @@ class MakeArtifact(Action):
     kind: ClassVar[StepKind] = "artifact"
     name: str
     files: tuple[tuple[str, Ref], ...]
-    """Each source, after its path in the artifact; an empty path means the top."""
+    """Pairs of a path in the artifact and its source. An empty path means the top folder."""
     about: Mapping[str, Any] = field(default_factory=dict)
 
     def mistakes(self) -> Iterator[tuple[str, str]]:
         for source in (each for _, each in self.files if not isinstance(each, Ref | Path)):
+            yield from _of_steps([source])
             yield f"has {source!r:.80} as a file", "Give a Path, or a reference such as step.out."
 
 
@@ -261,7 +264,7 @@ class Step:
 
     @property
     def reusable(self) -> bool:
-        """Whether an earlier output may stand in for it. A verdict or a measurement may not."""
+        """Whether an earlier output can be reused. That of a gate or a measurement cannot."""
         return self.remember and not self.action.only_judges
 
     @property
@@ -296,12 +299,13 @@ class Step:
 
     @cached_property
     def inspects(self) -> tuple[str, ...]:
-        """The steps whose files must be at hand to decide whether this one runs."""
+        """The steps whose files must be on this machine to decide whether this one runs."""
         asked = refs_in((self.recheck, self.env.get("PATH")))
         return (*self.exports, *steps_behind([*(ref for ref in self.refs if ref.scope), *asked]))
 
     @cached_property
     def follows(self) -> tuple[str, ...]:
+        """The steps that must end before this one starts."""
         return tuple(dict.fromkeys([*self.uses, *self.after]))
 
 
@@ -309,7 +313,7 @@ class StepOptions(TypedDict, total=False):
     """The keywords of `Plan.run`, `Plan.call` and the others."""
 
     cwd: Ref | Path
-    """By default, `TMP`."""
+    """The working folder, which is `TMP` by default."""
     env: Mapping[str, Arg | Secret]
     pass_env: Sequence[str]
     """More of the user's variables to give it, by name or as `MY_*`. They join the key."""
@@ -318,7 +322,7 @@ class StepOptions(TypedDict, total=False):
     python_path: Sequence[Ref | Path]
     """Folders that come first on PYTHONPATH."""
     reads: Sequence[Any]
-    """References and values that affect the result, but stand in no argument."""
+    """References and values that affect the result, though they are not arguments."""
     mounts: Mapping[str, Ref | Path]
     """Where a container sees a reference, such as `{"/build": tree}`. The rest is automatic."""
     stdout: str
@@ -331,7 +335,7 @@ class StepOptions(TypedDict, total=False):
     """It signs, pushes or uploads. It is never skipped, and `bisect` and `reproduce` leave it out.
     By default, that is assumed of a step that holds a `Secret` and has `remember=False`."""
     recheck: Call
-    """Asked before a skip, with `OUT` as the remembered output; returns why to run, or ""."""
+    """It is called before a skip, with the cached output as `OUT`. It returns why to run."""
     needs: Needs
     timeout_s: float
     after: Sequence[Step | None]
@@ -343,13 +347,13 @@ class StepOptions(TypedDict, total=False):
     always: bool
     """Run even if an earlier step failed. An output that does not exist is an empty folder."""
     remember: bool
-    """False for a measurement, which is never skipped."""
+    """Set this to false for a measurement, so that it is never skipped."""
     shared: bool
     """Keep the output in the cache folder, for all work folders."""
     share: bool
     """Whether its result may go to and come from `cache.remote`. By default it may, unless the
     step uses what no key covers: a `Plan.folder`, a writable checkout, or exports. True also
-    says that no reader follows a path that its output holds."""
+    promises that no later step follows a path that is written in its output."""
     background: bool
     """It mostly waits, as a download does, so it may run beside other steps."""
     fetches: str
@@ -358,11 +362,11 @@ class StepOptions(TypedDict, total=False):
     exclusive: str
     """Run alone, and hold the machine-wide lock of this name."""
     finds: Call
-    """Asked after an attempt that was not watched; returns the host's paths that it read."""
+    """It is called after an attempt that was not traced, and returns the host's paths read."""
     watch: bool
     """For built-in steps: whether to find out what it reads. By default, only a team's step is."""
     announce: str
-    """Said before the run starts, if this step will run: for what takes very long."""
+    """A warning for a very slow step. It is shown before the run starts, if the step will run."""
     hints: Sequence[Hint]
     first_error: str
     """A regular expression for the line of the log that a failure shows first."""
@@ -370,7 +374,7 @@ class StepOptions(TypedDict, total=False):
     """A regular expression whose two groups are the work done and the total."""
 
 
-# Finds the mistakes in a team's step when it is added, while its line is still known.
+# A team's step is checked when it is added, while the line that adds it is still known.
 
 LIST_OPTIONS = ("pass_env", "exports", "python_path", "reads", "after", "before", "hints")
 """The options that take several values. One value alone means a list of that one."""
@@ -405,7 +409,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def steps_in(name: str, option: str, values: Iterable[Any]) -> tuple[str, ...]:
-    """The names of the steps that an option lists. None stands for an image that is not used."""
+    """Return the names of the steps in an option. None, which is an unused image, is skipped."""
     steps = [each for each in values if each]
     for wrong in (each for each in steps if not isinstance(each, Step)):
         raise NoxyardError(
@@ -416,8 +420,10 @@ def steps_in(name: str, option: str, values: Iterable[Any]) -> tuple[str, ...]:
 
 
 def check_step(step: Step) -> None:
+    """Raise for the first mistake in a team's step."""
     for mistake, remedy in _mistakes(step):
         raise NoxyardError(f"Step {step.name} {mistake}.", remedy)
+    check_fields((step.refs, step.secrets))
 
 
 def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
@@ -469,9 +475,8 @@ def _of_patterns(step: Step) -> Iterator[tuple[str, str]]:
 
 
 def _of_words(words: Sequence[object]) -> Iterator[tuple[str, str]]:
+    yield from _of_steps(words)
     for word in (each for each in words if not _is_argument(each)):
-        if isinstance(word, Step):
-            yield f"has the step {word.name} as an argument", "For its files, give step.out."
         more = "; pass a list as *list" if isinstance(word, list | tuple) else ""
         more = "; a secret goes in env" if isinstance(word, Secret) else more
         yield f"has {word!r:.80} as an argument", f"Use {_ARGUMENT}{more}."
@@ -491,6 +496,10 @@ def _of_call(
         remedy = "A gate or a check gets no context, only the arguments after the function."
     if reason:
         yield f"cannot call {reason[0]}", reason[1] or remedy
+    yield from _of_steps(args)
+
+
+def _of_steps(args: Sequence[object]) -> Iterator[tuple[str, str]]:
     for step in (each for each in args if isinstance(each, Step)):
         yield f"has the step {step.name} as an argument", "For its files, give step.out."
 
