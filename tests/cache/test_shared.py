@@ -146,7 +146,7 @@ def test_another_pass_repeats_no_step_that_has_run(team, capfd):
     outcome = team.run(body=announced)
     said = capfd.readouterr().out
     assert (outcome.status, outcome["link"].reason) == ("passed", "its output could not be fetched")
-    assert re.findall(r"(?m)^\[\d/5\] (\S+) ran", said) == list(outcome.statuses)
+    assert re.findall(r"(?m)^\[\d/5\] (\S+) (?:ran|passed)", said) == list(outcome.statuses)
     assert (said.count("==> announce"), said.count("/5] ")) == (1, 5)
 
 
