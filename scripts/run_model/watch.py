@@ -8,10 +8,12 @@ Started so, it runs a reporter's script, and writes result.json.
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import faulthandler
 import json
 import os
+import platform
 import runpy
 import signal
 import subprocess
@@ -77,9 +79,13 @@ def in_child(args: argparse.Namespace) -> bool:
     if status != 0:
         symptom, error = ending(status, now, args.timeout_s)
         print(error, file=sys.stderr)
-        result = {"format": 1, "error": error, "symptom": symptom}
-        (args.out / "result.json").write_text(json.dumps(result), encoding="utf-8")
+        _write_result(args.out, error, symptom)
     return False
+
+
+def _write_result(out: Path, error: str, symptom: str) -> None:
+    result = {"format": 1, "error": error, "symptom": symptom}
+    (out / "result.json").write_text(json.dumps(result), encoding="utf-8")
 
 
 def _wait(
@@ -114,13 +120,34 @@ def ending(status: int | None, now: list[str] | None, timeout_s: float) -> tuple
     return "error", f"{who} ended with exit status {status}{during}. See the log."
 
 
+def why_untestable(script: Path) -> str:
+    """Return why a script's exit status would say nothing about the wheel, or "" if it would."""
+    try:
+        statements = ast.parse(script.read_bytes()).body
+    except (SyntaxError, ValueError) as error:  # Before Python 3.12, a NUL byte is a ValueError.
+        line = f", line {number}," if (number := getattr(error, "lineno", None)) else ""
+        return (
+            f"{script.name}{line} is not valid Python {platform.python_version()}: "
+            f"{getattr(error, 'msg', error)}. Save it as UTF-8, without the Markdown fences, "
+            "prompts, curly quotes or non-breaking spaces that copying may have added."
+        )
+    # A docstring or a constant's assignment runs nothing, so its kind is left out.
+    kinds = {type(getattr(each, "value", None) or each) for each in statements} - {ast.Constant}
+    imports = {ast.Import, ast.ImportFrom}  # Imports alone are a test: they load the runtime.
+    if not kinds or (kinds - imports and kinds <= {*imports, ast.FunctionDef, ast.ClassDef}):
+        return f"{script.name} runs nothing. Check the file, and call its test at the top level."
+    return ""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("script", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     add_options(parser)
     args = parser.parse_args()
-    if in_child(args):
+    if error := why_untestable(args.script):
+        _write_result(args.out, error, "inconclusive")
+    elif in_child(args):
         _note([args.script.name, ""])
         sys.argv, sys.path[0] = [str(args.script)], str(args.script.parent)
         sys.dont_write_bytecode = True
@@ -130,8 +157,8 @@ def main() -> None:
                 (scratch / each.name).symlink_to(each)
             os.chdir(scratch)
         runpy.run_path(str(args.script), run_name="__main__")
-    elif not (result := args.out / "result.json").exists():
-        result.write_text(json.dumps({"format": 1, "error": ""}), encoding="utf-8")
+    elif not (args.out / "result.json").exists():
+        _write_result(args.out, "", "")
 
 
 if __name__ == "__main__":

@@ -196,12 +196,19 @@ def test_a_damaged_compressed_file_is_named(run, tmp_path):
         ("raise SystemExit(3)", "error", "report.py ended with exit status 3"),
         ("import ctypes; ctypes.CDLL(None).abort()", "crash", "report.py crashed with SIGABRT"),
         ("while True: pass", "hang", "report.py hung"),
+        ("import json", "", "exit status 0"),
+        ("def test(): pass\ntest()", "", "exit status 0"),
+        ("", "inconclusive", "report.py runs nothing"),
+        ('"Doc."\nimport json\ndef test(): assert 0', "inconclusive", "report.py runs nothing"),
+        ("```python\npass\n```", "inconclusive", "report.py, line 1, is not valid Python"),
+        ("if 1:\n\xa0 pass", "inconclusive", "line 2, is not valid Python"),
+        ("p\0a\0s\0s\0", "inconclusive", "Save it as UTF-8"),
     ],
 )
 def test_a_scripts_end_decides(tmp_path, text, symptom, said):
     if symptom == "crash" and sys.platform == "win32":
         pytest.skip("Windows has no signals.")
-    (tmp_path / "report.py").write_text(text)
+    (tmp_path / "report.py").write_text(text, encoding="utf-8")
     limit = "--timeout-s=0.5" if symptom == "hang" else "--timeout-s=60"
     watch = [sys.executable, SCRIPTS / "run_model/watch.py", "report.py", "--out=.", limit]
     subprocess.run(watch, cwd=tmp_path, check=True)
