@@ -52,6 +52,8 @@ SAVED = {
     "bars and quotes": saved(delimiter="|", quoting=csv.QUOTE_ALL),
     "no layer column": saved(lambda cells: cells[:12] + cells[13:]),
     "header in words": CLEAN.replace(HEADER, HEADER.replace("_", " ").title()),
+    "pasted from a chat": f"```csv\n{CLEAN}```\n",
+    "pasted from a terminal": CLEAN.replace("bert", "\x1b[32mbert\x1b[0m"),
     "title, gaps and totals": f"Nightly latency\n\n{CLEAN},,,\nTotal{',' * 16}1281.65,,,,\n",
 }
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from noxyard.core.files import MIB, read_text
+from noxyard.core.text import strip_ansi
 from noxyard.errors import NoxyardError
 
 COLUMNS = (
@@ -182,7 +183,9 @@ def to_csv(rows: Iterable[Mapping[str, object]]) -> str:
 
 
 def _tidy(text: str) -> str:
-    visible = re.sub("[\u200b-\u200d\u2060\ufeff]", "", unicodedata.normalize("NFKC", text))
+    visible = re.sub(
+        "[\u200b-\u200d\u2060\ufeff]", "", unicodedata.normalize("NFKC", strip_ansi(text))
+    )
     return " ".join(visible.split())
 
 
@@ -224,8 +227,8 @@ def _header(cells: list[str]) -> list[str]:
 
 
 def _is_decoration(cells: list[str], header: list[str]) -> bool:
-    """Return whether a row is empty, a ruler, a comment, a row of units or a row of totals."""
-    first = next((cell.strip() for cell in cells if cell.strip(" \t\xa0-=_")), "")
+    """Return whether a row is empty, a ruler or a fence, a comment, or holds units or totals."""
+    first = next((cell.strip() for cell in cells if cell.strip(" \t\xa0-=_`")), "")
     model_at = header.index("model_name")
     model = cells[model_at].strip() if model_at < len(cells) else ""
     if not first or (first.startswith("#") and not model):

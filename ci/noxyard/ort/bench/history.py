@@ -194,7 +194,7 @@ def _read_note(path: Path) -> dict[str, Any]:
         line = getattr(error, "lineno", 1)
         raise NoxyardError(f"{path}, line {line}: this is not valid JSON.", remedy) from None
     if not isinstance(note, dict) or not isinstance(note.get("format"), int):
-        raise NoxyardError(f'{path}, line 1: this is not an object with a "format".', remedy)
+        raise NoxyardError(f'{path}, line 1: "format" is missing or not a whole number.', remedy)
     if note["format"] > FORMAT:
         raise NoxyardError(f"{path} was written by a newer noxyard.", "Upgrade noxyard.")
     return note
