@@ -67,6 +67,7 @@ def test_installed_elsewhere_it_runs_the_main_job(how, clone, tmp_path, warm_yar
 @pytest.mark.slow
 @pytest.mark.needs("network", "git")
 def test_bootstrap_installs_once_and_leaves_the_clone_clean(clone, tmp_path):
+    clone = clone.rename(tmp_path / "clone #2")
     argv = (
         sys.executable,
         clone / "scripts/bootstrap.py",

@@ -24,13 +24,13 @@ DEPENDENCY_LOCK = LOCKS / "dependencies.txt"
 def uv_variables(indexes: Indexes) -> dict[str, str]:
     """Return the variables that send uv to the user's indexes, the way that pip would go."""
     network = package_network(Network())
-    files = {name: str(file) for name, file in network.uv_files().items()}
+    files = {name: str(file.absolute()) for name, file in network.uv_files().items()}
     sources = indexes.variables()
     sources.pop("UV_INDEX_STRATEGY", None)  # With hashes, any index will do.
     return transport(network) | files | sources
 
 
-def install(*wanted: str, strategy: str) -> int:
+def install(*wanted: str, strategy: str, cwd: str | None = None) -> int:
     """Run `uv pip install` for this Python, with uv's index `strategy`. Return its status."""
     indexes = Indexes.of(Packages())
     argv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
@@ -38,14 +38,14 @@ def install(*wanted: str, strategy: str) -> int:
     argv += ["--no-config", "--system-certs", "--index-strategy", strategy, "--link-mode", "copy"]
     if indexes.no_index:
         argv.append("--no-index")
-    return subprocess.call([*argv, *wanted], env={**os.environ, **uv_variables(indexes)})
+    return subprocess.call([*argv, *wanted], cwd=cwd, env={**os.environ, **uv_variables(indexes)})
 
 
 def main() -> int:
     if sys.argv[1:]:
-        clone = Path(sys.argv[1]).as_uri()  # uv would read a path's # or [ as requirement syntax.
         try:
-            return install("--editable", clone, strategy="unsafe-best-match")  # This is pip's rule.
+            # It runs in the clone, as uv would cut its path at a #. The strategy is pip's own.
+            return install("--editable", ".", strategy="unsafe-best-match", cwd=sys.argv[1])
         except NoxyardError as error:
             sys.exit(str(error))
     locked = ("--no-deps", "--require-hashes", "-r", str(DEPENDENCY_LOCK))
