@@ -75,3 +75,10 @@ def test_a_teams_pipeline_lists_what_it_reads_and_as_many_settings_as_fit(tmp_pa
 
 def test_a_session_with_variants_explains_itself_once(yard):
     assert yard.passes("llama2", "--help").stdout.count("Examples:") == 1
+
+
+def test_a_reader_that_has_gone_is_no_error(yard):
+    with yard.start("publish", "--help-all") as process:
+        process.stdout.close()
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 0

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
@@ -241,7 +241,10 @@ class _MaskedOutput:
     """
 
     def __init__(self, file: TextIO, secrets: Secrets) -> None:
+        from noxyard.core.report.dialect import Stream
+
         self._file, self._secrets = file, secrets
+        self._stream = Stream(file)  # It does not fail if the reader, such as `head`, has gone.
         self._held = ""
         self._lock = threading.RLock()
 
@@ -262,14 +265,12 @@ class _MaskedOutput:
     def flush(self) -> None:
         with self._lock:
             self._release(len(self._held))
-        self._file.flush()
 
     def _release(self, length: int) -> None:
         text, self._held = self._held[:length], self._held[length:]
-        if text:
-            encoding = self._file.encoding or "utf-8"
-            text = self._secrets.mask(text)
-            self._file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        self._stream.write(
+            self._secrets.mask(text).encode(self._stream.encoding, "backslashreplace")
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -277,15 +278,13 @@ class _MaskedOutput:
 
 @contextmanager
 def _masked_prints(secrets: Secrets) -> Iterator[None]:
-    # Python has None for a stream that was closed when it started.
-    out, err = (each and _MaskedOutput(each, secrets) for each in (sys.stdout, sys.stderr))
+    out, err = _MaskedOutput(sys.stdout, secrets), _MaskedOutput(sys.stderr, secrets)
     try:
         with redirect_stdout(cast("TextIO", out)), redirect_stderr(cast("TextIO", err)):
             yield
     finally:
-        for each in filter(None, (out, err)):
-            with suppress(OSError, ValueError):  # The reader has gone.
-                each.flush()
+        out.flush()
+        err.flush()
 
 
 # What noxyard needs from nox that nox does not publish. A test notices when one of these moves.

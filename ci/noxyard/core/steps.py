@@ -441,7 +441,8 @@ def _mistakes(step: Step) -> Iterator[tuple[str, str]]:
     yield from _of_patterns(step)
     yield from step.action.mistakes()
     for call in filter(None, (step.check, step.recheck, step.finds)):
-        yield from _of_call(call.function, call.args)
+        # `finds` may yield its paths.
+        yield from _of_call(call.function, call.args, may_yield=call is step.finds)
 
 
 def _is_of_class(option: str, value: Any, kind: Any) -> bool:
@@ -483,7 +484,10 @@ def _of_words(words: Sequence[object]) -> Iterator[tuple[str, str]]:
 
 
 def _of_call(
-    function: Callable[..., Any], args: Sequence[Any], with_context: bool = False
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    with_context: bool = False,
+    may_yield: bool = False,
 ) -> Iterator[tuple[str, str]]:
     if not callable(function):
         yield f"has {function!r:.80} as its function", "Give the function, and then its arguments."
@@ -492,7 +496,7 @@ def _of_call(
         reason = why_not_callable(function, len(args) + 1, f"the context and {given}")
         remedy = "plan.call passes the context first, and then the arguments after the function."
     else:
-        reason = why_not_callable(function, len(args), given)
+        reason = why_not_callable(function, len(args), given, may_yield)
         remedy = "A gate or a check gets no context, only the arguments after the function."
     if reason:
         yield f"cannot call {reason[0]}", reason[1] or remedy
@@ -505,7 +509,7 @@ def _of_steps(args: Sequence[object]) -> Iterator[tuple[str, str]]:
 
 
 def why_not_callable(
-    function: Callable[..., Any], count: int, given: str
+    function: Callable[..., Any], count: int, given: str, may_yield: bool = False
 ) -> tuple[str, str] | None:
     """Say why a call with `count` arguments would fail or do nothing. `given` describes them.
 
@@ -518,8 +522,8 @@ def why_not_callable(
     except ValueError:  # A function that is written in C may have none.
         return None
     title = f"{getattr(function, '__name__', 'its function')}({', '.join(signature.parameters)})"
-    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(is_lazy(function) for is_lazy in lazy):
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    if is_async or (inspect.isgeneratorfunction(function) and not may_yield):
         return f"{title}: its body would never run", "Write it without async and yield."
     try:
         bound = signature.bind_partial(*range(count)).arguments
