@@ -28,6 +28,7 @@ def frozen(cls: type[T], *, init: bool = True, kw_only: bool = False) -> type[T]
     `dataclass` compiles six methods for each class, which took a tenth of an unchanged run. These
     methods do the same, and are compiled once.
     """
+    cls.__doc__ = cls.__doc__ or f"{cls.__name__}(...)"  # `dataclass` is slow to make one up.
     inherits = hasattr(cls, "__dataclass_fields__")  # It must then be frozen as its base is.
     made: Any = dataclasses.dataclass(
         frozen=inherits, init=False, repr=False, eq=False, kw_only=kw_only

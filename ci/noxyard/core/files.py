@@ -193,20 +193,35 @@ def stat_all(root: Path | None, names: Iterable[str], *, follow: bool = True) ->
     With no root, the names are whole paths.
     """
     prefix, stats = f"{root}{os.sep}" if root else "", {}
-    for name in names:
-        path = prefix + name if name else str(root)
-        try:
-            found = os.lstat(path)
-            if follow and stat.S_ISLNK(found.st_mode) and os.path.isfile(path):  # noqa: PTH113
-                found = os.stat(path)  # noqa: PTH116 (no Path objects in the hot loop)
-            if sys.platform == "win32":
-                changed = windows.change_time_ns(path, follow=not stat.S_ISLNK(found.st_mode))
-            else:
-                changed = found.st_ctime_ns
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        stats[name] = (found.st_mode, found.st_size, found.st_mtime_ns, changed, found.st_ino)
+    with _descriptor_of(root) as folder:
+        for name in names:
+            path = prefix + name if name else str(root)
+            try:
+                found = os.lstat(name, dir_fd=folder) if folder and name else os.lstat(path)
+                if follow and stat.S_ISLNK(found.st_mode) and os.path.isfile(path):  # noqa: PTH113
+                    found = os.stat(path)  # noqa: PTH116 (no Path objects in the hot loop)
+                if sys.platform == "win32":
+                    changed = windows.change_time_ns(path, follow=not stat.S_ISLNK(found.st_mode))
+                else:
+                    changed = found.st_ctime_ns
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            stats[name] = (found.st_mode, found.st_size, found.st_mtime_ns, changed, found.st_ino)
     return stats
+
+
+@contextmanager
+def _descriptor_of(folder: Path | None) -> Iterator[int | None]:
+    """Open a folder if the system can, so that its own path is resolved only once."""
+    descriptor = None
+    if folder and sys.platform != "win32":
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 def signature_of(stats: Stats) -> str:
