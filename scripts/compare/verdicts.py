@@ -1,4 +1,4 @@
-"""Turns the rounds of a case into verdicts. docs/diagnosing.md has the method."""
+"""Turns the rounds of a case into verdicts. docs/how-to/compare.md has the method."""
 
 from __future__ import annotations
 

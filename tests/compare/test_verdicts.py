@@ -86,7 +86,7 @@ def test_a_suspected_cost_gets_its_verdict_even_when_the_time_is_up():
     assert worse(case) == ["load_ms"]
 
 
-if __name__ == "__main__":  # The table in docs/diagnosing.md.
+if __name__ == "__main__":  # The table in docs/performance.md.
     for level in (0.02, 0.05, 0.15, 0.5):
         print(f"{level:.0%}", dict(tally(1.0, level)), dict(tally(1.1, level)))
         print("  doubled:", {n: tally(1.0, level, **{n: 2})["regressed"] for n in verdicts.COSTS})

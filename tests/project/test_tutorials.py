@@ -52,6 +52,15 @@ def followed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("network", "posix", "cmake", "cc")
+def test_a_cmake_project_is_tested_and_gets_its_workflow(followed):
+    folder, said = followed("own-project.md")
+    assert re.search(r"cmake_test passed in .*: 3 skipped", said)
+    assert "1 of 1 case failed" in said
+    assert "cmake_test" in (folder / ".github/workflows/tests.yml").read_text("utf-8")
+
+
+@pytest.mark.slow
 @pytest.mark.needs("network", "posix")
 def test_a_red_job_is_taken_to_its_cause(followed):
     folder, said = followed("red-job.md")

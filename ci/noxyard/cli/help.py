@@ -7,10 +7,11 @@ import functools
 import inspect
 import itertools
 import json
+import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 from noxyard import catalog
 from noxyard.cli.options import OPTIONS
@@ -190,6 +191,11 @@ def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> It
             each_form if len(set(shown.values())) > 1 else shown.popitem()[1],
             text,
         )
+        item = get_args(kind)[1] if get_origin(kind) is Mapping else None
+        if is_table(item) and not item._table:  # A table with a name has a section of its own.
+            yield from rows(
+                {None: item()}, quote, re.sub(r"(\.by_name|\.own)?$", ".NAME", key, count=1)
+            )
 
 
 def _has_doc(table: type[Settings]) -> bool:
@@ -231,9 +237,8 @@ def _field_docs(table: Any) -> dict[str, str]:
 
 
 def _entry(term: str, text: str) -> list[str]:
-    wrapped = textwrap.wrap(text, _WIDTH - 32, break_long_words=False, break_on_hyphens=False) or [
-        ""
-    ]
+    whole_words = textwrap.TextWrapper(_WIDTH - 32, break_long_words=False, break_on_hyphens=False)
+    wrapped = whole_words.wrap(text) or [""]
     head = [f"  {term}"] if len(term) > 28 else [f"  {term:<29} {wrapped.pop(0)}"]
     return [*head, *(" " * 32 + line for line in wrapped)]
 

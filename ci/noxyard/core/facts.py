@@ -331,7 +331,7 @@ def _output(argv: Sequence[str], cwd: str | None = None, **variables: str) -> by
 # A machine's Python and its packages: asked for `--python`, or read from a file for `--for`.
 
 FORMAT = 1
-_REMEDY = "`noxyard probe | ssh HOST python3 > FILE` writes one; docs/offline.md has its keys."
+_REMEDY = "`noxyard probe | ssh HOST python3 > FILE` writes one; see docs/how-to/offline.md."
 _GPU = r"[^,]+, *(\d+|\[N/A\]),[^,]+, *([\d.]*|\[.*\]|N/A) *"
 _TYPES = {
     "docker": "true or false, without quotes",

@@ -111,7 +111,7 @@ class RunRecord:
     origin: dict[str, Any] = field(default_factory=dict)
     """The checkout's `commit`, whether it is `dirty`, and its `path`; empty with no checkout."""
     inputs: dict[str, Any] = field(default_factory=dict)
-    """What the run was given, for `reproduce`: docs/reproduce.md lists the fields."""
+    """What the run was given, for `reproduce`: docs/reference/formats.md lists the fields."""
     parallel_call: str = ""
     """Under `nox -j`, the same text for all the runs of one nox call."""
     facts: dict[str, Any] = field(default_factory=dict)

@@ -283,7 +283,7 @@ class Runs(Settings, table="runs", shorthand="show"):
 
 
 class CacheSettings(Settings, table="cache"):
-    """Where steps' results are kept, here and for a whole team. See docs/cache.md."""
+    """Where results are kept, here and for a team. See docs/how-to/shared-cache.md."""
 
     max_gib: float = 20
     """The size of the work folder's outputs, past which the least recently used go."""

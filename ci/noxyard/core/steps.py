@@ -109,6 +109,10 @@ class Action:
         """Yield each mistake in a team's arguments, with its remedy."""
         return iter(())
 
+    def base_image(self) -> str:
+        """Return the name of the image that it pulls or builds on, or "" if it has none."""
+        return ""
+
 
 @frozen
 class Command(Action):
@@ -168,6 +172,9 @@ class MakeImage(Action):
     tag: str = ""
     no_cache: bool = False
     keep: int | None = None
+
+    def base_image(self) -> str:
+        return self.name or self.build_args.get("BASE_IMAGE", "")
 
 
 @frozen

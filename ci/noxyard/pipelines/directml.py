@@ -41,7 +41,7 @@ class DirectML(Settings, table="directml"):
     build_args: tuple[str, ...] = ()
     """More arguments for build.py, in a checkout that has no presets, such as `--use_guidance`."""
     test_filter: str = "*"
-    """The GoogleTest cases to run, as for `--gtest_filter`. See directml.md for other programs."""
+    """The `--gtest_filter` of unit_tests.exe. Other programs get only the part after `-`."""
 
     _recorded = Recorded(texts={"python": VERSION, "test_filter": TEST_FILTER})
 

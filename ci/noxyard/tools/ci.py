@@ -45,7 +45,7 @@ _MEANT_FOR = {
 
 
 class Ci(Settings, table="ci"):
-    """Which CI files `nox -s ci` writes, and what a site adds to them. See docs/ci.md."""
+    """Which CI files `nox -s ci` writes, and what a site adds to them. See docs/how-to/ci.md."""
 
     pipelines: tuple[str, ...] = ()
     """The workflows to write, such as `big-models`. By default, the noxfile's own and those that

@@ -70,7 +70,7 @@ _REMEDY = "Give the zip of a CI job's reports, its folder, a run.json, or a run'
 
 
 class Reproduce(Settings, table="reproduce", shorthand="run"):
-    """The recorded run that `reproduce` repeats. See docs/reproduce.md."""
+    """The recorded run that `reproduce` repeats. See docs/how-to/reproduce.md."""
 
     run: Location = Location("")
     """The reports of a CI job as a zip or a folder, a `run.json`, or the id of a local run."""
@@ -91,7 +91,7 @@ class InputFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RecordedInputs(msgspec.Struct, frozen=True):
-    """A record's `inputs`, which docs/reproduce.md explains."""
+    """A record's `inputs`, which docs/reference/formats.md explains."""
 
     python: str = ""
     wheel: str | None = None

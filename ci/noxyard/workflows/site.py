@@ -25,7 +25,7 @@ class OneLine(dict[str, Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class SiteAdditions:
-    """What the settings add to one job. docs/ci.md describes each key."""
+    """What the settings add to one job. docs/how-to/ci.md describes each key."""
 
     pool: str | _Names = ""
     demands: _Names = field(default_factory=list)
@@ -107,7 +107,7 @@ def _check(where: str, table: object) -> None:
                 did_you_mean(key, _KINDS) or f"The keys are {', '.join(_KINDS)}.",
             )
     if key := wrong_key(table, SiteAdditions):
-        raise NoxyardError(f"{where}: {key} must be {_KINDS[key]}.", "See docs/ci.md.")
+        raise NoxyardError(f"{where}: {key} must be {_KINDS[key]}.", "See docs/how-to/ci.md.")
 
 
 def merged(first: Native, second: Mapping[str, Any]) -> Native:

@@ -3,8 +3,12 @@
     nox -f tests/ort/models/full_on_a_cpu.py -s SESSION -- --profile full --runner host \\
         --source ONNXRUNTIME --wheel pypi ...
 
-docs/models.md has the settings for each session. The plans are the real ones, except that they ask
-for no GPU, and take torch from the usual package indexes.
+The plans are the real ones, except that they ask for no GPU, and take torch from the usual package
+indexes. PyPI's torch is a CUDA build of several GB, so add `--python` with one for the CPU.
+
+    llama2            --provider cpu --set llama2.model=./weights --set llama2.int4.flags=
+    whisper           --provider cpu --set whisper.model=openai/whisper-tiny
+    stable_diffusion  It stops where the demo asks for the GPU.
 """
 
 import dataclasses

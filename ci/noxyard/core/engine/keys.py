@@ -68,7 +68,7 @@ def key_of(step: Step, results: Results, inputs: InputFiles, at_start: Key | Non
     if needs.devices:
         values["the devices"] = [needs.devices, platform.release(), _device_models()]
     for earlier in results.before_in_state(step):
-        values[f"what {earlier.name} did in its folder"] = results.lineage(earlier)
+        values[f"the work of {earlier.name}"] = results.lineage(earlier)
     encoder = _Encoder(plan.inputs.root)
     parts = {name: digest_of(encoder.checked(value)) for name, value in values.items()}
     if at_start and encoder.modules:

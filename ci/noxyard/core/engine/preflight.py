@@ -17,7 +17,7 @@ from noxyard.core.gpus import VISIBLE, Misfit, driver_for_image
 from noxyard.core.plan import Plan
 from noxyard.core.references import input_paths, refs_in
 from noxyard.core.settings import Docker, GpuChecks
-from noxyard.core.steps import MakeImage, Step
+from noxyard.core.steps import Step
 from noxyard.errors import NoxyardError
 
 _TITLES = {"linux": "Linux", "macos": "macOS", "windows": "Windows"}
@@ -115,10 +115,9 @@ def _of_gpu_code(plan: Plan, steps: Sequence[Step]) -> Problems:
 
 
 def _of_cuda_images(plan: Plan, steps: Sequence[Step]) -> Problems:
-    for action in (plan.steps[s.image].action for s in steps if s.image and s.needs.gpu):
-        if not isinstance(action, MakeImage) or not plan.settings(GpuChecks).check:
-            continue
-        base = action.name or action.build_args.get("BASE_IMAGE", "")
+    for base in (plan.steps[s.image].action.base_image() for s in steps if s.image and s.needs.gpu):
+        if not plan.settings(GpuChecks).check:
+            return
         for gpu in plan.facts.gpus:
             if needed := driver_for_image(gpu, base):
                 yield NoxyardError(

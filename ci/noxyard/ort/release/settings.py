@@ -127,7 +127,7 @@ class Package(Settings, table="package"):
     python: tuple[str, ...] = ()
     """The Pythons to build for, by default the release's. `3.13t` is free-threaded (Linux only)."""
     targets: Mapping[str, TargetSettings] = field(default_factory=dict)
-    """Your own targets, and changes to the built-in ones, by name. See releasing.md."""
+    """Your own targets, and changes to the built-in ones, by name."""
     legs: tuple[str, ...] = ()
     """The legs to include: ids such as `linux_cpu_cp311`, targets, or patterns like `windows_*`."""
     this_machine_only: bool = False

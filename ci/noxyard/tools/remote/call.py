@@ -28,6 +28,7 @@ from noxyard.core.provenance import assignment, plain, typed_values
 from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits
 from noxyard.core.references import GitHistory, Ref, stand_ins
 from noxyard.core.report import console, wording
+from noxyard.core.report.console import is_verbose
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.summary import Line, command_line, copied_inputs, labelled
 from noxyard.core.request import Request, option_variable
@@ -264,7 +265,8 @@ class _RemoteCall:
         scripts = [*([_STOPPABLE] if stoppable else []), "bundle/start.py"]
         start = (request.python or self.machine.python, *(f"{self.folder}/{e}" for e in scripts))
         launcher = split_command(self.machine.launcher)
-        return [*launcher, *start, "--script-mode", "none", *request.argv()[1:]]
+        verbose = ["--verbose"] if is_verbose() else []
+        return [*launcher, *start, "--script-mode", "none", *verbose, *request.argv()[1:]]
 
     def _variables(self) -> dict[str, str]:
         """Return the environment variables to send.

@@ -22,14 +22,24 @@ from noxyard.errors import NoxyardError
 
 
 class RemoteMachine(Settings, shorthand="host"):
+    """A machine that `--on` reaches through ssh."""
+
     host: str = ""
+    """What you would give to `ssh`. The default is the machine's name."""
     folder: str = ".cache/noxyard-on"
+    """Where each project gets a private folder. A relative path starts at the home folder."""
     python: str = "python3"
+    """The Python that runs noxyard there, unless `--python` names one."""
     launcher: str | tuple[str, ...] = ""
+    """The words before the call, such as `srun --gres=gpu:1`."""
     ssh: str | tuple[str, ...] = "ssh"
+    """The command that connects, such as `ssh -F FILE`."""
     cache_dir: str = ""
+    """The `--cache-dir` there. The default is that user's cache."""
     patience_s: float = 60
+    """The seconds of silence on the connection after which the run stops there."""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    """Settings for that machine. They outrank the file and the variables, but not `--set`."""
 
     def flat_settings(self) -> dict[str, Any]:
         """Return the settings by dotted key, whether they were written so or as tables."""
@@ -45,7 +55,7 @@ class RemoteMachine(Settings, shorthand="host"):
 
 
 class Machines(Settings, table="machines"):
-    """The machines that `--on` knows by name. See docs/machines.md."""
+    """The machines that `--on` knows by name. See docs/how-to/machines.md."""
 
     by_name: Mapping[str, RemoteMachine] = field(default_factory=dict)
     """The `host` and other settings of each machine. `[machines.NAME]` is short for
