@@ -58,11 +58,20 @@ def test_links_sessions_and_settings_in_the_docs_exist(page):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         assert not heading or heading in anchors(linked), f"{target}#{heading}"
-    defined = re.findall(r"def (\w+)\(", text + (ROOT / "noxfile.py").read_text("utf-8"))
+    noxfiles = [ROOT / "noxfile.py", *ROOT.glob("ci/noxyard/data/noxfile*")]
+    defined = re.findall(r"def (\w+)\(", text + "".join(f.read_text("utf-8") for f in noxfiles))
     assert set(re.findall(r"nox -s ([a-z_0-9]+)\b", text)) <= {*catalog.SESSIONS, *defined}
     for table, key in re.findall(r"--set '?([a-z_0-9]+)\.([a-z_0-9]+)", text):
         if table != "words":
             assert key in config.load_table(table).__dataclass_fields__, f"{table}.{key}"
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("ci/noxyard/**/*.py"), *ROOT.glob("ci/noxyard/data/*.toml")]
+    text = "".join(file.read_text("utf-8") for file in files)
+    named = set(re.findall(r"\bdocs/[a-z/-]+\.md", text))
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 @pytest.mark.parametrize("name", catalog.SESSIONS)

@@ -191,7 +191,7 @@ def rows(forms: Mapping[Any, Settings], quote: str = "", prefix: str = "") -> It
             each_form if len(set(shown.values())) > 1 else shown.popitem()[1],
             text,
         )
-        item = get_args(kind)[1] if get_origin(kind) is Mapping else None
+        item: Any = get_args(kind)[1] if get_origin(kind) is Mapping else None
         if is_table(item) and not item._table:  # A table with a name has a section of its own.
             yield from rows(
                 {None: item()}, quote, re.sub(r"(\.by_name|\.own)?$", ".NAME", key, count=1)
