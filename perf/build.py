@@ -43,6 +43,11 @@ def checkout(folder: Path) -> Path:
 
 
 def unchanged_build(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole `nox -s build_wheel_cpu` with `build.deps=system`, when nothing has changed.
+
+    The checkout has generated files, and a `build.py` that only leaves a wheel. Turborepo has the
+    same files as its `inputs`, and is started without npm's wrapper.
+    """
     folder, empty = checkout(scratch / "checkout"), empty_project(scratch)
 
     def build(runner: str) -> float:

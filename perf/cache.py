@@ -28,6 +28,10 @@ def _big(scratch: Path) -> str:
 
 
 def restore(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole call of each tool, after its folder of 60 random files was deleted.
+
+    That folder is noxyard's artifact, and Turborepo's `dist`.
+    """
     big = _big(scratch)
     ours = project(scratch / "ours", _BUILD.format(big=big), "plan.artifact('dist', built.out)")
     (theirs := scratch / "theirs").mkdir()
@@ -48,6 +52,10 @@ def restore(scratch: Path) -> Iterator[Ratio]:
 
 
 def fetch(scratch: Path) -> Iterator[Ratio]:
+    """Time the steps in a new work folder, with the look-up and the SHA-256, but not nox's start.
+
+    The peer unpacks the same archive from the same server, and verifies nothing.
+    """
     reader = "plan.run('read', 'true', built.out, remember=False)"
     ours = project(scratch / "ours", _BUILD.format(big=_big(scratch)), reader)
     job(ours, f"--set=cache.remote={scratch / 'remote'}", "--set=cache.push=true")

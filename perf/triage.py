@@ -54,6 +54,13 @@ def _polygraphy(folder: Path, python: Path, model: Path) -> Result:
 
 
 def triage(scratch: Path) -> Iterator[Ratio]:
+    """Time `triage` on a residual network in which `Pad_Fusion` wrongly joins two nodes.
+
+    The reduction is the `nodes` step's own time, with its processes' start. It uses the optimizer
+    that the step before has found. A whole call also finds the symptom and the releases, but has no
+    checkout for suspects. Polygraphy runs with `--mode=bisect`, and its check compares the
+    optimised run with the unoptimised one.
+    """
     folder, python, uv = project(scratch / "ours"), scratch / "peer/bin/python", find_uv_bin()
     run(scratch, uv, "venv", "--python", sys.executable, "peer")
     run(scratch, uv, "pip", "install", "--compile-bytecode", "--python", python, *PEER)

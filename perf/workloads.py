@@ -57,6 +57,7 @@ def empty_project(scratch: Path) -> Path:
 
 
 def listing(scratch: Path) -> Iterator[Ratio]:
+    """Time `nox -l` on a noxfile that registers every built-in session."""
     ours, theirs = project(scratch / "ours"), empty_project(scratch)
     pairs = in_turn(
         lambda: run(ours, NOX, "-l").seconds, lambda: run(theirs, NOX, "-l").seconds, 15
@@ -89,6 +90,11 @@ def with_sources(folder: Path, files: int) -> Path:
 
 
 def unchanged(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole nox call of a one-step pipeline that reads a git checkout of generated files.
+
+    go-task has the same files as its `sources`.
+    """
+
     def ours(folder: Path) -> Cost:
         cost = job(folder)
         assert [each["status"] for each in steps(folder)] == ["skipped"]
@@ -115,6 +121,8 @@ def unchanged(scratch: Path) -> Iterator[Ratio]:
 
 
 def many_steps(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole first nox call, in which each step runs `true`."""
+
     def first_run(count: int) -> float:
         line = f"[plan.run(f'step{{n}}', 'true') for n in range({count})]"
         folder = project(scratch / os.urandom(4).hex(), line)
@@ -136,7 +144,11 @@ def _docker_run(folder: Path, *argv: str) -> float:
 
 
 def watching(scratch: Path) -> Iterator[Ratio]:
-    """A step that is never skipped is not watched, so it is the peer of one that is."""
+    """Time a watched step alone, under `--force`, without nox's start.
+
+    The peer is the same step with `remember=False`, since a step that is never skipped is not
+    watched.
+    """
     root = Path(__file__).parents[1]
     (scratch / "a.cc").write_text(
         "#include <gtest/gtest.h>\n#include <regex>\n"
@@ -160,6 +172,11 @@ def watching(scratch: Path) -> Iterator[Ratio]:
 
 
 def container(scratch: Path) -> Iterator[Ratio]:
+    """Time the step alone, with its key, log and hashing, but without nox's start.
+
+    Both sides use the host's network. Both wait for the engine to create, start and remove the
+    container, so the ratio lies near 1.
+    """
     folder = _in_container(scratch, "true")
 
     def step() -> float:
@@ -171,6 +188,12 @@ def container(scratch: Path) -> Iterator[Ratio]:
 
 
 def logs(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole nox call, with its console in a file, for lines of 66 bytes.
+
+    noxyard writes them to the step's log as well. The engine keeps no log of noxyard's containers,
+    which is most of the gain.
+    """
+
     def lines(count: int) -> tuple[str, ...]:
         return ("seq", "-f", "%065.0f", str(count))
 
@@ -183,6 +206,10 @@ def logs(scratch: Path) -> Iterator[Ratio]:
 
 
 def download(scratch: Path) -> Iterator[Ratio]:
+    """Time a whole nox call that downloads from a server on loopback.
+
+    noxyard hashes while it receives, and Python's SHA-256 may be faster than `sha256sum`.
+    """
     big, block = scratch / "big", random.Random(1).randbytes(10**6)
     with big.open("wb") as file:
         file.writelines(block for _ in range(1000))
@@ -238,7 +265,11 @@ def first_call(scratch: Path) -> Iterator[Ratio]:
 
 
 def model_set_up(scratch: Path) -> Iterator[Ratio]:
-    """The original's Whisper stage makes these installs twice, in two fresh containers."""
+    """Time a whole `nox -s whisper` with a changed wheel, and with its conversion held back.
+
+    The peer is pip with a warm cache, which installs the same pins and the wheel in a new
+    environment. The original's Whisper stage does that twice, in two fresh containers.
+    """
     wheels, folder = scratch / "wheels", project(scratch / "ours")
     pip = (sys.executable, "-m", "pip")
     run(

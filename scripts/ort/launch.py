@@ -156,7 +156,8 @@ def count_nodes(
     The one place where every release tells this is a verbose session's log. Such a session also
     logs while it runs, so this loads one of its own and frees it. Call it outside whatever is
     timed, while no other copy of the model is loaded. None means that the model did not load, or
-    that the log did not say.
+    that the log did not say. `session.record_ep_graph_assignment_info` would be simpler, but
+    releases before 1.24 lack it. A provider that compiles counts each fused subgraph as one node.
     """
     import onnxruntime
 

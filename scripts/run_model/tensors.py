@@ -109,7 +109,10 @@ def drowned(noise: Noise, found: Any, expected: Any) -> bool:
 
 
 def agreement(found: Any, expected: Any) -> dict[str, float]:
-    """Return the cosine similarity and the top-k agreement on the last axis, for display only."""
+    """Return the cosine similarity and the top-k agreement on the last axis, for display only.
+
+    They decide nothing, since a real fault can have a better cosine than sound rounding.
+    """
     if not comparable(found, expected) or found.dtype.kind != "f" or found.size < 2:
         return {}
     ours, theirs = (np.nan_to_num(_wide(each), posinf=0, neginf=0) for each in (found, expected))

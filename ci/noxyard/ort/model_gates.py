@@ -122,6 +122,9 @@ NO_LIBSNDFILE = Hint(
 )
 
 _IN_THE_CHECKOUT = {"audio": "1272-141231-0002.mp3", "expected": "whisper_ort_output.txt"}
+# Piper 1.8.0 made speech.wav from speech.txt, with the voice en_US-ljspeech-medium and the options
+# `--noise-scale 0 --noise-w-scale 0 --length-scale 1.1`. It was then resampled to 16 kHz, and given
+# 0.3 s of silence at each end.
 _SHIPPED = {"audio": "speech.wav", "expected": "speech.txt"}
 
 

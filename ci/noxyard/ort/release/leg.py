@@ -30,6 +30,7 @@ from noxyard.ort.suites import python_tests
 from noxyard.ort.wheels import WheelName
 
 AUDITWHEEL = ("auditwheel==6.8.2", "patchelf==0.19.3.0")
+# The free disk that a leg needs: without CUDA, with it, and when its build tree is already there.
 _LEAST_DISK_GIB, _LEAST_CUDA_DISK_GIB, _REBUILD_DISK_GIB = 5, 20, 1
 DELOCATE = ("delocate==0.13.0",)
 

@@ -103,7 +103,8 @@ def _qnn(name: str, arch: str, oldest_python: int) -> Target:
 
 
 # Each row's `releases` follows the wheels on PyPI, which tests/release/pypi.txt lists. Rows with
-# the same name are ordered from oldest to newest.
+# the same name are ordered from oldest to newest. The flags are those of 1.21's pipeline, without
+# --use_vcpkg_ms_internal_asset_cache, whose cache only Microsoft can reach.
 TARGETS = (
     Target(
         *("linux_cpu", "linux_cpu", "linux", "x86_64"),
