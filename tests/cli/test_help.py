@@ -45,6 +45,7 @@ def test_help_lists_the_options_that_the_plan_reads(name, tmp_path):
     listed = flags_in(session_help(call, target))
     if not isinstance(target, Pipeline):
         assert "--only" not in listed
+        assert ("--on" in listed) == (name in ("doctor", "runs", "clean"))
         return
     assert ("--profile" in listed) == (None not in target.forms)
     variant = next(iter(target.variants), None)
