@@ -58,6 +58,8 @@ def test_a_lock_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("{\n<<<<<<< HEAD", "line 2"),
         ('{"format": 2}', "newer noxyard"),
         ("[]", "lacks"),
+        ("", "is empty"),
+        ("\n", "is empty"),
         ('{"format": 1, "downloads": {"x": {"sha256": "abc"}}}', "no valid sha256"),
     ],
 )

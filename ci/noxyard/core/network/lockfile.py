@@ -64,9 +64,14 @@ def _add(lock_file: Path, section: str, name: str, value: str) -> str:
 
 
 def _read(lock_file: Path) -> dict[str, Any]:
-    text = read_text(lock_file, limit=16 * MIB) if lock_file.exists() else ""
-    if not text.strip():
+    if not lock_file.exists():
         return {"format": FORMAT}
+    text = read_text(lock_file, limit=16 * MIB)
+    if not text.strip():
+        raise NoxyardError(
+            f"{lock_file} is empty, so the checksums that it pinned are lost.",
+            "Restore it from version control. To trust what is downloaded next, delete it.",
+        )
     repair = "Repair it, or restore it from version control."
     try:
         lock = json.loads(text)
