@@ -241,6 +241,40 @@ def test_in_a_real_terminal(tmp_path_factory):
         tmux("kill-server")
 
 
+PRINTS = """
+    import sys
+    import noxyard
+
+    def talk(ctx, token):
+        print("out", token)
+        print("err", token, file=sys.stderr)
+        print("unfinished", token, end="")
+
+    @noxyard.pipeline()
+    def job(plan):
+        plan.call("talk", talk, noxyard.Secret("MY_TOKEN"))
+
+    noxyard.register(job)
+"""
+
+
+@pytest.mark.needs("posix")
+def test_what_a_step_prints_above_the_live_display_is_masked(yard):
+    yard.write("noxfile.py", PRINTS)
+    in_terminal = "import pty, sys; pty.spawn([sys.executable, '-m', 'nox', '-s', 'job'])"
+    env = {"TERM": "xterm", "MY_TOKEN": "hunter2-hunter2", "NOXYARD_CACHE_DIR": str(yard.cache)}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", in_terminal],
+        cwd=yard.folder,
+        env={"PATH": os.environ["PATH"], **env},
+        stdin=subprocess.DEVNULL,
+        encoding="utf-8",
+    )
+    assert "\x1b[?25l" in shown  # The live display hides the cursor.
+    assert re.findall(r"(out|err|unfinished) \*\*\*", shown) == ["out", "err", "unfinished"]
+    assert "hunter2" not in shown
+
+
 def test_a_note_is_said_once_at_the_end_and_not_when_no_step_started(desk, capfd):
     def job(plan):
         plan.note("This tests nothing much.")

@@ -7,11 +7,10 @@ import gc
 import logging
 import os
 import sys
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import TYPE_CHECKING, Any
 
 import nox
 import nox.registry
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from noxyard.core.pipelines import Pipeline
     from noxyard.core.request import Request, Siblings
     from noxyard.core.run import Invocation, Shared, Tool
-    from noxyard.core.secrets import Secrets
 
 
 _PREFIX = "noxyard_"
@@ -170,6 +168,7 @@ def launch(
 ) -> bool:
     """Return whether the session passed. Raise `NoxyardError` for what no summary has shown."""
     from noxyard.core import run
+    from noxyard.core.report.dialect import masked_prints
     from noxyard.core.request import Siblings
     from noxyard.core.secrets import silence_libraries
 
@@ -178,7 +177,7 @@ def launch(
     secrets = shared.state.secrets
     silence_libraries(request.root, secrets)
     try:
-        with _masked_prints(secrets), run.offline_guard(request):
+        with masked_prints(secrets), run.offline_guard(request):
             if request.help or request.help_all:
                 from noxyard.cli.help import session_help
 
@@ -232,59 +231,6 @@ def _dispatch(call: Invocation, target: Pipeline | Tool) -> bool:
         return True
     finally:
         call.checkouts.release()
-
-
-class _MaskedOutput:
-    """Stands in for standard output or error, and masks the text that is printed there.
-
-    Bytes that go to `buffer`, as the console's do, have been masked already.
-    """
-
-    def __init__(self, file: TextIO, secrets: Secrets) -> None:
-        from noxyard.core.report.dialect import Stream
-
-        self._file, self._secrets = file, secrets
-        self._stream = Stream(file)  # It does not fail if the reader, such as `head`, has gone.
-        self._held = ""
-        self._lock = threading.RLock()
-
-    def write(self, text: str) -> int:
-        # A plan may declare a secret after printing it, so a pipeline's text waits for a flush.
-        ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("noxyard.")
-        planning = not ours and threading.current_thread() is threading.main_thread()
-        with self._lock:
-            self._held += text
-            if "\n" in text and not planning:
-                self._release(self._held.rindex("\n") + 1)
-        return len(text)
-
-    def writelines(self, lines: Iterable[str]) -> None:
-        with self._lock:
-            self._held += "".join(lines)
-
-    def flush(self) -> None:
-        with self._lock:
-            self._release(len(self._held))
-
-    def _release(self, length: int) -> None:
-        text, self._held = self._held[:length], self._held[length:]
-        self._stream.write(
-            self._secrets.mask(text).encode(self._stream.encoding, "backslashreplace")
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
-@contextmanager
-def _masked_prints(secrets: Secrets) -> Iterator[None]:
-    out, err = _MaskedOutput(sys.stdout, secrets), _MaskedOutput(sys.stderr, secrets)
-    try:
-        with redirect_stdout(cast("TextIO", out)), redirect_stderr(cast("TextIO", err)):
-            yield
-    finally:
-        out.flush()
-        err.flush()
 
 
 # What noxyard needs from nox that nox does not publish. A test notices when one of these moves.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
-from noxyard.core.report.dialect import Dialect, Stream, detect, place_of
+from noxyard.core.report.dialect import Dialect, Stream, detect, place_of, still_masking
 from noxyard.core.report.summary import Line
 from noxyard.core.text import TAIL_BYTES, printable, shorten
 from noxyard.core.verdict import Unit
@@ -59,7 +59,8 @@ def progress_line(title: str) -> Iterator[Callable[[str], None]]:
 
         from noxyard.core.report.live import rich_console
 
-        with rich_console(terminal).status(Text(title), spinner="line") as status:
+        status = rich_console(terminal).status(Text(title), spinner="line")
+        with still_masking(status):
             yield lambda text: status.update(Text(printable(f"{title}: {text}"), no_wrap=True))
         return
     due = 0.0

@@ -7,12 +7,14 @@ import os
 import os.path
 import re
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO, cast
 
 from noxyard.core.files import MIB
+from noxyard.core.secrets import Secrets
 from noxyard.core.text import printable
 
 
@@ -78,6 +80,76 @@ def _write_all(file: TextIO, data: bytes) -> None:
         rest = rest[written or 0 :]
         if not written:
             time.sleep(0.01)
+
+
+class _MaskedOutput:
+    """Stands in for standard output or error, and masks the text that is printed there.
+
+    Bytes that go to `buffer`, as the console's do, have been masked already.
+    """
+
+    def __init__(self, file: TextIO, secrets: Secrets, *, as_text: bool = False) -> None:
+        self._file, self.secrets, self._as_text = file, secrets, as_text
+        self._stream = Stream(file)  # It does not fail if the reader, such as `head`, has gone.
+        self._held = ""
+        self._lock = threading.RLock()
+
+    def write(self, text: str) -> int:
+        # A plan may declare a secret after printing it, so a pipeline's text waits for a flush.
+        ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("noxyard.")
+        planning = not ours and threading.current_thread() is threading.main_thread()
+        with self._lock:
+            self._held += text
+            if "\n" in text and not planning:
+                self._release(self._held.rindex("\n") + 1)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        with self._lock:
+            self._held += "".join(lines)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._release(len(self._held))
+
+    def _release(self, length: int) -> None:
+        text, self._held = self._held[:length], self._held[length:]
+        if not self._as_text:
+            self._stream.write(
+                self.secrets.mask(text).encode(self._stream.encoding, "backslashreplace")
+            )
+        elif text:
+            self._file.write(self.secrets.mask(text))
+            self._file.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+@contextlib.contextmanager
+def masked_prints(secrets: Secrets, *, as_text: bool = False) -> Iterator[None]:
+    """Mask what Python code prints. With `as_text`, it goes through the present files' `write`."""
+    out, err = (
+        cast("TextIO", _MaskedOutput(each, secrets, as_text=as_text))
+        for each in (sys.stdout, sys.stderr)
+    )
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
+    finally:
+        out.flush()
+        err.flush()
+
+
+@contextlib.contextmanager
+def still_masking(display: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+    """Show one of rich's live displays, and go on masking what is printed meanwhile.
+
+    rich replaces standard output and error with files of its own, which print above the display.
+    """
+    secrets = sys.stdout.secrets if isinstance(sys.stdout, _MaskedOutput) else None
+    with display, masked_prints(secrets, as_text=True) if secrets else contextlib.nullcontext():
+        yield
 
 
 Level = Literal["error", "warning"]

@@ -8,23 +8,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, cast
 
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
-from noxyard.core.report.dialect import Stream, TextStream
+from noxyard.core.report.dialect import Stream, TextStream, still_masking
 from noxyard.core.report.summary import Line
 from noxyard.core.text import last_lines, printable
 from noxyard.core.verdict import Unit
-
-if TYPE_CHECKING:
-    from rich.live import Live
-
 
 _TAIL_BYTES = 8 << 10
 _TAIL_LINES = 8
@@ -65,8 +62,8 @@ class LiveConsole(Listener):
     def __init__(self, stream: Stream, show_commands: bool = False) -> None:
         self._console = rich_console(stream)
         self._show_commands = show_commands
-        self._live: Live | None = None
-        self._lock = threading.Lock()
+        self._live: ExitStack | None = None
+        self._lock, self._starting = threading.Lock(), threading.Lock()
         self._since = time.monotonic()
         self._remarks: list[Line] = []
         self._names: Sequence[str] = ()
@@ -104,8 +101,8 @@ class LiveConsole(Listener):
 
     def run_finished(self, run: RunRecord, folder: Path) -> None:
         if self._live:
-            self._live.stop()
-            atexit.unregister(self._live.stop)
+            self._live.close()
+            atexit.unregister(self._live.close)
         # nox has moved to the noxfile's folder. The shell's variable says where the user is.
         here = Path(os.environ.get("PWD", ""))
         at_home = here.is_absolute() and here == Path.cwd()
@@ -114,18 +111,24 @@ class LiveConsole(Listener):
     def _begin(self, name: str, step: Running) -> None:
         with self._lock:
             self._running[name] = step
-        if self._live is None:  # A run that skips every step has nothing to animate.
-            from rich.live import Live
+        with self._starting:  # No step may begin to print until the display has its mask.
+            if self._live is None:  # A run that skips every step has nothing to animate.
+                self._live = self._start_display()
 
-            self._live = Live(
-                console=self._console,
-                get_renderable=self._frame,
-                refresh_per_second=5,
-                transient=True,
-                vertical_overflow="crop",
-            )
-            atexit.register(self._live.stop)  # Gives the cursor back, whatever happens.
-            self._live.start(refresh=True)
+    def _start_display(self) -> ExitStack:
+        from rich.live import Live
+
+        display = Live(
+            console=self._console,
+            get_renderable=self._frame,
+            refresh_per_second=5,
+            transient=True,
+            vertical_overflow="crop",
+        )
+        shown = ExitStack()
+        atexit.register(shown.close)  # Gives the cursor back, whatever happens.
+        shown.enter_context(still_masking(display))
+        return shown
 
     def _frame(self) -> RenderableType:
         """Draw the display. In a short window, running steps and their output get room first."""
