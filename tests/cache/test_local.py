@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from noxyard.core.store import local
+
 
 def configure(ctx, tree, word):
     (tree / "configured").write_text(word)
@@ -82,3 +84,11 @@ def test_the_least_recently_used_go_first(desk):
         build(desk, commit, *limit)
     kept = sorted(each.read_text()[0] for each in desk.workdir.glob("steps/compile/*/wheel"))
     assert kept == list("acd")
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [("a", "a"), ("ab", "a and b"), ("abc", "a, b and c"), ("abcde", "a, b, c and 2 more")],
+)
+def test_the_parts_that_changed_are_named_in_a_sentence(names, reason):
+    assert local.Key(dict.fromkeys(names, "new")).changes({}) == f"{reason} changed"

@@ -83,7 +83,7 @@ def test_the_first_command_fits_the_folder(start, names, session):
 @pytest.mark.needs("cmake", "cc", "make")
 def test_the_cmake_pipeline_fails_with_the_build_or_a_test(start, tmp_path):
     command = first_command(start(CMAKE))
-    assert "None of 1 case failed" in nox(command)
+    assert "1 case passed." in nox(command)
     (tmp_path / "project/main.c").write_text("int main(void) { return 1; }")
     assert "1 of 1 case failed" in nox(command, passes=False)
     (tmp_path / "project/main.c").write_text("int main(void) { return undeclared; }")
@@ -92,7 +92,7 @@ def test_the_cmake_pipeline_fails_with_the_build_or_a_test(start, tmp_path):
 
 def test_any_other_folder_gets_a_check_that_can_fail_and_every_built_in_session(start, tmp_path):
     command = first_command(start({}))
-    assert "None of 2 files" in nox(command)
+    assert "Files checked: 2." in nox(command)
     (tmp_path / "project/a.txt").write_text("<" * 7 + " HEAD\n")
     assert "conflict markers in a.txt" in nox(command, passes=False)
     assert "Examples:" in nox("nox -s whisper -- --help")
@@ -102,7 +102,7 @@ def test_any_other_folder_gets_a_check_that_can_fail_and_every_built_in_session(
 def test_an_existing_noxfile_is_not_changed_and_the_first_command_runs(start, tmp_path):
     said = start({"noxfile.py": "import nox\n"})
     assert (tmp_path / "project/noxfile.py").read_text() == "import nox\n"
-    assert "None of 3 files" in nox(first_command(said))
+    assert "Files checked: 3." in nox(first_command(said))
 
 
 @pytest.mark.parametrize("where", ["before", "after"])

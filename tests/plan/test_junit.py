@@ -35,7 +35,12 @@ def test_pytest_s_cases_are_in_the_run_s_file(desk):
 @pytest.mark.parametrize(
     ("content", "status", "summary"),
     [
-        ('\ufeff<testsuite><testcase name="a" time="1,5"/></testsuite>', 0, "None of 1 case"),
+        ('\ufeff<testsuite><testcase name="a" time="1,5"/></testsuite>', 0, "1 case passed."),
+        (
+            '<s><testcase name="a"/><testcase name="b"><skipped/></testcase></s>',
+            0,
+            "1 case passed, 1 skipped.",
+        ),
         ('<testsuite><testcase name="a"/></testsuite>', 3, "failed outside its cases"),
         ('<s xmlns="x"><testcase name="a"><error/></testcase></s>', 0, "1 of 1 case failed"),
         ('<testsuite><testcase name="a" status="notrun"/></testsuite>', 0, "every case was"),
@@ -49,7 +54,7 @@ def test_only_a_file_with_a_pass_and_no_failure_passes(tmp_path, content, status
         (tmp_path / "a.xml").write_text(content, "utf-8")
     verdict = junit.judge_junit(tmp_path, "*.xml", status)
     assert summary in verdict.summary
-    assert verdict.passed == summary.startswith("None")
+    assert verdict.passed == ("passed" in summary)
 
 
 @pytest.mark.parametrize(

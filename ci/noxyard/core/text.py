@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -51,6 +51,11 @@ def tail_of(path: Path, count: int) -> list[str]:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def with_and(names: Sequence[str]) -> str:
+    """Return the names as they stand in a sentence: "a, b and c"."""
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else "".join(names)
 
 
 def plural(count: int, noun: str) -> str:

@@ -193,7 +193,9 @@ def judge_junit(place: Path, pattern: str, status: int) -> Verdict:
         return Verdict(False, f"Nothing was tested: {why}{ended}.", cases=cases)
     if status:
         return Verdict(False, f"The command failed outside its cases{ended}.", cases=cases)
-    return Verdict(True, f"None of {total} failed.", cases=cases)
+    skipped = sum(case.status == "skipped" for case in cases)
+    left_out = f", {skipped} skipped" if skipped else ""
+    return Verdict(True, f"{plural(len(cases) - skipped, 'case')} passed{left_out}.", cases=cases)
 
 
 def _cases(root: ElementTree.Element, status: int) -> list[Case]:

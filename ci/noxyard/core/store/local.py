@@ -27,7 +27,7 @@ from noxyard.core.facts import Facts
 from noxyard.core.files import GIB, Lock, file_name, read_own_json, remove_tree, write_json
 from noxyard.core.records import MANIFEST_NAME, readable_runs
 from noxyard.core.store.hashing import Hasher, digest_of
-from noxyard.core.text import decode, field_values
+from noxyard.core.text import decode, field_values, with_and
 from noxyard.core.verdict import Verdict, prepare_verdict
 from noxyard.errors import NoxyardError
 
@@ -55,8 +55,8 @@ class Key:
         ]
         if RUNNER in names:  # A new runner changes the image and the programs too.
             return f"{RUNNER} changed"
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return f"{', '.join(names[:3])}{more} changed"
+        more = [f"{len(names) - 3} more"] if len(names) > 3 else []
+        return f"{with_and([*names[:3], *more])} changed"
 
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from noxyard.core.files import shipped_folder, write_json
 from noxyard.core.report.files import markdown_code, markdown_text, tag
-from noxyard.core.text import plural, printable, shorten
+from noxyard.core.text import plural, printable, shorten, with_and
 from noxyard.core.verdict import Picture, Table, Verdict
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.diagnose.study import EVALUATOR, Findings, Node
@@ -72,7 +72,7 @@ class Outcome:
         if not found or (found.symptom == "none" and not self.sound):
             return f"Could not tell. {self.stopped or (found and found.doubt)}"
         if found.symptom == "none":
-            return f"No fault: the model runs, and agrees with {_join_with_and(found.agreeing)}."
+            return f"No fault: the model runs, and agrees with {with_and(found.agreeing)}."
         return found.headline
 
     def facts(self) -> Iterator[tuple[str, str]]:
@@ -272,10 +272,6 @@ def _optimizer_facts(found: Findings) -> Iterator[tuple[str, str]]:
 def _shorten_middle(error: str) -> str:
     """Cut out the middle of a long error, since the runtime gives the cause at the end."""
     return error if len(error) <= 1000 else f"{error[:300]} ... {error[-695:]}"
-
-
-def _join_with_and(names: list[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else "".join(names)
 
 
 # The pictures of a small graph and of the faulty releases, as SVG.
