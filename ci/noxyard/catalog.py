@@ -115,6 +115,16 @@ RENAMED: dict[str, str] = {}
 """The name in nox of each built-in session whose own name a session of the noxfile has taken."""
 
 
+def nox_name(session: str) -> str:
+    """Return the name by which nox knows a built-in session, or a pipeline of the noxfile."""
+    return RENAMED.get(session, session)
+
+
+def nox_call(session: str) -> str:
+    """Return the command for a built-in session, for a message that recommends it."""
+    return f"nox -s {nox_name(session)}"
+
+
 def load(session: str) -> Any:
     """Return a session's pipeline or tool. The noxfile's own comes before a built-in one."""
     return OWN.get(session) or load_builtin(session)

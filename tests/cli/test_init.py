@@ -60,7 +60,7 @@ def nox(command, passes=True):
     done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode == 0) == passes, done.stdout + done.stderr
     assert "Warning" not in done.stderr
-    return done.stdout
+    return done.stdout if passes else done.stdout + done.stderr
 
 
 def first_command(said):
@@ -115,6 +115,34 @@ def test_a_noxfiles_own_sessions_keep_their_names_and_their_place(start, where):
     wrappers = nox(f"nox -s ci -- --dry-run --set ci.install=git+https://a.test/b@{'0' * 40}")
     assert "-s whisper" in wrappers
     assert "-s publish" not in wrappers
+    assert "-s noxyard_publish" in wrappers
+
+
+def test_a_name_that_the_noxfile_has_taken_never_means_the_built_in_session(start):
+    noxfile = """
+        import sys, nox, noxyard
+        noxyard.register()
+        for name in ("smoke", "whisper", "clean"):
+            nox.session(name=name, venv_backend="none")(lambda session: None)
+
+        @noxyard.pipeline()
+        def fill(plan):
+            plan.run("write", sys.executable, "-c", "exit('No space left on device')")
+
+        noxyard.register(fill)
+        job = noxyard.Job("test", "{session}", pool="ubuntu-24.04")
+        noxyard.add_workflow(noxyard.Workflow("ci", [job], push=noxyard.Trigger()))
+    """
+    ci = f"nox -s ci -- --dry-run --set ci.install=git+https://a.test/b@{'0' * 40}"
+    start({"noxfile.py": noxfile.format(session="noxyard_whisper")})
+    assert "noxyard_whisper, which has profiles" in nox(ci, passes=False)
+    start({"noxfile.py": noxfile.format(session="whisper")})
+    assert "-s whisper" in nox(ci)
+
+    ends = "--dry-run --set bisect.good=pypi:1.20.0 --set bisect.bad=pypi:1.21.0"
+    assert "built-in one is noxyard_smoke" in nox(f"nox -s bisect -- smoke {ends}", passes=False)
+    assert "would run" in nox(f"nox -s bisect -- noxyard_smoke {ends}")
+    assert "nox -s noxyard_clean shows" in nox("nox -s fill", passes=False)
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ def launch(
             if request.help or request.help_all:
                 from noxyard.cli.help import session_help
 
-                if catalog.RENAMED.get(name, name) not in others.earlier:  # Once for all variants.
+                if catalog.nox_name(name) not in others.earlier:  # Once for all variants.
                     print(session_help(run.Invocation(request, shared), target))
                 return True
             request = run.with_argument_set(request, target, others)

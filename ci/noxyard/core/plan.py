@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
+from noxyard.catalog import nox_call
 from noxyard.core import frozen
 from noxyard.core.config import Config
 from noxyard.core.facts import Facts, Machine
@@ -446,7 +447,7 @@ class Plan:
         known = [each.name for each in runs.glob("*")]
         if run_id not in known:
             nearest = did_you_mean(run_id, known)
-            raise NoxyardError(f"There is no run {run_id}.", nearest or "See nox -s runs.")
+            raise NoxyardError(f"There is no run {run_id}.", nearest or f"See {nox_call('runs')}.")
         artifacts = RunRecord.read(runs / run_id / "run.json").artifacts
         return {name: Path(path) for name, path in artifacts.items() if Path(path).is_dir()}
 

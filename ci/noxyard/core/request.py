@@ -117,7 +117,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         noxfile = [] if is_default else self._option("-f", self.noxfile)
         options = [word for each in self._options() for word in self._option(*each)]
         words = [self.argument, *options] if self.argument else options
-        title = session_title(catalog.RENAMED.get(self.session, self.session), self.variant)
+        title = session_title(catalog.nox_name(self.session), self.variant)
         return ["nox", *noxfile, "-s", title, *(["--", *words] if words else [])]
 
     def shown(self, value: object) -> str:

@@ -248,7 +248,7 @@ class Invocation:
         request, siblings = self.request, self.siblings
         if siblings is None:
             return []
-        if any(isinstance(find_session(each), Pipeline) for each in siblings.later):
+        if any(isinstance(find_in_nox(each), Pipeline) for each in siblings.later):
             return []
         why = "no selected session reads it"
         if siblings.parallel:  # It cannot know what the others read.
@@ -444,6 +444,12 @@ def find_session(name: str) -> Pipeline | Tool | None:
     return catalog.load(name) if name in catalog.OWN or name in catalog.SESSIONS else None
 
 
+def find_in_nox(name: str) -> Pipeline | Tool | None:
+    """Return what `nox -s NAME` runs, or None if that is not a pipeline or a built-in session."""
+    plain = {renamed: session for session, renamed in catalog.RENAMED.items()}
+    return None if name in catalog.RENAMED else find_session(plain.get(name, name))
+
+
 def own_table(session: Pipeline | Tool) -> type[Settings] | None:
     if isinstance(session, Pipeline):
         return next((type(each) for each in session.forms.values() if each), None)
@@ -476,7 +482,7 @@ def with_argument_set(request: Request, session: Pipeline | Tool, siblings: Sibl
 
 
 def _argument_has_taker(siblings: Siblings) -> bool:
-    return any(main_setting(find_session(each)) for each in (*siblings.earlier, *siblings.later))
+    return any(main_setting(find_in_nox(each)) for each in (*siblings.earlier, *siblings.later))
 
 
 def provider_setting(pipeline: Pipeline) -> tuple[str, str] | None:

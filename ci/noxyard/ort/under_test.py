@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.version import Version
 
+from noxyard.catalog import nox_call
 from noxyard.core.network import lockfile
 from noxyard.core.network.access import file_url_path, is_remote, shown
 from noxyard.core.network.zips import Archive, open_zip
@@ -215,7 +216,7 @@ class _Finder:
         if not files:
             raise NoxyardError(
                 f"Run {run_id} left no wheel, or it is no longer kept.",
-                "Name a run of a build session; see nox -s runs.",
+                f"Name a run of a build session; see {nox_call('runs')}.",
             )
         path, name = self._choose(list(files), f"Run {run_id}")
         return self._file(files[path], name, f"run {run_id}", f"run {run_id}")

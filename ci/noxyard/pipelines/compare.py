@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from noxyard.catalog import nox_call
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, script
@@ -33,7 +34,9 @@ from noxyard.ort.providers import needs_gpu
 def compare(plan: Plan, cfg: Compare) -> None:
     """Compare the speed, memory and outputs of two wheels, and name the operators that changed."""
     if not cfg.base:
-        plan.lack("compare.base is not set.", "Name a wheel: nox -s compare -- pypi:latest.")
+        plan.lack(
+            "compare.base is not set.", f"Name a wheel: {nox_call('compare')} -- pypi:latest."
+        )
         return
     model = plan.settings(RunModel)
     if model.script or (model.reference and not model.file):

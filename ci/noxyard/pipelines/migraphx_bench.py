@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from noxyard.catalog import nox_call
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import Secret
@@ -91,7 +92,7 @@ def _push(
 ) -> None:
     if where.remote:
         profile = f" --profile {plan.profile}" if plan.profile else ""
-        retry = f"nox -s {plan.session} --{profile} --only push"
+        retry = f"{nox_call(plan.session)} --{profile} --only push"
         needs = Needs(tools=("git",))
         plan.call(
             "push", steps.push, where, reports, retry, after=[after], publishes=True, needs=needs

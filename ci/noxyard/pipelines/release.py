@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
+from noxyard.catalog import nox_call
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, Arg, Secret, script
@@ -54,7 +55,7 @@ def package(plan: Plan, cfg: Package) -> None:
     if untested := [each.name for each in targets if each.provider != "cpu"]:
         plan.note(
             f"{', '.join(untested)}: the smoke test uses the CPU only. "
-            "Run nox -s smoke with smoke.provider on a machine that has the hardware."
+            f"Run {nox_call('smoke')} with smoke.provider on a machine that has the hardware."
         )
     if changed := _changed_build_settings(cfg, plan.settings(Build)):
         plan.note(f"These settings change what the matrix builds: {', '.join(changed)}.")
@@ -83,7 +84,9 @@ def release_check(plan: Plan, cfg: Release) -> None:
 def publish(plan: Plan, cfg: Release) -> None:
     """Upload the wheels that release_check approved."""
     if replay := plan.inputs.replay:
-        raise NotReplayable(f"{replay} never publishes.", "nox -s release_check makes its checks.")
+        raise NotReplayable(
+            f"{replay} never publishes.", f"{nox_call('release_check')} makes its checks."
+        )
     _require_access(plan, cfg)
     release = ReleaseSteps(plan, cfg)
     approved = release.approved()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from noxyard import ort
+from noxyard.catalog import nox_call
 from noxyard.core.pipelines import pipeline
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, script
@@ -28,7 +29,9 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
         _reporters_script(plan, cfg)
         return
     if cfg.file is None:
-        plan.lack("run_model.file is not set.", "Name a model: nox -s run_model -- model.onnx.")
+        plan.lack(
+            "run_model.file is not set.", f"Name a model: {nox_call('run_model')} -- model.onnx."
+        )
         return
     if holds_tests(cfg.file):
         _folder_of_tests(plan, cfg)

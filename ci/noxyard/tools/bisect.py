@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from noxyard import catalog
+from noxyard.catalog import nox_call
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import (
@@ -29,7 +30,7 @@ from noxyard.core.references import input_paths
 from noxyard.core.report import console
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request, split_title
-from noxyard.core.run import Invocation, Shared, find_session, passed, run, tool
+from noxyard.core.run import Invocation, Shared, find_in_nox, passed, run, tool
 from noxyard.core.secrets import changed_variables
 from noxyard.core.settings import Settings
 from noxyard.core.store.hashing import digest_of
@@ -120,7 +121,7 @@ def bisect(call: Invocation) -> None:
     if call.inputs.bundle and not call.inputs.offline:
         raise NoxyardError("bisect cannot know beforehand what it needs.", "Leave --prefetch out.")
     title = cfg.session.strip()
-    is_session = find_session(split_title(title)[0]) is not None
+    is_session = find_in_nox(split_title(title)[0]) is not None
     if reports := reports_named(call, title, lambda path: not is_session and os.path.exists(path)):  # noqa: PTH110
         repeat = from_reports(call, reports, "bisect", with_wheel=False)
         cfg, replay = _as_reported(cfg, repeat.record, repeat.request)
@@ -128,7 +129,7 @@ def bisect(call: Invocation) -> None:
             _bisect(call, cfg, replay, list(faults(repeat.record)))
     else:
         cfg.ends()
-        title = title or ("run_model" if call.settings(RunModel).file else "")
+        title = title or (catalog.nox_name("run_model") if call.settings(RunModel).file else "")
         found, variant = _deciding_session(title)
         _bisect(call, cfg, call.request.replace(session=found.name, variant=variant), [])
 
@@ -159,7 +160,7 @@ def _bisect(typed: Invocation, cfg: Bisect, replay: Request, reported: list[Brea
     call, title = Invocation(replay, typed.shared), replay.title
     wheel = cfg.good if kind == "pypi" else replay.wheel
     sampled = _with_base(call, replay, cfg.good).replace(wheel=wheel)
-    sample = call.sample_plan(sampled, _deciding_session(title)[0])
+    sample = call.sample_plan(sampled, catalog.load(replay.session))
     checkout = _checkout(call, title, sample) if kind == "git" else None
     between = CommitRange(good, bad, checkout) if checkout else ReleaseRange(good, bad, call)
     if between.good == between.bad:
@@ -267,9 +268,16 @@ def _say(text: str) -> None:
 
 def _deciding_session(title: str) -> tuple[Pipeline, str | None]:
     if not title:
-        raise NoxyardError("bisect.session is not set.", "Name one: nox -s bisect -- smoke.")
+        raise NoxyardError(
+            "bisect.session is not set.", f"Name one: {nox_call('bisect')} -- smoke."
+        )
     name, variant = split_title(title)
-    if (found := find_session(name)) is None:
+    if name in catalog.RENAMED:
+        raise NoxyardError(
+            f"This noxfile's {name} is not a pipeline, so it cannot decide a bisection.",
+            f"The built-in one is {catalog.nox_name(name)}.",
+        )
+    if (found := find_in_nox(name)) is None:
         nearest = did_you_mean(name, [*catalog.OWN, *catalog.SESSIONS])
         raise NoxyardError(f"There is no session {name}, and no such reports.", nearest)
     if not isinstance(found, Pipeline):

@@ -18,7 +18,7 @@ from noxyard.core.network.git import Git
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report.summary import command_line
 from noxyard.core.request import job_assignments, setting_variables, split_title
-from noxyard.core.run import Invocation, Shared, find_session, tool
+from noxyard.core.run import Invocation, Shared, find_in_nox, tool
 from noxyard.core.settings import CacheSettings, Settings
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.executorch.webgpu import EXECUTORCH
@@ -236,7 +236,6 @@ def _default_names(
     """
     folder = layout.folders["github"]
     is_live = "github" in cfg.systems and folder.parts[-2:] == (".github", "workflows")
-    sessions = {*sessions} - {*catalog.RENAMED}  # The noxfile's own `publish` is not ours.
     runnable = [
         name
         for name, workflow in known.items()
@@ -357,7 +356,7 @@ def _planned_artifacts(call: Invocation, job: Job, given: list[str]) -> list[str
     plans = []
     for session in jobs.job_sessions(job):
         name, variant = split_title(session)
-        pipeline = find_session(name)
+        pipeline = find_in_nox(name)
         if not isinstance(pipeline, Pipeline):
             raise NoxyardError(f"{name} is not a pipeline, so it has no plan.")
         for profile in [job.profile] if job.profile in pipeline.forms else pipeline.forms:

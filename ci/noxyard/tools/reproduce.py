@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from packaging.version import VERSION_PATTERN
 
+from noxyard.catalog import nox_call
 from noxyard.core.actions import variables as step_variables
 from noxyard.core.actions.base import action_of
 from noxyard.core.config import Config, leaves, load_table, normal, table_names
@@ -146,7 +147,7 @@ def _open_reports(cfg: Reproduce, workdir: Path) -> Iterator[ReportedRun]:
     """Open the run that `cfg` names: in a zip, a folder, a `run.json` or the work folder."""
     if not cfg.run:
         raise NoxyardError(
-            "reproduce.run is not set.", f"{_REMEDY[:-1]}: nox -s reproduce -- FILE."
+            "reproduce.run is not set.", f"{_REMEDY[:-1]}: {nox_call('reproduce')} -- FILE."
         )
     path = cfg.run.path or _own_run(workdir, cfg.run)
     with tempfile.TemporaryDirectory() as scratch:

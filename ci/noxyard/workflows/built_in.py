@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
+from noxyard import catalog
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Trigger, Workflow
 
 _WHEEL = "drop-ort-linux-gpu"
@@ -272,5 +274,12 @@ def built_in(release_machines: Iterable[str], sessions: Collection[str]) -> list
     `py-packaging` gets a job for each machine that builds release wheels, and its job `publish`
     where the noxfile has that session.
     """
-    packaging = _py_packaging(release_machines, "publish" in sessions)
-    return [BIG_MODELS, packaging, WEBGPU_NATIVE, GENAI_DIRECTML, MIGRAPHX_BENCHMARK]
+    packaging = _py_packaging(release_machines, catalog.nox_name("publish") in sessions)
+    workflows = [BIG_MODELS, packaging, WEBGPU_NATIVE, GENAI_DIRECTML, MIGRAPHX_BENCHMARK]
+    # A session of the noxfile may have taken a built-in one's name, and is not what a job means.
+    return [
+        replace(
+            each, jobs=[replace(j, sessions=catalog.nox_name(str(j.sessions))) for j in each.jobs]
+        )
+        for each in workflows
+    ]

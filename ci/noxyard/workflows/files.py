@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
 
+from noxyard.catalog import nox_call
 from noxyard.core.files import MIB, read_text, write_atomically
 from noxyard.errors import NoxyardError
 from noxyard.workflows import azure, github
@@ -160,9 +161,8 @@ def find_changes(
 
     def header(path: Path) -> str:
         name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
-        return (
-            f"{mark}# After a change to the settings or a workflow, `nox -s ci` rewrites {name}.\n"
-        )
+        call = nox_call("ci")
+        return f"{mark}# After a change to the settings or a workflow, `{call}` rewrites {name}.\n"
 
     found = [
         Change(path, _read_own(path, mark), f"{header(path)}\n{body}")

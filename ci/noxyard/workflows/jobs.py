@@ -18,7 +18,7 @@ from noxyard.core.config import leaves, load_table, table_names
 from noxyard.core.pipelines import Pipeline
 from noxyard.core.report import dialect
 from noxyard.core.request import JOB_PARAMETER, JOB_SETTING
-from noxyard.core.run import find_session
+from noxyard.core.run import find_in_nox
 from noxyard.core.text import fits
 from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool, Workflow
@@ -405,7 +405,7 @@ def _call_faults(job: Job, sessions: Collection[str]) -> Iterator[str]:
 
 
 def _has_profiles(session: str) -> bool:
-    found = find_session(session)
+    found = find_in_nox(session)
     return isinstance(found, Pipeline) and None not in found.forms
 
 

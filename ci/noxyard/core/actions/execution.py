@@ -110,14 +110,12 @@ def _texts(value: Any, above: set[int]) -> Iterator[str]:
 
 # A step's log: writing it as it comes, and reading a failure's cause from it.
 
-FULL_DISK = "The disk is full. Free some space; nox -s clean shows what noxyard keeps."
 _CAUSE_LINES = 40
 _COMMON_HINTS = (
     Hint(
         r"Bus error|(out of|insufficient) shared memory|unable to (write|allocate).*shm",
         SHARED_MEMORY,
     ),
-    Hint("No space left on device", FULL_DISK),
     Hint(
         "No interpreter found for|Failed to download `?https://github.com/astral-sh/python",
         "uv found no such Python and could not download one. Put one on the PATH; "
@@ -161,15 +159,22 @@ class StepLog:
             self._listener.step_progress(self._name, int(done[:18]), int(total[:18]), "items")
 
 
+def _full_disk() -> Hint:
+    clean = catalog.nox_call("clean")
+    text = f"The disk is full. Free some space; {clean} shows what noxyard keeps."
+    return Hint("No space left on device", text)
+
+
 def error_text(error: NoxyardError | OSError) -> str:
     if isinstance(error, NoxyardError):
         return str(error)
-    return FULL_DISK if error.errno == errno.ENOSPC else f"{error}."
+    return _full_disk().remedy if error.errno == errno.ENOSPC else f"{error}."
 
 
 def diagnose_log(step: Step, log: Path) -> tuple[list[str], str]:
     """Return the remedies that match the log, and its first error with the following lines."""
-    hints = dict.fromkeys((*step.hints, *_COMMON_HINTS, *catalog.framework().HINTS), False)
+    common = (*_COMMON_HINTS, _full_disk(), *catalog.framework().HINTS)
+    hints = dict.fromkeys((*step.hints, *common), False)
     first_error = ""
     for block in _blocks(log):
         for hint in [hint for hint, seen in hints.items() if not seen]:

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from noxyard.catalog import nox_call
 from noxyard.core.actions.base import action_of, missing_programs
 from noxyard.core.actions.paths import Decision
 from noxyard.core.facts import Facts
@@ -194,5 +195,5 @@ def _of_room(plan: Plan, steps: Sequence[Step]) -> Problems:
         if (free := shutil.disk_usage(folder).free) < gib * GIB:
             yield NoxyardError(
                 f"{gib:g} GiB of disk are needed, and {folder} has {size_text(free)} free.",
-                "Free some (see nox -s clean), or choose another --workdir or --cache-dir.",
+                f"Free some (see {nox_call('clean')}), or choose another --workdir or --cache-dir.",
             )

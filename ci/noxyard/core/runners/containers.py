@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from noxyard.catalog import nox_call
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.facts import Facts
 from noxyard.core.files import GIB
@@ -54,7 +55,7 @@ _EXPLAINED = {
     "mounts denied": "Share the folder in Docker Desktop's settings.",
     "could not select device driver": "Install the NVIDIA Container Toolkit, and restart Docker.",
     "executable file not found": "Use an image that has the program.",
-    "no space left": "Free some of the engine's disk; nox -s clean shows noxyard's share.",
+    "no space left": f"Free some of the engine's disk; {nox_call('clean')} shows noxyard's share.",
 }
 _FRAME = struct.Struct(">BxxxL")
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from noxyard.catalog import nox_call
 from noxyard.core import frozen
 from noxyard.core.config import ValueSource, merge
 from noxyard.core.files import shipped_dockerfile, shipped_folder
@@ -654,7 +655,7 @@ BUILD_HINTS = (
     ),
     Hint(
         r"No space left on device|Disk quota exceeded|not enough space on the disk",
-        "The disk is full. `nox -s clean` shows what noxyard keeps; "
+        f"The disk is full. `{nox_call('clean')}` shows what noxyard keeps; "
         "--workdir and --cache-dir move it to another disk.",
     ),
     Hint(

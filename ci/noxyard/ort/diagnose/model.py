@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal
 
 from noxyard import ort
+from noxyard.catalog import nox_call
 from noxyard.core.plan import Plan
 from noxyard.core.references import Arg, Ref
 from noxyard.core.settings import Image, Location, Recorded, Settings
@@ -178,7 +179,7 @@ def _model_file(path: Path, setting: str = "file") -> Path:
     if path.is_dir():
         found = sorted(each for each in path.iterdir() if each.suffix.lower() == ".onnx")
         if len(found) != 1:
-            remedy = "Name an .onnx file: nox -s run_model -- model.onnx."
+            remedy = f"Name an .onnx file: {nox_call('run_model')} -- model.onnx."
             raise NoxyardError(f"{path} holds {plural(len(found), 'ONNX model')}.", remedy)
         path = found[0]
     if not path.is_file():

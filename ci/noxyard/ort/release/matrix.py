@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from noxyard.catalog import nox_call
 from noxyard.core.facts import Facts, System, machine_name
 from noxyard.core.gpus import GpuCode
 from noxyard.core.plan import Plan
@@ -387,7 +388,7 @@ def _must_match(pattern: str, cfg: Package, version: str) -> None:
     nearest = did_you_mean(pattern, [leg.id for leg in enabled])
     raise NoxyardError(
         f"package.legs names {pattern}, which is no leg of {version} for package.python.",
-        f"{nearest} nox -s package_matrix lists the legs.".lstrip(),
+        f"{nearest} {nox_call('package_matrix')} lists the legs.".lstrip(),
     )
 
 

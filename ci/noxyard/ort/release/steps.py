@@ -10,6 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from noxyard.catalog import nox_call
 from noxyard.core.files import read_own_json
 from noxyard.core.plan import Environment, Plan
 from noxyard.core.references import OUT, Ref, Secret, Unkeyed, script
@@ -70,7 +71,7 @@ class ReleaseSteps:
                 "package.enable_* that narrows it. To publish a part, set release.partial=true.",
             )
         dist = f" -- --set {shlex.quote(f'release.dist={cfg.dist}')}" if cfg.dist else ""
-        call = f"nox -s release_check{dist}"
+        call = f"{nox_call('release_check')}{dist}"
         if cfg.approved:
             file: Path | None = check.find_sums(cfg.approved)
         else:
@@ -151,7 +152,7 @@ class ReleaseSteps:
                     f"There is no folder {dist}.", "Set release.dist to where the wheels are."
                 )
             return [dist]
-        remedy = "Run nox -s package, or set release.dist."
+        remedy = f"Run {nox_call('package')}, or set release.dist."
         built = [self.artifacts / leg.artifact for leg in self.matrix.legs]
         built = [folder for folder in built if folder.is_dir()]
         if not built:

@@ -15,6 +15,7 @@ from typing import get_args
 import msgspec
 from packaging.version import Version
 
+from noxyard.catalog import nox_call, nox_name
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import (
@@ -132,7 +133,7 @@ class _Investigation:
         if model.script or not model.file or holds_tests(model.file):
             raise NoxyardError(
                 "triage needs one ONNX model, and has none here.",
-                "Name it: nox -s triage -- model.onnx. For any other test, use bisect.",
+                f"Name it: {nox_call('triage')} -- model.onnx. For any other test, use bisect.",
             )
         # This is checked now, so that a mistyped path does not replace the last call's findings.
         if not os.path.exists(model.file):  # noqa: PTH110
@@ -212,7 +213,9 @@ class _Investigation:
         if not outputs_only:
             self._adopt_findings(found, folder)
         if not passed(record) or not found:
-            raise NoxyardError(_failure_reason(record), f"nox -s runs -- {record.id} has the logs.")
+            raise NoxyardError(
+                _failure_reason(record), f"{nox_call('runs')} -- {record.id} has the logs."
+            )
         return found
 
     def _adopt_findings(self, found: Findings | None, folder: Path) -> None:
@@ -385,7 +388,9 @@ class _Investigation:
             settings.append(f"bisect.first={','.join(first)}")
         own = self.call.repeat(None)
         kept = [each for each in own.set if not re.match(r"triage\.|run_model\.file=", each)]
-        proof = own.replace(session="bisect", argument=session, wheel=None, set=(*kept, *settings))
+        proof = own.replace(
+            session="bisect", argument=nox_name(session), wheel=None, set=(*kept, *settings)
+        )
         outcome.proof = command_line(proof.argv())
 
 
