@@ -9,7 +9,7 @@ import pytest
 from noxyard import CheckoutKind, Settings, pipeline
 from noxyard.core import provenance
 from noxyard.core.secrets import Secrets
-from noxyard.tools.remote import files
+from noxyard.tools.remote.call import files_to_send
 from tests.support.desk import PYTHON
 
 KNOWN = "a-known-secret"
@@ -143,7 +143,7 @@ def test_on_holds_back_untracked_secrets_unless_a_step_names_them(project):
     project.run(job, "--source", str(paths["../tree/.env"].parent))
     before = {str(paths[name]) for name in (".env", "ignored.env", "tracked.env")}
     secrets, noxfile = Secrets({"A_TOKEN": KNOWN}), project.folder / "noxfile.py"
-    found = files.gather(plans[0].inputs, plans[:1], [folder], None, secrets, noxfile, before)
+    found = files_to_send(plans[0].inputs, plans[:1], [folder], None, secrets, noxfile, before)
     held = {paths[name] for name in (".env", "../tree/.env", "../set/.netrc")}
     held |= {project.folder / name for name in ("notes.md", "link.txt")}
     sent = set(map(Path, found.in_trees | found.in_inputs))

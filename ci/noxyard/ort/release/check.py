@@ -7,13 +7,16 @@ import json
 import os
 import re
 import threading
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlsplit
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from noxyard.core.files import (
@@ -28,7 +31,7 @@ from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord
 from noxyard.core.text import plural
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import Cancelled, NoxyardError
-from noxyard.ort.release import previous, sbom
+from noxyard.ort.release import previous
 from noxyard.ort.release.findings import Fault, WheelFinding, table, unused_waivers, waive
 from noxyard.ort.release.matrix import Leg, architectures_of, find_wheels, leg_of, unserved_gpus
 from noxyard.ort.release.settings import is_version
@@ -39,7 +42,7 @@ from noxyard.ort.release.wheel import (
     is_extra,
     requirement_text,
 )
-from noxyard.ort.releases import minor_of
+from noxyard.ort.releases import minor_of, parse_deps
 from noxyard.ort.wheels import WheelName
 
 FORMAT = 1
@@ -310,10 +313,10 @@ def _write(
     commits = {wheel.origin.commit for wheel in wheels}
     commit = commits.pop() if len(commits) == 1 else None
     listed = [
-        sbom.ListedWheel(w.name, w.sha256, w.inspection.requirements or {}, w.inspection.libraries)
+        ListedWheel(w.name, w.sha256, w.inspection.requirements or {}, w.inspection.libraries)
         for w in wheels
     ]
-    write_json(out / sbom.SBOM, sbom.bill_of_materials(listed, commit, deps))
+    write_json(out / SBOM, bill_of_materials(listed, commit, deps))
     write_atomically(out / SUMS_FILE, sums_text({w.path.name: w.sha256 for w in wheels}))
     entries = [
         {
@@ -336,6 +339,119 @@ def _write(
         "waivers": waivers,
     }
     write_json(out / MANIFEST, release)
+
+
+# The release's software bill of materials (SBOM), in CycloneDX 1.6.
+
+SBOM = "sbom.cdx.json"
+
+_GITHUB = re.compile(r"https://github\.com/([\w.-]+)/([\w.-]+)/")
+# The tag or commit, in the archive addresses of GitHub and GitLab.
+_REVISION = re.compile(
+    r"/(?:-/archive|releases/download)/([^/]+)/|/archive/(?:refs/tags/)?(.+?)\.(?:zip|tar\.\w+)$"
+)
+
+
+@dataclass(frozen=True)
+class ListedWheel:
+    name: WheelName
+    sha256: str
+    requirements: Mapping[str, str]
+    libraries: Mapping[str, str]
+    """The SHA-256 of each binary in it."""
+
+
+def bill_of_materials(
+    wheels: Sequence[ListedWheel], commit: str | None, deps: Path | None
+) -> dict[str, Any]:
+    """Return the SBOM. It has no timestamp, so the same wheels and checkout give the same one."""
+    version = str(wheels[0].name.version)
+    sources = _source_components(deps) if deps else []
+    required = {key: range_ for wheel in wheels for key, range_ in wheel.requirements.items()}
+    packages = [
+        _package_component(key, required[key]) for key in sorted(required) if key != "python"
+    ]
+    files = [wheel.name.file for wheel in wheels]
+    identity = "".join(wheel.sha256 for wheel in wheels) + repr(sources)
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "serialNumber": uuid.uuid5(uuid.NAMESPACE_OID, identity).urn,
+        "version": 1,
+        "metadata": {
+            "tools": {"components": [{"type": "application", "name": "noxyard"}]},
+            "component": {
+                "type": "library",
+                "bom-ref": "release",
+                "name": "onnxruntime",
+                "version": version,
+                "properties": [{"name": "noxyard:commit", "value": commit or "unknown"}],
+            },
+        },
+        "components": [*map(_wheel_component, wheels), *packages, *sources],
+        "dependencies": [
+            {"ref": "release", "dependsOn": [*files, *(each["bom-ref"] for each in sources)]},
+            *(
+                {
+                    "ref": wheel.name.file,
+                    "dependsOn": [f"pypi:{key}" for key in wheel.requirements if key != "python"],
+                }
+                for wheel in wheels
+            ),
+        ],
+        # deps.txt leaves out submodules and SDKs, and lists what only some builds use.
+        "compositions": [{"aggregate": "incomplete", "assemblies": ["release"]}],
+    }
+
+
+def _wheel_component(wheel: ListedWheel) -> dict[str, Any]:
+    project, version = wheel.name.project, str(wheel.name.version)
+    return {
+        "type": "library",
+        "bom-ref": wheel.name.file,
+        "name": project,
+        "version": version,
+        "purl": f"pkg:pypi/{project}@{quote(version)}?file_name={quote(wheel.name.file)}",
+        "hashes": [{"alg": "SHA-256", "content": wheel.sha256}],
+        "components": [
+            {"type": "file", "name": path, "hashes": [{"alg": "SHA-256", "content": digest}]}
+            for path, digest in wheel.libraries.items()
+        ],
+    }
+
+
+def _package_component(key: str, specifier: str) -> dict[str, Any]:
+    name = Requirement(key).name
+    return {
+        "type": "library",
+        "bom-ref": f"pypi:{key}",
+        "name": name,
+        "purl": f"pkg:pypi/{name}",
+        "scope": "optional" if is_extra(key) else "required",
+        "properties": [{"name": "noxyard:requirement", "value": requirement_text(key, specifier)}],
+    }
+
+
+def _source_components(deps: Path) -> list[dict[str, Any]]:
+    components = {row[0]: _source_component(*row) for row in parse_deps(read_text(deps), deps)}
+    return list(components.values())
+
+
+def _source_component(name: str, url: str, sha1: str) -> dict[str, Any]:
+    component: dict[str, Any] = {"type": "library", "bom-ref": f"source:{name}", "name": name}
+    component["hashes"] = [{"alg": "SHA-1", "content": sha1}]
+    if not url.startswith(("https://", "http://")):  # A path on the builder says nothing to users.
+        return component
+    # A mirror's address may hold a login or a signed query.
+    parts = urlsplit(url)
+    url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(parts.path, safe='/%+')}"
+    component["externalReferences"] = [{"type": "distribution", "url": url}]
+    if revision := _REVISION.search(url):
+        component["version"] = revision[1] or revision[2]
+        if github := _GITHUB.match(url):
+            repository = f"{github[1]}/{github[2]}".lower()
+            component["purl"] = f"pkg:github/{repository}@{quote(component['version'], safe='')}"
+    return component
 
 
 # Where a wheel came from, by the manifest of the artifact that holds it.
@@ -395,7 +511,7 @@ class WheelOrigin:
 SUMS_FILE = "SHA256SUMS"
 MANIFEST = "release-manifest.json"
 # An approval counts only once its manifest is there, so the manifest is copied last.
-_FILES = (SUMS_FILE, sbom.SBOM, MANIFEST)
+_FILES = (SUMS_FILE, SBOM, MANIFEST)
 _LINE = re.compile(r"(?P<digest>[0-9a-f]{64})\s+\*?(?P<file>.+)", re.IGNORECASE)
 _REMEDY = "Name the `release` artifact of release_check, or its SHA256SUMS, in release.approved."
 

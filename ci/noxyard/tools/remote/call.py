@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 import shlex
@@ -11,7 +12,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,13 +22,23 @@ from noxyard.core.config import Config, load_table, normal
 from noxyard.core.engine.offline import fetching_plan, own_wheel
 from noxyard.core.engine.run import make_workdir, run_plan, save_record
 from noxyard.core.facts import DescribedFacts, Machine, probe_script
-from noxyard.core.files import GIB, lock_beside, remove_tree, sha256_file, shipped_folder, walk
+from noxyard.core.files import (
+    GIB,
+    PACKAGE,
+    lock_beside,
+    read_text,
+    remove_tree,
+    sha256_file,
+    shipped_folder,
+    walk,
+)
 from noxyard.core.network import lockfile
+from noxyard.core.network.git import OWN_NAMES, Git, checkout_files, checkout_origin
 from noxyard.core.pipelines import Pipeline
-from noxyard.core.plan import Plan
-from noxyard.core.provenance import assignment, plain, typed_values
+from noxyard.core.plan import Inputs, Plan
+from noxyard.core.provenance import TrackedFiles, assignment, looks_secret, plain, typed_values
 from noxyard.core.records import MANIFEST_NAME, Manifest, RunRecord, rescue_edits
-from noxyard.core.references import GitHistory, Ref, stand_ins
+from noxyard.core.references import GitHistory, Match, Ref, SourceTree, UserFolder, stand_ins
 from noxyard.core.report import console, wording
 from noxyard.core.report.console import is_verbose
 from noxyard.core.report.files import write_reports
@@ -51,7 +63,6 @@ from noxyard.core.store.hashing import digest_of
 from noxyard.core.store.local import Store, prune_runs
 from noxyard.core.text import plural, printable
 from noxyard.errors import NoxyardError
-from noxyard.tools.remote import files
 from noxyard.tools.remote.connection import (
     Connection,
     Link,
@@ -99,7 +110,7 @@ class _RemoteCall:
         profiles = [each for each in pipeline.forms.values() if each] if pipeline else []
         self.given = _given_values(config, profiles)
         self.plans: list[Plan] = []
-        self.to_send, self.folder = files.FilesToSend(), ""
+        self.to_send, self.folder = FilesToSend(), ""
 
     @property
     def _steps(self) -> list[Step]:
@@ -185,7 +196,7 @@ class _RemoteCall:
         values = [value for key, value in self.given.items() if key.partition(".")[0] in read]
         named = set(_paths_in(values))
         noxfile = call.request.noxfile
-        self.to_send = to_send = files.gather(
+        self.to_send = to_send = files_to_send(
             call.inputs, self.plans, named, self.wheel, call.secrets, noxfile, ready["sent"]
         )
         if to_send.held_back:
@@ -205,14 +216,14 @@ class _RemoteCall:
         parents = {folder for file in to_send.held_back for folder in file.parents}
         folders = [*to_send.trees, *parents.intersection(to_send.inputs)]
         there = ["bundle", *map(self._there, folders)]
-        link.send(files=listed, gone=gone, parents=sorted(files.parents_of(now)), folders=there)
+        link.send(files=listed, gone=gone, parents=sorted(parents_of(now)), folders=there)
         link.receive("cleared", self.output.relay)
         top = Path("/")
         count = connection.send(top, to_send.in_trees, "files", "--links")
         count += connection.send(top, to_send.in_inputs, "files", "--copy-links")
         for tree in to_send.trees:
             with tempfile.TemporaryDirectory() as scratch:
-                if files.write_commit_stub(tree, staged := Path(scratch, "top", *tree.parts[1:])):
+                if write_commit_stub(tree, staged := Path(scratch, "top", *tree.parts[1:])):
                     names = [f"{tree}/.git/{name}" for name in walk(staged / ".git")]
                     connection.send(Path(scratch, "top"), names, "files")
         if self.machine.launcher:
@@ -485,3 +496,188 @@ def _deliver(copy: Path, target: Path, warnings: list[str]) -> None:
     target.mkdir(parents=True, exist_ok=True)
     shutil.copy(copy / MANIFEST_NAME, target)
     shutil.copytree(copy, target, dirs_exist_ok=True)
+
+
+# Choosing the files to send. They keep their absolute paths, below one remote folder.
+
+
+@dataclass
+class FilesToSend:
+    """The files to send, by their absolute paths on this machine."""
+
+    trees: list[Path] = field(default_factory=list)
+    """The checkouts, and the project if it is a git repository."""
+    in_trees: set[str] = field(default_factory=set)
+    """The files in `trees`. A link is sent as a link, unless it leads out of its tree."""
+    inputs: list[Path] = field(default_factory=list)
+    """The other files and folders that the steps or the noxfile read."""
+    in_inputs: set[str] = field(default_factory=set)
+    """The files in `inputs`. A link is sent as the file that it leads to."""
+    held_back: list[Path] = field(default_factory=list)
+    """The untracked files that are not sent, because they look secret."""
+    outside: list[Path] = field(default_factory=list)
+    """The inputs that are not sent, because only the noxfile names them, outside the project."""
+    to_remove: set[str] = field(default_factory=set)
+    """The files that an earlier call sent, and that are now deleted or no longer sent."""
+
+    def holds(self, path: Path) -> bool:
+        tops = (*self.trees, *self.inputs)
+        return any(path.is_relative_to(top) or top.is_relative_to(path) for top in tops)
+
+
+def files_to_send(
+    inputs: Inputs,
+    plans: Sequence[Plan],
+    named: Collection[Path],
+    wheel: Path | None,
+    secrets: Secrets,
+    noxfile: Path,
+    sent_before: Collection[str],
+) -> FilesToSend:
+    """Choose the files to send. Outside the project, only the settings' paths (`named`) go."""
+    root, to_send = inputs.root, FilesToSend()
+    trees = {each.path for plan in plans for each in plan.checkouts if each.path}
+    # The other machine makes its own clones.
+    trees = {tree for tree in trees if not tree.is_relative_to(inputs.cache_dir)}
+    to_send.trees = sorted(trees | ({root} if (root / ".git").exists() else set()))
+    own = local.own_paths(inputs.workdir, inputs.cache_dir, [root, *trees])
+    for tree in to_send.trees:
+        for path in (tree / name for name in checkout_files(tree, own)):
+            if path.is_symlink() and _leads_out(path, tree):
+                to_send.in_inputs.update(_through_links(path, own))
+            elif os.path.lexists(path):
+                to_send.in_trees.add(str(path))
+
+    refs = [ref for plan in plans for step in plan.steps.values() for ref in step.refs]
+    read = {
+        ref.root.path
+        for ref in refs
+        if isinstance(ref.root, UserFolder) and ref.root.path and not ref.root.writable
+    }
+    near = [root, *trees, *(path if path.is_dir() else path.parent for path in named)]
+    ours = (PACKAGE, shipped_folder("scripts"), shipped_folder("docker"), Path(sys.prefix))
+    read = {e for e in read if not any(map(e.is_relative_to, (*ours, *map(Path, own))))}
+    far = {path for path in read if not any(map(path.is_relative_to, near))}
+    keyed = {ref.root.input_path for ref in refs}
+    to_send.outside = sorted(e for e in far if e in keyed and e not in named and e.exists())
+    read -= far
+    # A step reads the whole of a path that it names in a checkout, whatever git ignores there.
+    read.update(path for ref in refs if ref.root.path in trees for path in _named_in_tree(ref))
+    wanted = {*(read if plans else named), *_project_files(root, ours), *filter(None, [wheel])}
+    to_send.inputs = sorted(path for path in wanted - set(to_send.trees) if path.exists())
+    for top in to_send.inputs:
+        to_send.in_inputs.update(_through_links(top, own))
+    # Nothing is sent through a link. git lists such files if the link has replaced their folder.
+    links = {e for e in parents_of(to_send.in_trees) if Path(e).is_symlink()}
+    below = tuple(f"{e}/" for e in links if not any(t.is_relative_to(e) for t in to_send.trees))
+    to_send.in_trees = {name for name in to_send.in_trees if not name.startswith(below)}
+    links = set(filter(os.path.islink, to_send.in_trees))
+    to_send.in_inputs = {_past_links(name, links) for name in to_send.in_inputs} - to_send.in_trees
+
+    # Without a plan, every file that a setting names is assumed to be read by a step.
+    by_name = [path for ref in refs for path in _paths_of(ref)] if plans else named
+    needed = {os.path.realpath(path) for path in (*by_name, noxfile, wheel) if path}
+    tracked, settings = TrackedFiles([root, *trees]), root / "noxyard.toml"
+
+    def stays_here(file: Path) -> bool:
+        if not file.is_file() or (file.is_symlink() and str(file) in to_send.in_trees):
+            return False  # A folder, or a link that is sent as a link, has no content.
+        if file == settings:  # Its values travel as options, less those with a secret.
+            return bool(secrets.mask(text := read_text(file)) != text)
+        unasked = file not in tracked and os.path.realpath(file) not in needed
+        return unasked and looks_secret(file, secrets)
+
+    now = to_send.in_trees | to_send.in_inputs
+    held = {name for name in now.union(sent_before) if stays_here(Path(name))}
+    to_send.in_trees -= held
+    to_send.in_inputs -= held
+    to_send.held_back = sorted(map(Path, (held & now) - {str(settings)}))
+    # A copy that is no longer kept up to date must not stay where a step may come upon it.
+    tops = tuple(f"{top}/" for top in (*to_send.trees, *to_send.inputs)) if plans else ()
+    stale = {e for e in sent_before if e not in now and e.startswith(tops)}
+    to_send.to_remove = stale | {e for e in sent_before if e in held or not os.path.lexists(e)}
+    return to_send
+
+
+def parents_of(names: Iterable[str]) -> set[str]:
+    """Return every folder above these files."""
+    folders = {Path(each) for each in {name.rpartition("/")[0] or "/" for name in names}}
+    return {str(each) for folder in folders for each in (folder, *folder.parents)}
+
+
+def _past_links(name: str, links: Collection[str]) -> str:
+    """Return where a file must go, so that `name` reaches it through the `links` that are sent."""
+    path = Path(name)
+    for link in (*reversed(path.parents), path) if links else ():
+        if str(link) in links:
+            target = os.path.normpath(link.parent / link.readlink() / path.relative_to(link))
+            real = os.path.realpath(name)
+            return _past_links(target, links) if os.path.realpath(target) == real else real
+    return name
+
+
+def _paths_of(ref: Ref) -> list[Path]:
+    """Return the paths on this machine that a reference names."""
+    if not ref.root.path or not ref.parts:
+        return [ref.root.path] if ref.root.path else []
+    parts = (each.pattern if isinstance(each, Match) else glob.escape(each) for each in ref.parts)
+    return list(ref.root.path.glob("/".join(parts)))
+
+
+def _named_in_tree(ref: Ref) -> Iterator[Path]:
+    """Yield the inputs that a reference names in a checkout. In a writable one they are outputs."""
+    root = ref.root
+    if isinstance(root, SourceTree) and root.path and (ref.scope or not root.writable):
+        for path in _paths_of(ref):
+            name = path.relative_to(root.path)
+            if {"..", ".git"}.isdisjoint(name.parts) and not root.excludes(name.as_posix()):
+                yield path
+
+
+def _leads_out(link: Path, tree: Path) -> bool:
+    return link.readlink().is_absolute() or not Path(os.path.realpath(link)).is_relative_to(tree)
+
+
+def _through_links(top: Path, own: Collection[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Yield every file and empty folder below `top`, following links."""
+    if not top.exists() or (real := top.resolve()) in above:
+        return
+    for path in (top / name for name in walk(top, {*own, *OWN_NAMES, ".git", "__pycache__"})):
+        if path != top and path.is_symlink():
+            yield from _through_links(path, own, (*above, real))
+        else:
+            yield str(path)
+
+
+def _project_files(root: Path, ours: Sequence[Path]) -> set[Path]:
+    """Return the files that the noxfile needs, for a project that git does not know."""
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    imported = (Path(file) for file in files if file and "site-packages" not in file)
+    return {
+        *(e for e in imported if e.is_relative_to(root) and not any(map(e.is_relative_to, ours))),
+        *root.glob("*.py"),
+        *(root / name for name in ("pyproject.toml", lockfile.NAME)),
+    }
+
+
+def write_commit_stub(tree: Path, into: Path) -> bool:
+    """Make `into/.git` hold the tree's commit, with no contents, history, remotes or logins.
+
+    git then lists the same files remotely, and knows the commit and whether the tree is dirty.
+    Return False if the tree has no commit.
+    """
+    if not (commit := checkout_origin(tree)["commit"]):
+        return False
+    theirs, ours = Git(tree), Git(into)
+    into.mkdir(parents=True)
+    ours(
+        "init", "--quiet", "--template=", *(["--object-format=sha256"] if len(commit) > 40 else [])
+    )
+    objects = theirs("rev-list", "--objects", "--no-walk", "--filter=blob:none", commit)
+    theirs("pack-objects", "--quiet", str(into / ".git/objects/pack/pack"), stdin=f"{objects}\n")
+    for name in ("HEAD", "shallow"):
+        (into / ".git" / name).write_text(f"{commit}\n")
+    ours("read-tree", commit)
+    return True
