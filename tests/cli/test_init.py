@@ -145,6 +145,18 @@ def test_a_name_that_the_noxfile_has_taken_never_means_the_built_in_session(star
     assert "nox -s noxyard_clean shows" in nox("nox -s fill", passes=False)
 
 
+@pytest.mark.parametrize("registered", [True, False])
+def test_doctor_does_not_take_the_noxfiles_own_session_for_a_built_in_one(start, registered):
+    noxfile = f"""
+        import nox, noxyard
+        noxyard.register("doctor", *["compare"] * {registered})
+        nox.session(name="compare", venv_backend="none")(lambda session: None)
+    """
+    start({"noxfile.py": noxfile})
+    listed = re.findall(r"ready +(\w*compare)", nox("nox -s doctor -- --offline"))
+    assert listed == ["noxyard_compare"] * registered
+
+
 @pytest.mark.parametrize(
     ("origin", "declared"),
     [

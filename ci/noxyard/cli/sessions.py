@@ -76,7 +76,9 @@ def _final_sessions() -> dict[str, Any]:
         elif name not in registered:
             session.name, final[name] = name, session
         elif name not in catalog.OWN:  # A pipeline of the same name replaces the built-in one.
-            catalog.RENAMED[name], final[key] = key, session
+            final[key] = session
+    taken = (registered.keys() & catalog.SESSIONS.keys()) - catalog.OWN.keys()
+    catalog.RENAMED.update({name: _PREFIX + name for name in taken})
     if doctor := registered.get(f"{_PREFIX}doctor"):
         doctor.default = not any(each.default for each in final.values() if each is not doctor)
     return final

@@ -117,7 +117,7 @@ def _headline(findings: list[Diagnosis], call: Invocation) -> Iterator[Line]:
         return
     yield Line([("Ready now: ", "bold green")], [(_names(ready), "")])
     # The noxfile's own pipelines come first, since they are what its author wants to run.
-    order = [*catalog.OWN, *_FIRST_TO_TRY, *catalog.SESSIONS]
+    order = list(map(catalog.nox_name, (*catalog.OWN, *_FIRST_TO_TRY, *catalog.SESSIONS)))
     best = min(ready, key=lambda each: order.index(split_title(each.session)[0]))
     argv = call.repeat(best.profile).replace(session=best.session).argv()
     yield Line([("Try next:  ", "bold"), (command_line(argv), "")])
@@ -185,8 +185,12 @@ def _folder(path: Path) -> str:
 
 def _pipelines(call: Invocation) -> list[Pipeline]:
     """Return this noxfile's pipelines, with its own first."""
-    built_in = {name for name, at in catalog.SESSIONS.items() if at.module.startswith("pipelines.")}
-    names = [*catalog.OWN, *(name for name in call.shared.sessions if name in built_in)]
+    built_in = {
+        catalog.nox_name(name): name
+        for name, at in catalog.SESSIONS.items()
+        if at.module.startswith("pipelines.")
+    }
+    names = [*catalog.OWN, *(built_in[name] for name in call.shared.sessions if name in built_in)]
     return list(map(catalog.load, dict.fromkeys(names)))
 
 
@@ -204,11 +208,11 @@ class _Examiner:
         for profile in [asked] if asked and asked in pipeline.forms else pipeline.forms:
             found = [self._diagnose(pipeline, profile, e) for e in pipeline.variants or [None]]
             if len({each.missing_checkout or str(each.problems) for each in found}) == 1:
-                found = [found[0]._replace(session=pipeline.name)]
+                found = [found[0]._replace(session=catalog.nox_name(pipeline.name))]
             yield from found
 
     def _diagnose(self, pipeline: Pipeline, profile: str | None, variant: str | None) -> Diagnosis:
-        title = session_title(pipeline.name, variant)
+        title = session_title(catalog.nox_name(pipeline.name), variant)
         try:
             plan = self._call.plan(pipeline, profile, variant)
             for checkout in plan.checkouts:
