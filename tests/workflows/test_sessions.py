@@ -84,7 +84,21 @@ def test_a_file_that_noxyard_did_not_generate_stops_everything(tmp_path, content
     assert not (tmp_path / "ci/github").exists()
 
 
+def test_the_files_of_a_noxfile_that_is_gone_are_taken_over(tmp_path):
+    (tmp_path / "other.py").touch()
+    generate(tmp_path, BIG, noxfile="other.py")
+    assert "`nox -f other.py -s ci`" in (tmp_path / "ci/github/big-models.yml").read_text()
+    with pytest.raises(NoxyardError, match="will not replace it"):
+        generate(tmp_path, BIG)
+    (tmp_path / "other.py").rename(tmp_path / "noxfile.py")
+    generate(tmp_path, BIG)
+    assert [each for each in tmp_path.rglob("*") if "other" in str(each) and each.is_file()] == []
+    assert changes(tmp_path, BIG) == []
+
+
 def test_only_this_noxfile_s_leftovers_are_removed(tmp_path):
+    for name in ("noxfile.py", "other.py"):
+        (tmp_path / name).touch()
     generate(tmp_path, '[ci]\npipelines = ["genai-directml"]')
     generate(tmp_path, '[ci]\npipelines = ["webgpu-native"]', noxfile="other.py")
     (tmp_path / "ci/github/ours.yml").write_text("name: ours\n")

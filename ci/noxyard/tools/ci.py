@@ -48,9 +48,8 @@ class Ci(Settings, table="ci"):
     """Which CI files `nox -s ci` writes, and what a site adds to them. See docs/how-to/ci.md."""
 
     pipelines: tuple[str, ...] = ()
-    """The workflows to write, such as `big-models`. By default, the noxfile's own and those that
-    were written before. With none of its own, the built-in ones that it can run; in
-    .github/workflows, only those that are meant for this repository."""
+    """The workflows to write, such as `big-models`. The default is those that the noxfile declares
+    or that were written before, or else the built-in ones that fit the repository."""
     systems: tuple[System, ...] = ("github", "azure")
     """The CI systems to write them for."""
     github_dir: Path | None = None

@@ -421,7 +421,8 @@ def _artifact_faults(workflow: Workflow, job: Job) -> Iterator[str]:
         if not all(_FILE_NAME.fullmatch(LEG_PLACE.sub("x", n)) for n in (name, artifact.name)):
             yield f"gives {name!r}; a name may hold only letters, digits, `_`, `.` and `-`."
         if (job.legs and not LEG_PLACE.search(name)) or (job.matrix and own.count(name) > 1):
-            yield f"has legs that would all upload {name}; put {{leg.id}} in the name."
+            remedy = f'noxyard.Artifact("{artifact.name}", upload_as="{name}-{{leg.id}}")'
+            yield f"has legs that would all upload {name}; give it as {remedy}."
         if not job.legs and name in given:
             yield f"uploads {name}, and so does another job."
 
