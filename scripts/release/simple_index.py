@@ -179,7 +179,14 @@ def explain(error: requests.RequestException) -> str:
     if (reply := error.response) is None:
         server = _server(error.request.url or "") if error.request else "the index"
         return f"The connection to {server} failed ({type(error).__name__})."
-    remedy = f" {CREDENTIALS}" if reply.status_code in (401, 403) else ""
+    remedy = ""
+    if reply.status_code in (401, 403):
+        had_login = "Authorization" in reply.request.headers
+        remedy = (
+            " It refused the login: check that and its rights." if had_login else f" {CREDENTIALS}"
+        )
+    elif reply.status_code in (404, 405) and reply.request.method == "POST":
+        remedy = " Set release.repository_url to its address for uploads, which is not simple/."
     reason = _masked(reply.reason or "", reply)
     return f"{_server(reply.url)} answered {reply.status_code} {reason}.{_body(reply)}{remedy}"
 

@@ -62,7 +62,7 @@ def upload(
                 if not arrived(copy.name, sums[copy.name], index):
                     raise Refused(
                         f"{copy.name} did not go up. {explain(error)} The index has {len(done)} "
-                        f"of {len(sums)} wheels; run publish again to send the rest."
+                        f"of {len(sums)} wheels. Mend that, and run publish again for the rest."
                     ) from None
             done[copy.name] = "uploaded, with an attestation" if signed else "uploaded"
     return {name: done[name] for name in sums}

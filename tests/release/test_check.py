@@ -32,6 +32,13 @@ def test_a_whole_release_gets_its_sums_and_manifest(check, ctx, wheels):
     assert ctx.warnings == []
 
 
+def test_a_missing_leg_is_the_headline_with_its_remedy(check, wheels):
+    wheels["mac"].unlink()
+    summary = check().summary
+    assert summary.startswith("0 findings in 2 wheels, and no wheel for 1 leg.")
+    assert "package.legs" in summary
+
+
 def test_an_empty_folder_misses_every_leg(findings, dist):
     dist.mkdir()
     assert findings() == ["set: is missing: onnxruntime for Python 3.11"] * 3

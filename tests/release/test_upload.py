@@ -60,7 +60,7 @@ def without_login(monkeypatch):
 
 def test_a_rerun_sends_only_what_is_missing(call, index, wheels):
     index.accepts = 1
-    with pytest.raises(SystemExit, match=r"503.*has 1 of 3 wheels; run publish again"):
+    with pytest.raises(SystemExit, match=r"503.*has 1 of 3 wheels.*run publish again"):
         call("upload", index.url)
     assert call("verify", index.url) == [sha256_file(wheels[0]), None, None]
 
@@ -229,9 +229,14 @@ def test_a_damaged_pypirc_is_not_quoted(call, index, home):
     assert PASSWORD not in str(stopped.value)
 
 
+def test_an_upload_to_the_address_for_reading_names_the_setting(call, index):
+    with pytest.raises(SystemExit, match=r"405.*Set release\.repository_url"):
+        call("upload", f"{index.url.rstrip('/')}/simple/")
+
+
 def test_wrong_and_missing_credentials_name_the_remedy(call, index, monkeypatch):
     monkeypatch.setenv("TWINE_PASSWORD", "wrong")
-    with pytest.raises(SystemExit, match=r"403 Forbidden\. Set TWINE_USERNAME"):
+    with pytest.raises(SystemExit, match=r"403 Forbidden\. It refused the login"):
         call("upload", index.url)
     without_login(monkeypatch)
     with pytest.raises(SystemExit, match=r"no credentials.*Set TWINE_USERNAME"):

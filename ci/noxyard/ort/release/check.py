@@ -136,8 +136,7 @@ def check_release(
             approvals.withdraw(wheel.sha256 for each in copies.values() for wheel in each)
         for finding in standing:
             ctx.log(f"{finding.where}: {finding.fault.text} [{finding.fault.name}]")
-        summary = f"{plural(len(standing), 'finding')} in {plural(len(wheels), 'wheel')}"
-        return Verdict(False, summary, table=table(standing))
+        return Verdict(False, _headline(standing, wheels, wanted), table=table(standing))
 
     since = json.loads(changes.read_bytes())["previous"] if changes else None
     waivers: list[object] = [_waiver_json(n, reasons[n], waived[n]) for n in waived]
@@ -145,10 +144,22 @@ def check_release(
     if approvals:
         approvals.passed(str(wheels[0].name.version), [wheel.sha256 for wheel in wheels])
     rows = tuple((w.path.name, size_text(w.path.stat().st_size), w.origin.text) for w in wheels)
-    sound = "sound, and part of the release" if wanted.lacking else "whole and sound"
+    sound = "sound, but not the whole release" if wanted.lacking else "whole and sound"
     state = f"passed with {plural(len(waived), 'waiver')}" if waived else sound
     summary = f"{plural(len(wheels), 'wheel')} of {wheels[0].name.version}, {state}"
     return Verdict(True, summary, table=Table(("Wheel", "Size", "Origin"), rows))
+
+
+def _headline(findings: list[WheelFinding], wheels: list[_Wheel], wanted: Wanted) -> str:
+    absent = {leg.id for leg in wanted.legs} - {wheel.leg.id for wheel in wheels if wheel.leg}
+    missing = {each.where for each in findings if each.fault.check == "set"} & absent
+    others = f"{plural(len(findings) - len(missing), 'finding')} in {plural(len(wheels), 'wheel')}"
+    if not missing:
+        return others
+    return (
+        f"{others}, and no wheel for {plural(len(missing), 'leg')}. If that is meant, name the "
+        "legs that you have in package.legs, for release_check and for publish."
+    )
 
 
 def _examine(
@@ -191,7 +202,7 @@ def _warn(ctx: Context, wheels: list[_Wheel], wanted: Wanted) -> None:
             "release.require_origin=true makes that an error."
         )
     if gaps := sorted({gap for wheel in wheels for gap in wheel.inspection.gaps}):
-        ctx.warn(f"The model tools import what the wheels lack: {', '.join(gaps)}.")
+        ctx.warn(f"Some of the wheels' model tools import missing modules: {', '.join(gaps)}.")
 
 
 def _set_faults(wheels: list[_Wheel], wanted: Wanted) -> Iterator[WheelFinding]:

@@ -55,7 +55,9 @@ class ReleaseSteps:
         arguments = (Unkeyed(self.approvals), places, sorted(self.approvals.withdrawn()))
         self.plan.guard(self.plan.call("suspend", check.suspend, *arguments, remember=False))
         if self.lacking:
-            self.plan.note(f"{self._partial()} publish will need release.partial=true.")
+            self.plan.note(
+                f"{self._partial()} publish needs these settings and release.partial=true."
+            )
         return self.check(approvals=self.approvals)
 
     def approved(self) -> dict[str, str]:
@@ -68,7 +70,8 @@ class ReleaseSteps:
             plan.lack(
                 self._partial(),
                 "Approve the whole release, with no package.legs, package.python or "
-                "package.enable_* that narrows it. To publish a part, set release.partial=true.",
+                "package.enable_* that narrows it. To publish a part, give the settings that "
+                "release_check had, and set release.partial=true.",
             )
         dist = f" -- --set {shlex.quote(f'release.dist={cfg.dist}')}" if cfg.dist else ""
         call = f"{nox_call('release_check')}{dist}"
