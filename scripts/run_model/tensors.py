@@ -74,8 +74,12 @@ def difference(
     wrong = np.flatnonzero(~np.asarray(right))
     if not wrong.size:
         return largest, ""
-    place = [int(each) for each in np.unravel_index(wrong[0], found.shape or (1,))]
-    example = f"{place} is {found.flat[wrong[0]]!s}, not {expected.flat[wrong[0]]!s}"
+    worst = wrong[0]
+    if "U" not in (found.dtype.kind, expected.dtype.kind):
+        with np.errstate(all="ignore"):
+            worst = wrong[np.argmax(np.abs(_wide(found) - _wide(expected)).ravel()[wrong])]
+    place = [int(each) for each in np.unravel_index(worst, found.shape or (1,))]
+    example = f"{place} is {found.flat[worst]!s}, not {expected.flat[worst]!s}"
     return largest, f"{wrong.size} of {found.size} values; {example}"
 
 

@@ -58,7 +58,7 @@ def test_a_plain_argument_is_the_main_setting(desk):
 @pytest.mark.parametrize(
     ("session", "args", "message"),
     [
-        (plain, ["a.onnx"], "plain has no main setting"),
+        (plain, ["a.onnx"], "plain takes no plain argument"),
         (shown, ["my", "model.onnx"], "model.onnx is a second plain argument"),
         (shown, ["shown.provider=cuda"], "A setting is --set KEY=VALUE"),
         (shown, ["--whel", "a.whl"], "Did you mean --wheel"),

@@ -16,6 +16,7 @@ import values
     [
         (np.float32([1, np.nan, np.inf]), [1.0005, np.nan, np.inf], ""),
         (np.float32([1]), [1.002], "1 of 1 values"),
+        (np.float32([1, 5, 2]), [2.0, 1.0, 3.0], "3 of 3 values; [1] is 5.0, not 1.0"),
         (np.float16([1]), [1.002], ""),
         (np.float32(np.nan), 1.0, "[0] is nan, not 1.0"),
         (np.int64([2**60]), [2**60 + 1], "1 of 1 values"),

@@ -164,6 +164,17 @@ def test_an_artifact_has_sums_modes_and_its_gates_and_is_mended_when_damaged(des
     assert json.loads((folder / MANIFEST_NAME).read_text())["format"] == 1
 
 
+def test_a_failed_run_says_that_the_artifact_is_an_earlier_one(desk):
+    def pack(status):
+        def job(plan):
+            made = plan.run("make", sys.executable, "-c", f"exit({status})", stdout="out.txt")
+            plan.artifact("pack", made.out)
+
+        return "artifacts/pack is from an earlier run." in desk.run(job).notes
+
+    assert [pack(1), pack(0), pack(1)] == [False, False, True]
+
+
 def test_a_users_folder_in_an_artifacts_place_is_left_alone(desk):
     mine = desk.write(".noxyard/artifacts/pack/mine.txt", "keep")
     outcome = alone(desk, lambda plan: plan.artifact("pack", plan.call("a", steps.write, "x").out))

@@ -30,7 +30,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("probe", help="print a Python program that describes a machine, for --for")
     command = commands.add_parser(
-        "init", help="write a noxfile and a noxyard.toml that fit a folder; no file is changed"
+        "init", help="write a noxfile and a noxyard.toml that fit a folder, over no existing file"
     )
     command.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
     arguments = parser.parse_args()

@@ -475,8 +475,7 @@ def with_argument_set(request: Request, session: Pipeline | Tool, siblings: Sibl
         return request
     help_command = command_line(request.for_session(request.title).replace(help=True).argv())
     raise NoxyardError(
-        f"{request.session} has no main setting, "
-        f"so it takes no plain argument such as {request.argument}.",
+        f"{request.session} takes no plain argument such as {request.argument}.",
         f"A setting is --set KEY=VALUE; {help_command} lists them.",
     )
 

@@ -188,6 +188,7 @@ class Executor:
         for record in self._in_doubt.values():
             self._record(record)
         self.history.save()
+        self._note_old_artifacts()
         if self.shared:
             self._close_shared_cache(self.shared)
 
@@ -215,6 +216,12 @@ class Executor:
         self.ended[record.name] = record
         self.active.record.steps.append(record)
         self.options.listener.step_finished(record)
+
+    def _note_old_artifacts(self) -> None:
+        for record in (each for each in self.ended.values() if each.status == "blocked"):
+            for name in action_of(self.results.plan[record.name]).artifacts():
+                if (self.active.work_lease.store.base / "artifacts" / name).exists():
+                    self.active.record.notes.append(f"artifacts/{name} is from an earlier run.")
 
     def _close_shared_cache(self, shared: SharedCache) -> None:
         record, plan = self.active.record, self.results.plan
