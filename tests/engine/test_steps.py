@@ -170,7 +170,7 @@ def test_a_failed_run_says_that_the_artifact_is_an_earlier_one(desk):
             made = plan.run("make", sys.executable, "-c", f"exit({status})", stdout="out.txt")
             plan.artifact("pack", made.out)
 
-        return "artifacts/pack is from an earlier run." in desk.run(job).notes
+        return "artifacts/pack is from an earlier run." in desk.run(job).record.notes
 
     assert [pack(1), pack(0), pack(1)] == [False, False, True]
 
