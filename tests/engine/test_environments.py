@@ -126,3 +126,18 @@ def test_an_environment_for_torch_compiles_on_the_host_only_what_is_imported(
 
     next(desk.cache.glob("steps/environment/**/yardused.py")).write_text("SAYS = 'bad'")
     assert desk.run(job, "--runner", runner).ran == ["environment"]
+
+
+def test_a_stored_environment_that_was_compiled_at_installation_is_still_used(desk, monkeypatch):
+    only_these_sources(monkeypatch, PIP_FIND_LINKS=desk.folder / "links", PIP_NO_INDEX="1")
+    wheel(desk.folder / "links", "yardused", "1.0")
+
+    def job(plan):
+        plan.environment("environment", sys.executable, ["yardused"], torch_backend="cpu")
+
+    with monkeypatch.context() as earlier:
+        for module in ("install", "paths"):
+            earlier.setattr(f"noxyard.core.actions.{module}.compiles_on_import", lambda *_: False)
+        assert desk.run(job).ran == ["environment"]
+    assert list(desk.cache.glob("steps/**/yardused*.pyc"))
+    assert desk.run(job).ran == []

@@ -232,8 +232,13 @@ class InputFiles:
         return self.hasher.listing(folder, names, follow=step.image is None)
 
     def _in_output(self, step: Step, folder: Path) -> list[str]:
-        left_out = ("__pycache__",) if compiles_on_import(self._plan, step) else ()
-        return sorted(walk(folder, left_out))
+        if compiles_on_import(self._plan, step):
+            from noxyard.core.environments.venvs import keeps_bytecode
+
+            # A stored one may have been compiled at installation. Its digest then covers that.
+            if keeps_bytecode(folder):
+                return sorted(walk(folder, ("__pycache__",)))
+        return sorted(walk(folder))
 
     def _once(self, what: object, look: Callable[[], T]) -> T:
         seen = self._seen

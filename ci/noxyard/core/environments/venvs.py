@@ -229,6 +229,10 @@ def keep_bytecode(venv: Path) -> None:
         (site / "_keep_bytecode.pth").write_text("import _keep_bytecode\n", "ascii")
 
 
+def keeps_bytecode(venv: Path) -> bool:
+    return any((site / "_keep_bytecode.pth").exists() for site in sites(venv))
+
+
 def put_over(venv: Path, machine: Machine, hidden: Sequence[str]) -> None:
     """Let the environment import what the machine's Python can, after its own packages."""
     lines = [f"import site; site.addsitedir({folder!a})\n" for folder in machine.folders]
