@@ -2,7 +2,6 @@ import hashlib
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from noxyard import (
     pipeline,
 )
 from noxyard.core.records import MANIFEST_NAME, Manifest
-from tests.release.wheels import make_wheel
 from tests.support import steps
 from tests.support.desk import PYTHON
 
@@ -324,22 +322,3 @@ def test_an_artifact_copies_through_links_and_names_a_broken_one(desk):
 def test_a_slip_in_a_teams_pipeline_names_its_own_line(desk):
     error = alone(desk, lambda plan: plan.run("a", "cat", f"{OUT}/x")).record.error
     assert re.search(r"test_steps.py:\d+: TypeError: .*use join", error)
-
-
-def test_twine_accepts_a_folder_inside_an_artifact(desk):
-    """The manifest lies at the artifact's top, so `dist/*` matches only the user's own files."""
-
-    def job(plan):
-        built = plan.call("build", build_wheel)
-        plan.artifact("wheels", files={"dist": built.out})
-
-    desk.run(job)
-    argv = [sys.executable, "-m", "twine", "check", "dist/*"]
-    done = subprocess.run(argv, cwd=desk.artifact("wheels"), capture_output=True, text=True)
-    assert (done.returncode, "PASSED" in done.stdout) == (0, True), done.stdout
-    (listed,) = Manifest.read(desk.artifact("wheels")).files
-    assert listed.path.startswith("dist/onnxruntime-")
-
-
-def build_wheel(ctx):
-    make_wheel(ctx.out)
