@@ -316,7 +316,7 @@ def test_an_artifact_copies_through_links_and_names_a_broken_one(desk):
 
     linking("lib64")
     assert (desk.artifact("pack") / "lib/a").read_text() == "x\n"
-    assert "leads to none" in linking("nowhere")["artifact:pack"].error
+    assert "neither a file nor a link to one" in linking("nowhere")["artifact:pack"].error
 
 
 def test_a_slip_in_a_teams_pipeline_names_its_own_line(desk):
