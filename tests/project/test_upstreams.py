@@ -21,7 +21,7 @@ NAMES = re.compile(r"(?i:onnx|torch|genai)|(?<![A-Za-z])(ORT|[Oo]rt)(?![a-z])")
 FORCED = {
     "torch_backend": "a public parameter of `Plan.environment`, which `Install` holds",
     "torch from PyTorch's index of that build": "documents that parameter",
-    "leaves out later uploads, except of torch": "documents the public `exclude_newer`",
+    "uploads are ignored, except for torch": "documents the public `exclude_newer`",
     "every pin but those of torch and CUDA": "the help of the setting `packages.keep_pins`",
 }
 
