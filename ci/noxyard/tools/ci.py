@@ -232,6 +232,7 @@ def _default_names(
     """Choose the workflows when `ci.pipelines` names none.
 
     GitHub starts whatever is in .github/workflows, so another project's never go there unasked.
+    A site's table for a workflow asks for that workflow.
     """
     folder = layout.folders["github"]
     is_live = "github" in cfg.systems and folder.parts[-2:] == (".github", "workflows")
@@ -241,7 +242,8 @@ def _default_names(
         if name not in added and all(job.sessions in sessions for job in workflow.jobs)
     ]
     fitting = [name for name, kind in _MEANT_FOR.items() if not kind.lacks(layout.root)]
-    offered = [] if added else fitting if is_live else runnable
+    offered = {pattern.partition("/")[0] for pattern in (*cfg.github, *cfg.azure)}
+    offered.update([] if added else fitting if is_live else runnable)
     written = {path.stem for path in layout.generated}
     chosen = [name for name in runnable if name in written or name in offered]
     new = [name for name in chosen if folder / f"{name}.yml" not in layout.generated]
