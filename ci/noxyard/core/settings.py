@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
-from noxyard.core import dataclass_transform, frozen, parameter_of
+from noxyard.core import dataclass_transform, frozen
 from noxyard.errors import NoxyardError, did_you_mean, located_error
 
 TABLES: dict[str, type[Settings]] = {}
@@ -96,8 +96,8 @@ class Settings:
         for name, default in reversed(list(cls._more_fields.items())):
             cls.__annotations__ = {name: type(default), **cls.__annotations__}
             setattr(cls, name, default)
-        frozen(cls, init=False, kw_only=True)
-        cls.__signature__ = inspect.Signature([parameter_of(e) for e in dataclasses.fields(cls)])
+        frozen(cls, init=False, kw_only=True)  # To compile an `__init__` for each would be slow.
+        cls.__signature__ = inspect.Signature([_parameter(e) for e in dataclasses.fields(cls)])
         cls._shorthand = shorthand or cls._shorthand
         if shorthand and shorthand not in cls.__dataclass_fields__:
             raise NoxyardError(
@@ -120,6 +120,15 @@ class Settings:
     @classmethod
     def _is_built_in(cls) -> bool:
         return cls.__module__.startswith("noxyard.")
+
+
+def _parameter(setting: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Describe a setting as an argument of its table, for `help` and for editors."""
+    default: Any = setting.default
+    if default is dataclasses.MISSING:
+        required = setting.default_factory is dataclasses.MISSING
+        default = inspect.Parameter.empty if required else ...
+    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=default)
 
 
 _PINNED_ID = r"[\w.-]+/[\w.-]+@\S+"
