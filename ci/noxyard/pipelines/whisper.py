@@ -123,7 +123,9 @@ def whisper(plan: Plan, cfg: Whisper) -> None:
         )
     else:
         program, output = script("whisper/transcribe.py"), OUT / "transcript.txt"
-        heard = python.run("transcribe", program, *given, output, needs=needs)
+        # On the CPU it runs beside `score`. A GPU may have no room for both.
+        beside = cfg.provider == "cpu"
+        heard = python.run("transcribe", program, *given, output, needs=needs, background=beside)
     program, output = script("whisper/parity.py"), OUT / "parity.json"
     scored = python.run("score", program, *given, output, needs=needs)
 
