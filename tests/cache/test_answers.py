@@ -14,7 +14,7 @@ from noxyard.core.network.access import Network
 from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings, Location
 from noxyard.core.store import shared
-from noxyard.core.store.shared import backend_for
+from noxyard.core.store.backends import backend_for
 from noxyard.errors import Cancelled
 from tests.cache import servers, test_shared
 from tests.cache.test_shared import counts

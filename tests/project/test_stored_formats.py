@@ -17,8 +17,9 @@ from noxyard.core.engine.decision import Decider
 from noxyard.core.network import lockfile
 from noxyard.core.records import Manifest, ManifestFile, RunRecord
 from noxyard.core.settings import Location
+from noxyard.core.store.backends import Folder
 from noxyard.core.store.local import pictures_of
-from noxyard.core.store.shared import Folder, RemoteStore
+from noxyard.core.store.shared import RemoteStore
 from noxyard.core.verdict import Subject
 from noxyard.ml import hub
 from noxyard.ort.bench import history

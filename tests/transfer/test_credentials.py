@@ -12,7 +12,7 @@ from noxyard.core.environments.indexes import Indexes
 from noxyard.core.network.access import Network, exposed_to, refuse_exposure
 from noxyard.core.network.download import Downloads, fetch
 from noxyard.core.network.git import Git, fetch_checkout
-from noxyard.core.store.shared import Refused, backend_for
+from noxyard.core.store.backends import Refused, backend_for
 from noxyard.ort.bench.history import Clone, Remote
 from noxyard.ort.release.settings import Release
 from noxyard.tools import search

@@ -12,8 +12,8 @@ from packaging.version import Version
 
 from noxyard import NoxyardError
 from noxyard.core.network.access import CA_VARIABLES, Network
-from noxyard.core.store import shared
-from noxyard.core.store.shared import Silent, Unreachable, backend_for
+from noxyard.core.store import backends
+from noxyard.core.store.backends import Silent, Unreachable, backend_for
 from noxyard.ml import hub
 from noxyard.tools import search
 from tests.transfer.servers import serving
@@ -54,7 +54,7 @@ def test_the_cache_trusts_a_private_authority(kind, private, tmp_path, monkeypat
 
 @pytest.mark.parametrize("kind", ["web", "s3"])
 def test_a_silent_cache_is_told_from_one_that_refuses(kind, monkeypatch):
-    monkeypatch.setattr(shared, "READ_S", 0.1)
+    monkeypatch.setattr(backends, "READ_S", 0.1)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         origin = f"http://127.0.0.1:{server.getsockname()[1]}"
