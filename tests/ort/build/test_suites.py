@@ -263,7 +263,11 @@ def test_cases_that_a_script_makes_when_it_starts(tmp_path):
     assert verdict.cases[0].detail.startswith("ZeroDivisionError")
 
 
-RACE = "pthread_t t; pthread_create(&t, 0, add, 0); add(0); pthread_join(t, 0);"
+# ThreadSanitizer can miss two writes at the same instant. A relaxed flag puts one after the
+# other, and is no synchronisation, so the race stays.
+RACE = """pthread_t t; pthread_create(&t, 0, add, 0);
+while (!__atomic_load_n(&added, __ATOMIC_RELAXED)) {}
+n++; pthread_join(t, 0);"""
 
 
 @pytest.mark.needs("posix", "c++")
@@ -275,11 +279,13 @@ RACE = "pthread_t t; pthread_create(&t, 0, add, 0); add(0); pthread_join(t, 0);"
         ("undefined", "n = 2147483647; n++;", "UndefinedBehaviorSanitizer: p.c:"),
         ("thread", RACE, "ThreadSanitizer: data race"),
     ],
+    ids=["address", "leak", "undefined", "thread"],
 )
 def test_a_sanitizers_report_fails_a_program_that_exits_0(tmp_path, sanitizer, fault, headline):
     (tmp_path / "p.c").write_text(
-        "#include <pthread.h>\n#include <stdlib.h>\nint n; char *p;\n"
-        f"void *add(void *x) {{ n++; return x; }}\nint main() {{ {fault} }}"
+        "#include <pthread.h>\n#include <stdlib.h>\nint n, added; char *p;\n"
+        "void *add(void *x) { n++; __atomic_store_n(&added, 1, __ATOMIC_RELAXED); return x; }\n"
+        f"int main() {{ {fault} }}"
     )
     subprocess.run(["gcc", f"-fsanitize={sanitizer}", "p.c", "-o", "p"], cwd=tmp_path, check=True)
     quiet = {f"{each}SAN_OPTIONS": "exitcode=0:log_path=hidden" for each in ("A", "L", "UB", "T")}
