@@ -7,13 +7,13 @@ line of output is JSON: a stage of watch.py, or an object, which is the answer.
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
-import re
 import sys
-from pathlib import Path
 from typing import Any
 
+import names
 import onnxruntime
 import run
 import sessions
@@ -49,20 +49,9 @@ def optimizers(args: argparse.Namespace) -> dict[str, Any]:
     The log names each transformer that runs, but nothing lists the rules inside a rule-based one.
     The runtime ignores a name that it does not know, so a wrong guess does no harm.
     """
-    log, made = args.out / "verbose.log", sessions.options(args)
-    made.log_severity_level = 1
-    with log.open("wb") as file:
-        stderr = os.dup(2)
-        os.dup2(file.fileno(), 2)
-        try:
-            sessions.load(args.model, args.provider, args, made)
-        finally:
-            os.dup2(stderr, 2)
-    text = log.read_bytes().replace(b"\0", b"").decode(errors="replace")  # UTF-16 on Windows.
-    transformers = dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified", text))
-    library = Path(onnxruntime.capi.onnxruntime_pybind11_state.__file__).read_bytes()
-    texts = {each.decode() for each in re.findall(rb"\0([A-Z]\w{4,60})(?=\0)", library)}
-    return {"transformers": [*transformers], "rules": sorted(texts - transformers.keys())}
+    load = functools.partial(sessions.load, args.model, args.provider, args)
+    transformers = names.transformers(load, sessions.options(args))
+    return {"transformers": transformers, "rules": sorted(names.possible_rules() - {*transformers})}
 
 
 def attributes(args: argparse.Namespace) -> dict[str, Any]:

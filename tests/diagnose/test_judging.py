@@ -103,6 +103,27 @@ def test_session_options_reach_the_session_and_its_saved_graph(run, tmp_path):
     assert "cannot set threads" in run("removable", "--session-option=threads=1").summary
 
 
+@pytest.mark.parametrize(
+    ("option", "passes", "said"),
+    [
+        ("--disable-optimizer=PadFusion", False, "Did you mean Pad_Fusion?"),
+        ("--disable-optimizer=level1_RuleBasedTransformer", False, "mean Level1_RuleBased"),
+        ("--session-option=sesion.disable_prepackin=1", False, "mean session.disable_prepacking?"),
+        ("--disable-optimizer=Pad_Fusion", True, "No name"),
+        ("--disable-optimizer=MatMulNBitsFusion", True, "No name"),
+        ("--disable-optimizer=NhwcTransformer", True, "No name"),
+        ("--session-option=session.disable_prepacking=1", True, "No name"),
+        ("--session-option=ep.mine.threads=1", True, "does not name ep.mine.threads"),
+    ],
+)
+def test_a_misspelt_name_that_the_runtime_would_ignore_fails(real, tmp_path, option, passes, said):
+    file = tmp_path / "names.json"
+    real.python(SCRIPTS / "run_model/names.py", SCRIPTS / "smoke/model.onnx", file, option)
+    verdict = gates.judge_option_names(file)
+    assert verdict.passed == passes
+    assert said in verdict.summary
+
+
 def test_a_model_that_draws_noise_passes_only_within_that_noise(run, data):
     assert run("random").summary == "4 outputs matched the unoptimised run."
     assert "Two runs on the same inputs differ in y" in run.ran.summary

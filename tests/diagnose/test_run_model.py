@@ -64,6 +64,13 @@ def test_a_name_may_hold_dots(tmp_path, name):
     assert wanted <= {each for each in argv if isinstance(each, str)}
 
 
+@pytest.mark.parametrize("setting", ["disabled_optimizers=A", "session_options.session.a=1"])
+def test_the_model_runs_only_after_the_names_of_its_options_are_checked(tmp_path, setting):
+    (tmp_path / "a.onnx").touch()
+    assert "option-names" in planned(tmp_path, "file=a.onnx", setting)["run"].follows
+    assert "option-names" not in planned(tmp_path, "file=a.onnx").steps
+
+
 @pytest.mark.parametrize("name", ["script", "reference", "packages", "session_options"])
 def test_a_strangers_record_cannot_set_these_unasked(name):
     key, kind = f"run_model.{name}", field_types(RunModel)[name]

@@ -12,6 +12,7 @@ from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.model import (
     ONNX_REQUIREMENT,
     RunModel,
+    check_option_names,
     holds_tests,
     judge_tests,
     model_ran,
@@ -56,7 +57,9 @@ def run_model(plan: Plan, cfg: RunModel) -> None:
 
 
 def _install(plan: Plan, cfg: RunModel, *packages: str) -> ort.Runtime:
-    return ort.install(plan, cfg.provider, packages=packages, image=cfg.image, plugin=cfg.plugin)
+    runtime = ort.install(plan, cfg.provider, packages=packages, image=cfg.image, plugin=cfg.plugin)
+    check_option_names(runtime, cfg)
+    return runtime
 
 
 def _folder_of_tests(plan: Plan, cfg: RunModel) -> None:

@@ -19,7 +19,7 @@ from noxyard.core.verdict import BarChart, Context, Table, Verdict, read_finding
 from noxyard.errors import NoxyardError
 from noxyard.ml.hub import fetch_model
 from noxyard.ort.bench.settings import LITE, model_names
-from noxyard.ort.diagnose.model import ModelCase, RunModel, compared_outputs
+from noxyard.ort.diagnose.model import ModelCase, RunModel, check_option_names, compared_outputs
 from noxyard.ort.model_tools import lite_pins
 from noxyard.ort.providers import needs_cuda_wheel
 from noxyard.ort.releases import PUBLISHED
@@ -84,6 +84,7 @@ def install_both(
         plugin=model.plugin,
         wheel=dataclasses.replace(tested, image=tested.image or other.image),
     )
+    check_option_names(runtime, model)
     if not base:
         return runtime, None
     return runtime, runtime.without_wheel.layer("base:install-wheel", other.file).steps[-1].out

@@ -13,8 +13,9 @@ from typing import Any, Literal
 from noxyard import ort
 from noxyard.catalog import nox_call
 from noxyard.core.plan import Plan
-from noxyard.core.references import Arg, Ref
+from noxyard.core.references import OUT, Arg, Ref, script
 from noxyard.core.settings import Image, Location, Recorded, Settings
+from noxyard.core.steps import call
 from noxyard.core.text import plural
 from noxyard.core.verdict import Case, Measure, Table, Verdict, read_findings
 from noxyard.errors import NoxyardError
@@ -121,6 +122,35 @@ class RunModel(Settings, table="run_model", shorthand="file"):
         """Return the options of scripts/run_model/run.py that say when two outputs agree."""
         given = {"rtol": self.rtol, "atol": self.atol}
         return [f"--{name}={value}" for name, value in given.items() if value is not None]
+
+
+def check_option_names(runtime: ort.Runtime, cfg: RunModel) -> None:
+    """Add a step that fails on a misspelt optimizer or config entry, which the runtime ignores."""
+    if cfg.disabled_optimizers or any("." in key for key in cfg.session_options):
+        step = runtime.environment.run(
+            "option-names",
+            *(script("run_model/names.py"), script("smoke/model.onnx"), OUT / "names.json"),
+            *cfg.session_arguments(),
+            check=call(judge_option_names, OUT / "names.json"),
+        )
+        runtime.environment.plan.guard(step)
+
+
+def judge_option_names(result: Path) -> Verdict:
+    """Fail on a name that is close to one of the wheel's. Any other may be a provider's."""
+    found = read_findings(result, "version", "unknown")
+    who = f"ONNX Runtime {found['version']}"
+    if misspelt := [
+        f"{who} would ignore {row['name']} in run_model.{row['setting']}. "
+        f"Did you mean {row['meant']}?"
+        for row in found["unknown"]
+        if row["meant"]
+    ]:
+        return Verdict(False, "\n".join(misspelt))
+    if names := ", ".join(row["name"] for row in found["unknown"]):
+        effect = "It has no effect unless a provider reads it."
+        return Verdict(True, f"The library of {who} does not name {names}. {effect}")
+    return Verdict(True, "No name of an optimizer or a config entry is misspelt.")
 
 
 @dataclass(frozen=True)
