@@ -1,3 +1,4 @@
+import base64
 import hashlib
 import http.server
 import math
@@ -335,3 +336,46 @@ def test_a_run_says_which_saved_output_was_masked(desk, monkeypatch):
 
     warnings = desk.run(job).record.warnings
     assert [("told has ***" in each) for each in warnings if "***" in each] == [True]
+
+
+@given(st.text(min_size=8, max_size=30), st.binary(max_size=5), st.binary(max_size=5))
+def test_a_secret_is_masked_in_base64_whatever_stands_around_it(value, before, after):
+    secrets = Secrets({})
+    secrets.add(value)
+    shown = secrets.mask(base64.b64encode(before + value.encode() + after).decode())
+    assert len(shown.replace("***", "")) <= len(before + after) * 4 / 3 + 6
+
+
+def test_what_a_functions_children_print_is_masked(yard):
+    yard.write(
+        "noxfile.py",
+        """
+        import ctypes, os, subprocess, sys
+        import noxyard
+
+        CHILD = "import os, sys; print('child', os.environ['API_TOKEN'], file=sys.%s)"
+
+        def talks(ctx):
+            token = os.environ["API_TOKEN"].encode()
+            subprocess.run([sys.executable, "-c", CHILD % "stdout"], check=True)
+            subprocess.run([sys.executable, "-c", CHILD % "stderr"], stderr=sys.stderr, check=True)
+            sys.stdout.buffer.write(b"bytes %s\\n" % token)
+            sys.stdout.flush()
+            if os.name == "posix":  # More than a pipe takes, from code that holds the GIL.
+                ctypes.PyDLL(None).write(1, b"native\\n" * 50_000, 350_000)
+            os.write(1, b"unfinished %s" % token)
+
+        @noxyard.pipeline()
+        def job(plan):
+            plan.call("talk", talks, pass_env=["API_TOKEN"])
+
+        noxyard.register(job)
+        """,
+    )
+    result = yard.passes("job", env={"API_TOKEN": "t0ken-0123456789"})
+    assert "0123456789" not in result.output
+    for said in ("child ***", "bytes ***", "unfinished ***"):
+        assert said in result.stdout
+    assert "child ***" in result.stderr
+    assert result.stdout.count("native") == (50_000 if os.name == "posix" else 0)
+    assert "the steps have ended" not in result.output

@@ -16,8 +16,9 @@ from noxyard.core.records import RunRecord, StepRecord
 from noxyard.core.report import console as plain
 from noxyard.core.report import wording
 from noxyard.core.report.console import open_console
-from noxyard.core.report.dialect import Dialect, GitHub, Stream
+from noxyard.core.report.dialect import Dialect, GitHub
 from noxyard.core.report.live import LiveConsole, Running
+from noxyard.core.report.streams import Stream
 from tests.report.samples import COMPILER_ERROR, failed_run, run_saying
 from tests.support import steps
 from tests.support.desk import PYTHON

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noxyard.core.report.console import PlainConsole, open_console
-from noxyard.core.report.dialect import Azure, Defuser, GitHub, Place, Stream, detect, place_of
+from noxyard.core.report.dialect import Azure, Defuser, GitHub, Place, detect, place_of
 from noxyard.core.report.files import write_reports
+from noxyard.core.report.streams import Stream
 from tests.report.samples import COMMIT, failed_run, run_saying
 
 PIECES = st.sampled_from(
@@ -232,5 +233,6 @@ def test_a_real_run_defuses_the_ci_log_and_keeps_the_original(yard, system):
     assert attack in Path(yard.steps("job")["tool"]["log"]).read_text()
     assert "planted" in result.stdout
     assert not [line for line in given if "planted" in line]
-    assert [line for line in result.output.splitlines() if "hunter2" in line] == given[:1]
+    (announced,) = [line for line in result.output.splitlines() if "hunter2" in line]
+    assert announced in given[:4], "It comes first, with the secret's three forms in Base64."
     assert any(re.search(r"=tool\.py[,;]line(number)?=3", line) for line in given)

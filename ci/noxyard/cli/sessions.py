@@ -170,7 +170,7 @@ def launch(
 ) -> bool:
     """Return whether the session passed. Raise `NoxyardError` for what no summary has shown."""
     from noxyard.core import run
-    from noxyard.core.report.dialect import masked_prints
+    from noxyard.core.report.streams import masked_prints
     from noxyard.core.request import Siblings
     from noxyard.core.secrets import silence_libraries
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import dataclasses
 import functools
@@ -126,7 +127,7 @@ class Secrets:
         return list(self.masks)
 
     def add(self, value: str, shown: str = MASK) -> None:
-        """Hide `value`, also as a URL, a shell, JSON or Python would quote it."""
+        """Hide `value`, also in Base64, and as a URL, a shell, JSON or Python would quote it."""
         lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= 8]
         quoted = (
             quote(value, safe="", errors="replace"),
@@ -135,6 +136,7 @@ class Secrets:
         )
         in_shells = (value.replace("'", each) for each in ("'\"'\"'", "''"))
         forms = dict.fromkeys(filter(None, (value, *lines, *quoted, *in_shells)), shown)
+        forms |= dict.fromkeys(_in_base64(value), MASK)
         with _ADDING:
             self.masks = dict(sorted((forms | self.masks).items(), key=lambda e: -len(e[0])))
 
@@ -205,6 +207,18 @@ class Secrets:
             texts = {name: each for name, each in vars(value).items() if name not in fixed}
             return dataclasses.replace(value, **self.mask(texts))
         return value
+
+
+def _in_base64(value: str) -> Iterator[str]:
+    """Yield what Base64 makes of `value` after any text, as in a header for basic authentication.
+
+    Three bytes become four characters, so there are three forms. Each leaves out the characters at
+    its ends that depend on the neighbouring text.
+    """
+    data = _bytes(value)
+    for before in range(3) if len(data) >= 8 else ():
+        text = binascii.b2a_base64(bytes(before) + data).decode()
+        yield text[-(-before * 4 // 3) : (before + len(data)) * 4 // 3]
 
 
 class StreamMask:

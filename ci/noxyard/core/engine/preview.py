@@ -19,7 +19,7 @@ from noxyard.core.engine.decision import Decider, last_outputs, matching
 from noxyard.core.engine.run import make_workdir
 from noxyard.core.files import remove_tree, shipped_folder
 from noxyard.core.plan import Plan
-from noxyard.core.report.dialect import Stream
+from noxyard.core.report.streams import Stream
 from noxyard.core.report.summary import columns
 from noxyard.core.request import session_title
 from noxyard.core.runners.protocol import (

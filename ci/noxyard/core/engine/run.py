@@ -27,6 +27,7 @@ from noxyard.core.network import git
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report.files import write_reports
+from noxyard.core.report.streams import masked_descriptors
 from noxyard.core.runners.host import contained_run
 from noxyard.core.secrets import Secrets, narrowed_variables, withheld_variables
 from noxyard.core.settings import CacheSettings, Runs
@@ -121,6 +122,7 @@ def _run_steps(active: ActiveRun, began: float) -> None:
                 held.enter_context(executor.holding(*wanted))
             held.enter_context(withheld_variables(_unasked_credentials(active)))
             if given := variables.for_functions(active.results.plan):
+                held.enter_context(masked_descriptors(active.options.call.secrets))
                 held.enter_context(narrowed_variables(given))
             active.origin.look(step for step in steps if step.name in active.selection.needed)
             executor.run()

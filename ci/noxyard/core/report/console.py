@@ -13,7 +13,8 @@ from pathlib import Path
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
-from noxyard.core.report.dialect import Dialect, Stream, detect, place_of, still_masking
+from noxyard.core.report.dialect import Dialect, detect, place_of
+from noxyard.core.report.streams import Stream, still_masking
 from noxyard.core.report.summary import Line
 from noxyard.core.text import TAIL_BYTES, printable, shorten
 from noxyard.core.verdict import Unit

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report import summary, wording
-from noxyard.core.report.dialect import Stream, TextStream, still_masking
+from noxyard.core.report.streams import Stream, TextStream, still_masking
 from noxyard.core.report.summary import Line
 from noxyard.core.text import last_lines, printable
 from noxyard.core.verdict import Unit
