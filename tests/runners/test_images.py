@@ -11,7 +11,7 @@ import pytest
 from noxyard import Image, pipeline
 from noxyard.core.facts import Facts
 from noxyard.core.runners import images
-from tests.runners.test_docker import BASE, engine, in_container, name  # noqa: F401 (fixtures)
+from tests.runners.test_docker import BASE, engine, in_container, name, registry  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811
 docker = pytest.mark.needs("docker", "posix")
@@ -193,3 +193,25 @@ def test_an_image_follows_its_base(desk, name):
         subprocess.run(["docker", "build", "-t", f"{name}-a", base.parent], check=True)
         assert in_container(desk, "cat", "/word", image=image).log("step") == text
     assert in_container(desk, "cat", "/word", image=image).ran == []
+
+
+@docker
+@pytest.mark.needs("docker-registry")
+def test_an_image_follows_a_base_that_only_the_builder_had(desk, engine, name, registry):
+    base = f"{registry()}/{name}"
+    text = f"FROM {base} AS base\nFROM {BASE}\nCOPY --from=base word /\nCOPY . /c\n"
+    image = Image(dockerfile=desk.write(f"image/{name}.Dockerfile", text))
+    folder = desk.write("base/Dockerfile", "FROM scratch\nCOPY word /\n").parent
+
+    def build_base(word):
+        desk.write("base/word", word)
+        subprocess.run(["docker", "build", "-t", base, folder], check=True)
+
+    build_base("one")
+    subprocess.run(["docker", "push", base], check=True)
+    engine.images.remove(base)
+    assert in_container(desk, "cat", "/word", image=image).log("step") == "one"
+    assert in_container(desk, "cat", "/word", image=image).ran == []
+    build_base("two")
+    assert in_container(desk, "cat", "/word", image=image).log("step") == "two"
+    engine.images.remove(base)

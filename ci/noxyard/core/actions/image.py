@@ -16,6 +16,7 @@ from noxyard.core.actions.execution import ActiveRun, Execution
 from noxyard.core.actions.fetch import Forecast, Prefetch, bundle_of, entry_of, needed_entry
 from noxyard.core.actions.paths import Decision, InputFiles, Result, StepPaths
 from noxyard.core.facts import machine_name
+from noxyard.core.files import remove_tree
 from noxyard.core.plan import Plan
 from noxyard.core.runners import images
 from noxyard.core.runners.containers import OWN_LABEL, no_daemon
@@ -47,8 +48,6 @@ class ImageSpec(msgspec.Struct, frozen=True):
     """The digest of all that it is built from."""
     entries: dict[str, Path] = {}
     """The files, links and folders that its build sees, by their names in the context."""
-    bases: tuple[str, ...] = ()
-    """The base images that the engine lacks, so that their ONBUILD instructions are unknown."""
     shared_as: str = ""
     """Its name in `images.registry`."""
 
@@ -126,11 +125,7 @@ class ImageAction(StepAction[MakeImage]):
             if missing:
                 self._pull(execution, spec.tag)
         elif force or (missing and not self._pull_shared(execution, spec)):
-            for base in spec.bases:
-                self._pull(execution, base)
-            if spec.bases:
-                spec = self._spec(execution.paths, active.inputs)
-            self._build(execution, spec, execution.paths.path(wanted.dockerfile))
+            spec = self._pull_and_build(execution, execution.paths.path(wanted.dockerfile))
         if (image := images.find(plan.facts, spec.tag)) is None:
             raise NoxyardError(f"The engine stopped before it had {spec.tag}.", "Run this again.")
         _check_runs(execution, image)
@@ -182,14 +177,12 @@ class ImageAction(StepAction[MakeImage]):
         given = {".noxyard.Dockerfile": wanted.dockerfile, **wanted.files}
         digests = {name: inputs.snapshot(paths, ref).digest for name, ref in given.items()}
         entries: dict[str, Path] = {}
-        absent: tuple[str, ...] = ()
         if wanted.context:
             context, facts = paths.path(wanted.context), paths.plan.facts
             usage = images.read_usage(dockerfile, wanted.build_args)
-            bases = {each: images.find(facts, each) for each in usage.bases if facts.docker}
-            if any(base and base.has_triggers for base in bases.values()):
+            bases = (images.find(facts, each) for each in usage.bases if facts.docker)
+            if any(base and base.has_triggers for base in bases):
                 usage = images.Usage()
-            absent = tuple(name for name, base in bases.items() if base is None)
             names = images.context_members(context, dockerfile, usage.sources, inputs.own_folders)
             digests[""] = inputs.hasher.snapshot(context, lambda: names, follow=False).digest
             entries = {name: context / name for name in names}
@@ -204,7 +197,7 @@ class ImageAction(StepAction[MakeImage]):
         name = "-".join(word for word in words if word != "dockerfile") or "image"
         tag, registry = f"noxyard/{name}:{content}", paths.plan.settings(Images).registry
         shared_as = images.name_in_registry(tag, registry) if registry and not wanted.tag else ""
-        return ImageSpec(wanted.tag or tag, content, entries, absent, shared_as)
+        return ImageSpec(wanted.tag or tag, content, entries, shared_as)
 
     def _find(self, plan: Plan, spec: ImageSpec) -> tuple[LocalImage | None, str]:
         """Return the engine's image, or else the reason why it has none that fits."""
@@ -251,6 +244,20 @@ class ImageAction(StepAction[MakeImage]):
             words += ["--build-arg", name if name in proxies else f"{name}={value}"]
         return [*words, "-t", tag, "-f", str(dockerfile), str(context)]
 
+    def _pull_and_build(self, execution: Execution, dockerfile: Path) -> ImageSpec:
+        """Pull the bases first, since their versions and their ONBUILD instructions count."""
+        plan = execution.paths.plan
+        for base in images.read_usage(dockerfile, self.wanted.build_args).bases:
+            if not images.find(plan.facts, base):
+                self._pull(execution, base)
+        spec = self._spec(execution.paths, execution.active.inputs)
+        self._build(execution, spec, dockerfile)
+        built = images.find(plan.facts, spec.tag)
+        if built and images.changed_base(plan.facts, built):  # Podman keeps a base that it pulls.
+            remove_tree(execution.tmp / spec.content)
+            self._build(execution, spec, dockerfile)
+        return spec
+
     def _build(self, execution: Execution, spec: ImageSpec, dockerfile: Path) -> None:
         plan, proxies = execution.paths.plan, self._proxies()
         _check_undeclared(plan, dockerfile, proxies)
@@ -265,8 +272,9 @@ class ImageAction(StepAction[MakeImage]):
         Path(f"{copy}.dockerignore").write_text("# The rules have been applied.\n")
         labels = [f"--label={OWN_LABEL}={spec.content}", f"--label={images.TAG_LABEL}={spec.tag}"]
         names = filter(None, images.base_names(dockerfile, self.wanted.build_args))
-        bases = filter(None, (images.find(plan.facts, name) for name in names))
-        labels += [f"--label={images.BASES_LABEL}={' '.join(f'{b.tag}={b.id}' for b in bases)}"]
+        bases = {name: images.find(plan.facts, name) for name in names}
+        versions = (f"{name}={base.id if base else ''}" for name, base in bases.items())
+        labels += [f"--label={images.BASES_LABEL}={' '.join(versions)}"]
         words = [*self._build_words(plan, spec.tag, copy, context), *labels]
         remedy = "The log has the build's output. If it has no network, set docker.network."
         _docker(execution, words, spec.tag, remedy, proxies)

@@ -40,7 +40,8 @@ class LocalImage(msgspec.Struct, frozen=True):
     has_triggers: bool = False
     """Whether it has ONBUILD instructions, which run in a build that starts from it."""
     bases: tuple[str, ...] = ()
-    """The images that noxyard built it on, each as `NAME=ID`."""
+    """The images that noxyard built it on, each as `NAME=ID`. The id of one that the engine lacked
+    is empty, so any version that is pulled later counts as another."""
 
     def describe(self, folder: Path) -> None:
         """Write an image step's output."""
