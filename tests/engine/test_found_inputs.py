@@ -225,6 +225,28 @@ def test_a_leak_checker_runs_unwatched_and_then_all_files_count(desk, tmp_path):
     assert (again.ran, again.log("step")) == (["step"], "")
 
 
+@pytest.mark.parametrize(
+    "file", ["lib/libz.so.1", "include/z.h", "bin/helper", "lib/python3.12/site-packages/z.py"]
+)
+def test_an_upgrade_is_noticed_where_nothing_can_be_watched(desk, tmp_path, monkeypatch, file):
+    monkeypatch.setattr(watching, "unsupported", lambda: "the system is macOS")
+    monkeypatch.setenv("PATH", f"{tmp_path / 'local/bin'}:/usr/bin:/bin")
+    (tmp_path / "local/bin").mkdir(parents=True)
+    (library := tmp_path / "local" / file).parent.mkdir(parents=True, exist_ok=True)
+    library.write_text("one")
+
+    def job(plan):  # Like make, it does not redo what the kept folder has.
+        make = f'[ -f "$0/made" ] || cp {library} "$0/made"; cat "$0/made"'
+        plan.run("step", "sh", "-c", make, plan.state("tree"))
+
+    assert desk.run(job).log("step") == "one"
+    assert reason(desk, job) is None
+    library.write_text("another")
+    again = desk.run(job)
+    assert "the installed software changed" in again["step"].reason
+    assert again.log("step") == "another"
+
+
 def test_a_server_that_works_for_the_step_makes_all_files_count(desk):
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
         server.bind(address := f"{folder}/server")

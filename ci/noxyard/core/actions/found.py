@@ -10,6 +10,7 @@ list      the names in a folder that it listed
 history   the commits, branches and tags of a git repository that it queried
 ignored   the files of a checkout that git ignores, and that a container could see
 all       every file of a folder, for a step whose accesses could not be traced
+installed the programs, libraries and Python packages beside the PATH, for such a step too
 module    one of the project's Python modules that was loaded
 package   the version of a library that such a module imports
 recheck   a file of the step's own output that its `recheck` function reads
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
 Found = dict[str, str]
 """Maps each input's name to its state. `A|B` means that either state is acceptable."""
+
+INSTALLED = "installed software"
 
 _NO_INPUT = re.compile(
     # People keep projects in memory, and on disks that a desktop mounts.
@@ -106,6 +109,7 @@ class FoundInputs:
                     "history": "git's history changed",
                     "ignored": f"a file that git ignores in {shown} changed",
                     "all": f"it cannot be watched, and a file in {shown} changed",
+                    "installed": "it cannot be watched, and the installed software changed",
                 }.get(kind, "its code changed")
         return ""
 
@@ -121,6 +125,8 @@ class FoundInputs:
                 yield name, programs[name]
             elif kind in ("module", "package"):
                 yield name, code.state_of(self._plan.inputs.root, name)
+            elif name == INSTALLED:
+                yield name, self._inputs.of_installed_software()
             elif kind == "history":
                 yield name, self._inputs.of_history(Path(self.path_of(name))).digest
             elif kind in ("ignored", "all") and place in self.sources:

@@ -40,7 +40,7 @@ from noxyard.core.references import (
 from noxyard.core.secrets import asked_variable
 from noxyard.core.steps import Install, Step
 from noxyard.core.store import local
-from noxyard.core.store.hashing import Hasher, Snapshot, digest_of
+from noxyard.core.store.hashing import Hasher, Snapshot, digest_of, installed_software
 from noxyard.core.store.local import CacheEntry, Key, StateLog, Store
 from noxyard.errors import NoxyardError
 
@@ -187,6 +187,9 @@ class InputFiles:
     def of_history(self, tree: Path) -> Snapshot:
         digest = self._once(("history", tree), lambda: digest_of(checkout_history(tree)))
         return Snapshot(digest, digest)
+
+    def of_installed_software(self) -> str:
+        return self._once("installed", installed_software)
 
     def of_checkout(self, root: SourceTree) -> Snapshot:
         tree = root.path or Path("<none>")

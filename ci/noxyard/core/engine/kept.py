@@ -31,6 +31,7 @@ _KNOWS_ITS_COMMANDS = ("CMakeCache.txt", "*/CMakeCache.txt", ".ninja_log", "*/.n
 """CMake and Ninja link again when a program's list of objects has changed."""
 _COMMAND = ("its arguments", "its variables", "the variable ")
 """The parts of a key that hold a command's flags. make builds nothing again for those."""
+_SOFTWARE = "the installed software"
 _LIBRARY_INDEX = "file /etc/ld.so.cache"
 """Installing any library rewrites it. The libraries that a step loads count for themselves."""
 
@@ -54,6 +55,8 @@ class Guard:
         self._file = folder / _RECORD
         self._record = self._read()
         self._tools = self._tools_of(key)
+        if unseen == "all" and not step.finds:  # Nothing says which headers and libraries it uses.
+            self._tools[_SOFTWARE] = inputs.of_installed_software()
         self._unseen = self._found.unseen(unseen) if unseen else []
         self._tops: dict[str, Path] = {}
         """Where each declared input is now, by the name that its files' names start with."""
@@ -109,6 +112,11 @@ class Guard:
             record["declared"] |= self._entries(self._own_sources(), ended, ended)
             states = {n: s for n, s in (earlier | found).items() if n.startswith(lasting)}
             worked = self._as_worked_from(states, set(map(os.path.normpath, written)))
+            if (
+                _SOFTWARE in self._tools
+            ):  # What the step itself installs is no reason to start again.
+                self._inputs.forget()
+                self._tools[_SOFTWARE] = self._inputs.of_installed_software()
             record["steps"][name] = {"tools": self._tools, "found": worked, "ended": ended}
         write_json(self._file, record)
         return earlier

@@ -13,7 +13,13 @@ from noxyard.core.actions.execution import (
     Execution,
     prepare,
 )
-from noxyard.core.actions.found import ChangedMeanwhile, Found, FoundInputs, spoke_to_a_server
+from noxyard.core.actions.found import (
+    INSTALLED,
+    ChangedMeanwhile,
+    Found,
+    FoundInputs,
+    spoke_to_a_server,
+)
 from noxyard.core.files import remove_tree
 from noxyard.core.secrets import MASK
 from noxyard.core.steps import Step
@@ -26,7 +32,7 @@ T = TypeVar("T")
 
 _UNWATCHED = (
     "noxyard cannot see what a step reads when {}. Such a step runs again after any change to the "
-    "project's files, and is not shared."
+    "project's files or to the installed software, and is not shared."
 )
 
 
@@ -58,6 +64,7 @@ class Watch:
         # A step that could not be watched last time runs unwatched at once, and not twice.
         self._known_obstacle = last.obstacle if last and not afresh else ""
         self._before: Found = {}
+        self._software_before: Found = {}
 
     def during(self, work: Callable[[], T]) -> T:
         """Do the step's work. If watching it got in its way, do it again unwatched."""
@@ -113,8 +120,8 @@ class Watch:
             return None
         if why := self._unwatched if self._counts_all_files else spoke_to_a_server(accesses):
             self._execution.active.note(_UNWATCHED.format(why))
-            after |= self._found.states(self._found.unseen("all"))
-        return found | watched | after
+            after |= self._found.states([*self._found.unseen("all"), INSTALLED])
+        return found | watched | after | self._software_before
 
     @property
     def finds(self) -> bool:
@@ -159,6 +166,7 @@ class Watch:
         names = self._found.unseen("ignored") if self._step.image else []
         if self._counts_all_files:
             names += self._found.unseen("all")
+            self._software_before = dict(self._found.states([INSTALLED]))
         self._before = dict(self._found.states(names))
 
     @property

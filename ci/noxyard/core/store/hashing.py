@@ -214,3 +214,32 @@ def is_cache_file(folder: Path, name: str) -> bool:
 
 def _executable(mode: int) -> bool:
     return stat.S_ISREG(mode) and bool(mode & stat.S_IXUSR)
+
+
+_BESIDE_PROGRAMS = (
+    *("../lib", "../lib64", "../include", "../lib/*-linux-*", "../lib/python3*/*-packages"),
+    *("Lib/site-packages", "../Lib/site-packages"),
+)
+# Windows has logs and counters in the folders of its PATH too.
+_SOFTWARE = r"(?i)[^.]+[\d.]*|.*\.(so[.\d]*|dylib|dll|exe|pyd|a|lib|h|hpp|py|pth)"
+
+
+def installed_software() -> str:
+    """Return a digest that changes when a program, a library or a Python package is installed.
+
+    It looks beside each folder of the PATH, where apt, Homebrew, conda and pip put their files.
+    """
+    folders: set[Path] = set()
+    for programs in map(Path, filter(os.path.isabs, os.get_exec_path())):
+        with contextlib.suppress(OSError):
+            folders |= {programs, *(f for each in _BESIDE_PROGRAMS for f in programs.glob(each))}
+    found: dict[str, tuple[int, int] | None] = {}
+    for folder in set(map(os.path.realpath, folders)):
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in (each for each in entries if each.name != "__pycache__"):
+                with contextlib.suppress(OSError):
+                    if entry.is_dir():
+                        found[entry.path] = None  # A package's folder has its version in its name.
+                    elif re.fullmatch(_SOFTWARE, entry.name):
+                        found[entry.path] = entry.stat().st_size, entry.stat().st_mtime_ns
+    return digest_of(sorted(found.items()))[:32]
