@@ -92,7 +92,7 @@ TABLES = {
     "ort_tests": "pipelines.ort_tests",
     "package": "pipelines.release",
     "release": "pipelines.release",
-    "reproduce": "tools.reproduce",
+    "reproduce": "tools.reported",
     "run_model": "ort.diagnose.model",
     "smoke": "pipelines.smoke",
     "stable_diffusion": "pipelines.stable_diffusion",

@@ -11,7 +11,7 @@ from noxyard.core.config import field_types
 from noxyard.errors import NoxyardError
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.pipelines.run_model import run_model
-from noxyard.tools.reproduce import _takes_input_files, is_plain
+from noxyard.tools.trust import _takes_input_files, is_plain
 from tests.ort.planning import plan_of
 
 ROOT = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.runtime import judge_provider
 from noxyard.pipelines.run_model import run_model
 from noxyard.pipelines.smoke import Smoke, smoke
-from noxyard.tools.reproduce import is_plain
+from noxyard.tools.trust import is_plain
 from tests.ort.planning import plan_of
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"

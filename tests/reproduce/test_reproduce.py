@@ -15,7 +15,8 @@ from noxyard.core.config import leaves, load_table
 from noxyard.core.files import remove_tree, sha256_file
 from noxyard.core.runners.host import HostRunner
 from noxyard.core.verdict import Subject
-from noxyard.tools.reproduce import is_plain, kinds_in, reproduce
+from noxyard.tools.reproduce import reproduce
+from noxyard.tools.trust import is_plain, kinds_in
 from tests.support.desk import PYTHON, Desk
 
 

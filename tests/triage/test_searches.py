@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from noxyard.tools.search import Releases
+from noxyard.tools.triage.releases import Releases
 
 search = runpy.run_path(str(Path(__file__).parents[2] / "scripts/triage/search.py"))
 LISTED = [Version(f"1.{minor}.0") for minor in range(15, 55)]

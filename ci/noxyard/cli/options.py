@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from noxyard.core.environ import unset_unexpanded_variables
 from noxyard.core.request import FROM_VARIABLES, Request, job_assignments, option_variable
-from noxyard.core.secrets import unset_unexpanded_variables
 from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError, did_you_mean
 

@@ -17,7 +17,8 @@ import nox.registry
 from nox.command import CommandFailed
 
 from noxyard import catalog
-from noxyard.errors import NoxyardError, as_noxyard_error, did_you_mean, raised_in
+from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.mistakes import as_noxyard_error, raised_in
 
 if TYPE_CHECKING:
     from noxyard.core.pipelines import Pipeline

@@ -19,8 +19,9 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_origin
 
 from noxyard import catalog
 from noxyard.core import frozen, settings
+from noxyard.core.environ import asked_variable
 from noxyard.core.files import parse_toml, read_text, toml_remedy
-from noxyard.core.secrets import Secrets, asked_variable, is_secret_name
+from noxyard.core.secrets import Secrets, is_secret_name
 from noxyard.core.settings import CacheSettings, Location, Settings, absolute
 from noxyard.errors import NoxyardError, did_you_mean
 

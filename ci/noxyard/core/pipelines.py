@@ -10,7 +10,8 @@ from noxyard.core import frozen
 from noxyard.core.plan import CheckoutKind, Inputs, Plan, RunnerName
 from noxyard.core.settings import Settings
 from noxyard.core.steps import as_tuple, why_not_callable
-from noxyard.errors import NoxyardError, check_types, located_error
+from noxyard.errors import NoxyardError
+from noxyard.mistakes import check_types, located_error
 
 Body = Callable[..., None]
 

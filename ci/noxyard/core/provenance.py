@@ -73,9 +73,8 @@ def describe_inputs(
         "copied": copier.copied,
         **describe_ci_job(),
     }
-    masked = secrets.mask(
-        described
-    )  # Names and values are pairs, since `mask` skips keys such as `path`.
+    # Names and values are pairs, since `mask` skips keys such as `path`.
+    masked = secrets.mask(described)
     return {**masked, "settings": dict(masked["settings"]), "variables": dict(masked["variables"])}
 
 

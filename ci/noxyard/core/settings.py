@@ -13,7 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from noxyard import catalog
 from noxyard.core import dataclass_transform, frozen
-from noxyard.errors import NoxyardError, did_you_mean, located_error
+from noxyard.errors import NoxyardError, did_you_mean
+from noxyard.mistakes import located_error
 
 TABLES: dict[str, type[Settings]] = {}
 """The top-level tables whose modules have been imported."""

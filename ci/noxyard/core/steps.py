@@ -27,7 +27,8 @@ from noxyard.core.references import (
     steps_behind,
 )
 from noxyard.core.text import plural, wrong_field
-from noxyard.errors import NoxyardError, check_fields, located_error, module_of
+from noxyard.errors import NoxyardError
+from noxyard.mistakes import check_fields, located_error, module_of
 
 Effect = Literal["computes", "fetches", "measures", "publishes"]
 """What a step does. Skipping, sharing, `--offline` and replays all follow from it."""

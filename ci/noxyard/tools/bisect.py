@@ -14,6 +14,7 @@ from noxyard import catalog
 from noxyard.catalog import nox_call
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
+from noxyard.core.environ import changed_variables
 from noxyard.core.files import (
     lock_beside,
     remove_tree,
@@ -31,7 +32,6 @@ from noxyard.core.report import console
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request, split_title
 from noxyard.core.run import Invocation, Shared, find_in_nox, passed, run, tool
-from noxyard.core.secrets import changed_variables
 from noxyard.core.settings import Settings
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import plural, printable, shorten
@@ -40,13 +40,8 @@ from noxyard.errors import NoxyardError, did_you_mean
 from noxyard.ort.diagnose.compare import Compare
 from noxyard.ort.diagnose.model import RunModel, holds_tests, lacks_expected_outputs
 from noxyard.ort.releases import PUBLISHED
-from noxyard.tools.reproduce import (
-    from_reports,
-    index_ref,
-    only_prepares,
-    recorded_wheel,
-    reports_named,
-)
+from noxyard.tools.reported import reports_named
+from noxyard.tools.reproduce import from_reports, index_ref, only_prepares, recorded_wheel
 from noxyard.tools.search import (
     Breakage,
     CommitRange,

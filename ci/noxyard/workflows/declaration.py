@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from noxyard.errors import check_fields, check_types
+from noxyard.mistakes import check_fields, check_types
 
 System = Literal["github", "azure"]
 Value = bool | int | str

@@ -25,26 +25,20 @@ from noxyard.core.actions.paths import InputFiles, Origin, Results, StepPaths
 from noxyard.core.actions.variables import held_back, is_teams_call
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
 from noxyard.core.config import add_secrets
+from noxyard.core.environ import as_teams_code, asked_variable
 from noxyard.core.facts import Facts
 from noxyard.core.files import MIB
 from noxyard.core.plan import Plan
 from noxyard.core.records import Listener, RunRecord
 from noxyard.core.references import EXIT_CODE, Ref, members, stand_ins
-from noxyard.core.secrets import Secrets, StreamMask, as_teams_code, asked_variable
+from noxyard.core.secrets import Secrets, StreamMask
 from noxyard.core.settings import SHARED_MEMORY
 from noxyard.core.steps import Call, Hint, Step
 from noxyard.core.store.local import Lease
 from noxyard.core.text import as_data, decode, printable, shorten, strip_ansi, tail_of, wrong_field
 from noxyard.core.verdict import Unit, Verdict
-from noxyard.errors import (
-    Cancelled,
-    NoxyardError,
-    OutOfMemory,
-    ProgramFailed,
-    ProgramKilled,
-    from_the_call,
-    raised_in,
-)
+from noxyard.errors import Cancelled, NoxyardError, OutOfMemory, ProgramFailed, ProgramKilled
+from noxyard.mistakes import from_the_call, raised_in
 
 if TYPE_CHECKING:
     from noxyard.core.engine.decision import Selection

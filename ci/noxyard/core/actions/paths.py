@@ -15,6 +15,7 @@ import msgspec
 
 from noxyard.core import frozen
 from noxyard.core.cancel import CancelToken
+from noxyard.core.environ import asked_variable
 from noxyard.core.files import Answer, read_text, walk
 from noxyard.core.network.git import (
     NEVER_INPUTS,
@@ -37,7 +38,6 @@ from noxyard.core.references import (
     as_ref,
     substitute,
 )
-from noxyard.core.secrets import asked_variable
 from noxyard.core.steps import Install, Step
 from noxyard.core.store import local
 from noxyard.core.store.hashing import Hasher, Snapshot, digest_of, installed_software

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from noxyard import catalog
 from noxyard.core.actions.paths import StepPaths
 from noxyard.core.actions.variables import inherited, named
+from noxyard.core.environ import asked_variable
 from noxyard.core.environments import indexes as index_settings
 from noxyard.core.environments.indexes import Indexes
 from noxyard.core.files import GIB, shipped_data
@@ -29,7 +30,7 @@ from noxyard.core.network.access import (
 from noxyard.core.plan import Plan
 from noxyard.core.references import OUT, TMP, UV, Arg, Ref, Root, Secret, as_ref, output_of
 from noxyard.core.runners.protocol import DEFAULT_PATH, Mount, ProcessSpec
-from noxyard.core.secrets import asked_variable, is_secret
+from noxyard.core.secrets import is_secret
 from noxyard.core.settings import Docker
 from noxyard.errors import NoxyardError
 

@@ -17,11 +17,12 @@ from typing import Any
 from noxyard import catalog
 from noxyard.core.actions.paths import InputFiles
 from noxyard.core.config import cache_credentials
+from noxyard.core.environ import asked_variable
 from noxyard.core.files import PACKAGE
 from noxyard.core.gpus import VISIBLE
 from noxyard.core.network.git import hook_variables
 from noxyard.core.plan import Plan
-from noxyard.core.secrets import asked_variable, is_secret
+from noxyard.core.secrets import is_secret
 from noxyard.core.settings import Host
 from noxyard.core.steps import Call, Command, Install, Step
 from noxyard.core.store.code import is_teams
@@ -125,10 +126,8 @@ def key_parts(plan: Plan, step: Step, inputs: InputFiles) -> dict[str, Any]:
         if is_secret(name, value):
             state: Any = ["a secret"]
         elif name == VISIBLE and name not in asked:
-            if value not in (
-                "",
-                "-1",
-            ):  # The choice of GPU is only in the keys of the steps that need one.
+            # The choice of GPU is only in the keys of the steps that need one.
+            if value not in ("", "-1"):
                 continue
             state = ["no GPU"]
         elif name in influential and (entries := _paths_in(name, value)):

@@ -112,9 +112,7 @@ class Guard:
             record["declared"] |= self._entries(self._own_sources(), ended, ended)
             states = {n: s for n, s in (earlier | found).items() if n.startswith(lasting)}
             worked = self._as_worked_from(states, set(map(os.path.normpath, written)))
-            if (
-                _SOFTWARE in self._tools
-            ):  # What the step itself installs is no reason to start again.
+            if _SOFTWARE in self._tools:  # The step itself may have installed some.
                 self._inputs.forget()
                 self._tools[_SOFTWARE] = self._inputs.of_installed_software()
             record["steps"][name] = {"tools": self._tools, "found": worked, "ended": ended}

@@ -22,6 +22,7 @@ from noxyard.core.config import cache_credentials
 from noxyard.core.engine import preflight
 from noxyard.core.engine.decision import Decider, Selection, last_outputs
 from noxyard.core.engine.executor import Executor
+from noxyard.core.environ import narrowed_variables, withheld_variables
 from noxyard.core.files import GIB, Lock, file_name, lock_beside, machine_wide_lock, write_json
 from noxyard.core.network import git
 from noxyard.core.plan import Plan
@@ -29,7 +30,7 @@ from noxyard.core.records import Listener, RunRecord, StepRecord
 from noxyard.core.report.files import write_reports
 from noxyard.core.report.streams import masked_descriptors
 from noxyard.core.runners.host import contained_run
-from noxyard.core.secrets import Secrets, narrowed_variables, withheld_variables
+from noxyard.core.secrets import Secrets
 from noxyard.core.settings import CacheSettings, Runs
 from noxyard.core.store import local
 from noxyard.core.store.hashing import digest_of

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
-from noxyard.core.secrets import SECRET_WORDS, changed_variables, grants_access, silence_libraries
+from noxyard.core.environ import changed_variables
+from noxyard.core.secrets import SECRET_WORDS, grants_access, silence_libraries
 from noxyard.core.settings import absolute
 from noxyard.errors import NoxyardError
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from noxyard.core.cancel import GRACE_S, CancelToken, Task
+from noxyard.core.environ import changed_variables
 from noxyard.core.runners.protocol import Exit, ProcessSpec, Sink, WholeCharacters
-from noxyard.core.secrets import changed_variables
 from noxyard.errors import NoxyardError
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from noxyard.core.verdict import Picture, Table, Verdict
 from noxyard.ort.diagnose.model import RunModel
 from noxyard.ort.diagnose.study import EVALUATOR, Findings, Node
 from noxyard.ort.providers import Plugin, full_name
-from noxyard.tools.search import Releases
+from noxyard.tools.triage.releases import Releases
 from noxyard.tools.triage.suspects import Suspects
 
 FORMAT = 1

@@ -18,6 +18,7 @@ from packaging.version import Version
 from noxyard.catalog import nox_call, nox_name
 from noxyard.core.cancel import signals_interrupt
 from noxyard.core.engine.run import make_workdir
+from noxyard.core.environ import changed_variables
 from noxyard.core.files import (
     lock_beside,
     read_own_json,
@@ -33,7 +34,6 @@ from noxyard.core.report import console, wording
 from noxyard.core.report.summary import Line, command_line, labelled
 from noxyard.core.request import Request
 from noxyard.core.run import Invocation, Shared, passed, run, tool, with_provider
-from noxyard.core.secrets import changed_variables
 from noxyard.core.settings import Location, Settings
 from noxyard.core.store.hashing import digest_of
 from noxyard.core.text import printable
@@ -45,16 +45,10 @@ from noxyard.ort.providers import full_name
 from noxyard.ort.releases import ONNXRUNTIME
 from noxyard.ort.wheels import WheelName
 from noxyard.pipelines.run_model import run_model
-from noxyard.tools.reproduce import from_reports, recorded_wheel, reports_named
-from noxyard.tools.search import (
-    OLDEST,
-    Criterion,
-    Releases,
-    Side,
-    Try,
-    listed_releases,
-    record_answer,
-)
+from noxyard.tools.reported import reports_named
+from noxyard.tools.reproduce import from_reports, recorded_wheel
+from noxyard.tools.search import Criterion, Side, Try, listed_releases, record_answer
+from noxyard.tools.triage.releases import OLDEST, Releases
 from noxyard.tools.triage.report import Outcome
 from noxyard.tools.triage.suspects import find_suspects
 
