@@ -10,7 +10,7 @@ from noxyard.core.records import RunRecord
 from noxyard.core.secrets import MASK, Secrets
 from noxyard.core.verdict import Subject, Verdict
 from noxyard.errors import NoxyardError
-from noxyard.ort.release.check import Approvals
+from noxyard.ort.release.approvals import Approvals
 
 SAMPLE = Path(__file__).parents[1] / "project/stored/1/wheel-run/run.json"
 NOXFILE = """

@@ -9,7 +9,7 @@ import pytest
 from noxyard import Verdict, builtin
 from noxyard.core.files import sha256_file
 from noxyard.errors import NoxyardError
-from noxyard.ort.release.check import find_sums, read_sums
+from noxyard.ort.release.approvals import find_sums, read_sums
 from tests.release.wheels import PLATFORMS, make_wheel
 
 A, B = "a" * 64, "b" * 64

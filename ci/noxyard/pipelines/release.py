@@ -12,7 +12,7 @@ from noxyard.core.steps import StepOptions
 from noxyard.errors import NotReplayable
 from noxyard.ort.builds.settings import Build
 from noxyard.ort.release import matrix
-from noxyard.ort.release.check import SUMS_FILE, sums_text
+from noxyard.ort.release.approvals import SUMS_FILE, sums_text
 from noxyard.ort.release.leg import add_leg
 from noxyard.ort.release.settings import Package, Release
 from noxyard.ort.release.steps import (

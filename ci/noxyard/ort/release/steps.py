@@ -18,7 +18,7 @@ from noxyard.core.steps import Step
 from noxyard.core.verdict import Context, Table, Verdict
 from noxyard.errors import NoxyardError
 from noxyard.ort.release import check, matrix, previous
-from noxyard.ort.release.check import Approvals, read_sums
+from noxyard.ort.release.approvals import Approvals, find_sums, left_by_publish, read_sums, suspend
 from noxyard.ort.release.findings import abridged
 from noxyard.ort.release.matrix import Leg, common_version, find_wheels, leg_of
 from noxyard.ort.release.settings import PYPI, Package, Release, is_version
@@ -53,7 +53,7 @@ class ReleaseSteps:
         """Add the check that approves the wheels, or withdraws their approval."""
         places = [self.plan.folder(folder) for folder in self.folders]
         arguments = (Unkeyed(self.approvals), places, sorted(self.approvals.withdrawn()))
-        self.plan.guard(self.plan.call("suspend", check.suspend, *arguments, remember=False))
+        self.plan.guard(self.plan.call("suspend", suspend, *arguments, remember=False))
         if self.lacking:
             self.plan.note(
                 f"{self._partial()} publish needs these settings and release.partial=true."
@@ -76,10 +76,10 @@ class ReleaseSteps:
         dist = f" -- --set {shlex.quote(f'release.dist={cfg.dist}')}" if cfg.dist else ""
         call = f"{nox_call('release_check')}{dist}"
         if cfg.approved:
-            file: Path | None = check.find_sums(cfg.approved)
+            file: Path | None = find_sums(cfg.approved)
         else:
             file = self.approvals.find(version, cfg.dist)
-        if file is None or check.left_by_publish(file.parent):
+        if file is None or left_by_publish(file.parent):
             plan.lack(
                 f"No release_check has approved {version or 'a release'}.",
                 f"Run {call}, or name its artifact `release` in release.approved.",
