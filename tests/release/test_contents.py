@@ -10,6 +10,8 @@ INIT, INFO = "onnxruntime/__init__.py", f"{CAPI}/build_and_package_info.py"
 WINDOWS, MAC = {"platform": "win_amd64"}, {"platform": "macosx_14_0_arm64"}
 ARM = 0x0100000C
 LOAD, STACK = 1, 0x6474E551
+CUDA = f"{CAPI}/libonnxruntime_providers_cuda.so"
+BRIDGE = f"{CAPI}/onnxruntime_providers_shared.dll"
 # The forms of import that ONNX Runtime's own modules have.
 PACKAGE = {
     INIT: b"""
@@ -56,6 +58,10 @@ def whole(files=(), **how):
     return {"files": {**PACKAGE, **dict(files)}, "metadata": "Requires-Dist: NumPy>=1\n", **how}
 
 
+def with_resource(version):
+    return {"files": {BRIDGE: pe() + f"ProductVersion\0{version}\0".encode("utf-16-le")}, **WINDOWS}
+
+
 SOUND = {
     "linux": whole(),
     "mac": whole(**MAC),
@@ -78,6 +84,16 @@ SOUND = {
     "a later minor macOS": {"files": {f"{CAPI}/a.dylib": mach_o(ARM, macos=(14, 4))}, **MAC},
     "a plain stack": {"files": {f"{CAPI}/a.so": elf(segments=[(LOAD, 5), (STACK, 6)])}},
     "its own C library": {"files": {f"{CAPI}/libonnxruntime.so.1.21.0": elf() + b"1.21.0\0"}},
+    "a CUDA library that also names a dependency's version": {
+        "project": "onnxruntime_gpu",
+        "files": {CUDA: elf() + b"1.17.0\0 1.21.0\0"},
+    },
+    "a provider that names only a dependency's version": {
+        "project": "onnxruntime_gpu",
+        "files": {f"{CAPI}/libonnxruntime_providers_tensorrt.so": elf() + b"1.17.0\0"},
+    },
+    "Microsoft's version resource": with_resource("1.21.20250307.4.e0b66ca"),
+    "another builder's version resource": with_resource("Internal Build"),
     "for a private index": {"version": "1.21.0+ours", "metadata": "Classifier: Private :: Ours\n"},
     "markdown": {"metadata": "Description-Content-Type: text/markdown\n\n`a <b"},
 }
@@ -105,6 +121,8 @@ BROKEN = [
         f"library:{CAPI}/onnxruntime.dll",
         {"files": {f"{CAPI}/onnxruntime.dll": pe() + b"1.21.1\0"}, **WINDOWS},
     ),
+    (f"library:{CUDA}", {"project": "onnxruntime_gpu", "files": {CUDA: elf() + b"1.20.1\0"}}),
+    (f"library:{BRIDGE}", with_resource("1.32.0.20261112.6.fab30a4")),
     ("licence:LICENSE", {"files": {"onnxruntime/LICENSE": None}}),
     ("licence:ThirdPartyNotices.txt", {"files": {"onnxruntime/ThirdPartyNotices.txt": b"\r\n"}}),
     ("licence:Qualcomm", {"files": {f"{CAPI}/QnnCpu.dll": pe()}, **WINDOWS}),

@@ -70,6 +70,10 @@ def test_copies_with_a_sound_zip_and_broken_contents_fail(warm_yard, tmp_path):
             for each in inspect_wheel(copy, WheelName.of(copy.name), WheelRules(300)).faults
         }
 
+    [later] = published(warm_yard, ["onnxruntime"], lambda name: "win_amd64" in name, "1.32.0")
+    bridge = "onnxruntime/capi/onnxruntime_providers_shared.dll"
+    assert names(later, {bridge: unpack(windows)[bridge]}) == {f"library:{bridge}"}
+
     gone = ["LICENSE", "capi/version_info.py", "capi/DirectML.dll", "capi/_ld_preload.py"]
     gone.append("capi/onnxruntime_providers_shared.dll")
     files = {**{f"onnxruntime/{name}": None for name in gone}, "onnxruntime/capi/a.pdb": b""}

@@ -48,6 +48,7 @@ from noxyard.ort.wheels import Platform, WheelName
 
 _LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|pyd|dylib|exe)", re.IGNORECASE)
 _MODULE_ABI = re.compile(r"\.(?:cpython-|cp)(\d+t?)-")
+_PRODUCT_VERSION = re.compile("ProductVersion".encode("utf-16-le") + rb"\0+(1\0\.\0\d\0\d\0)\.\0")
 _HASHES = ("sha256", "sha384", "sha512")
 
 
@@ -71,15 +72,19 @@ class ModuleMarks:
     """The Python versions in it. pybind11 stores one, to check it when the module is imported."""
     releases: frozenset[str]
     """Every string that looks like a release of ONNX Runtime, such as `1.21.0`."""
+    product: str
+    """The release in a DLL's version resource, such as `1.21`. Many builds state none there."""
 
     @classmethod
     def read(cls, path: Path) -> ModuleMarks:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            product = _PRODUCT_VERSION.search(data) if data[:2] == b"MZ" else None
             return cls(
                 data.find(b"PyInit_onnxruntime_pybind11_state") >= 0,
                 any(data.find(_PROVIDER_BRIDGE.encode(c)) >= 0 for c in ("ascii", "utf-16-le")),
                 frozenset(map(bytes.decode, re.findall(rb"(3\.[12]\d)\0", data))),
                 frozenset(map(bytes.decode, re.findall(rb"(1\.\d\d\.\d\d?)\0", data))),
+                product[1].decode("utf-16-le") if product else "",
             )
 
 
@@ -176,7 +181,7 @@ def _inspect_contents(
     found.add("imports", modules.faults(required))
     found.add("module", _native_module(members, name))
     found.add("library", _loaded_libraries(members, name.os))
-    found.add("library", _c_libraries(members, name))
+    found.add("library", _own_libraries(members, name))
     found.add("system", _loading(members, name))
     known = {fault.subject for fault in found.faults}
     found.gaps = [gap for gap in modules.gaps_in_tools() if gap not in known]
@@ -196,7 +201,7 @@ def _scan(archive: Archive, name: str, copy: Path, tick: Callable[[], object]) -
             tick()
     if binary is None:
         return Member(digest.hexdigest(), size)
-    marked = MODULE.fullmatch(name) or C_LIBRARY.fullmatch(name)
+    marked = MODULE.fullmatch(name) or _OWN_LIBRARY.fullmatch(name)
     marks, code = ModuleMarks.read(copy) if marked else None, None
     if fnmatch.fnmatch(name, CUDA_LIBRARY):
         with copy.open("rb") as library:
@@ -327,7 +332,10 @@ def _encoded(digest: bytes) -> str:
 # Whether a wheel holds all of ONNX Runtime, and nothing else.
 
 MODULE = re.compile(r"onnxruntime/capi/onnxruntime_pybind11_state\b.*\.(so|pyd)")
-C_LIBRARY = re.compile(r"(?:.*/)?(?:lib)?onnxruntime(?:-[0-9a-f]{8})?\.[\d.]*(so|dll|dylib)[\d.]*")
+_OWN_LIBRARY = re.compile(
+    r"(?:.*/)?(?:lib)?onnxruntime(?:_providers_(?P<provider>\w+))?(?:-[0-9a-f]{8})?"
+    r"\.[\d.]*(so|dll|dylib)[\d.]*"
+)
 NO_PYTHON = Fault("package", "holds no Python file, so it cannot be imported", "python")
 
 _LICENCES = ("LICENSE", "ThirdPartyNotices.txt")
@@ -406,13 +414,21 @@ def _release(name: WheelName) -> str:
     return f"{name.version.major}.{name.version.minor}.{name.version.micro}"
 
 
-def _c_libraries(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
-    """Check that ONNX Runtime's C library is of this release, by its name and by its text."""
-    for path in filter(C_LIBRARY.fullmatch, members):
-        named, marks = re.findall(r"\d+\.\d+\.\d+", path.rpartition("/")[2]), members[path].marks
-        for found in (named, sorted(marks.releases) if marks else []):
-            if found and _release(name) not in found:
-                yield Fault("library", f"{path} is of {found[-1]}, not {_release(name)}", path)
+def _own_libraries(members: Mapping[str, Member], name: WheelName) -> Iterator[Fault]:
+    """Check that the C library and the providers are of this release, wherever they state one."""
+    release = _release(name)
+    for path, member in members.items():
+        if not (own := _OWN_LIBRARY.fullmatch(path)):
+            continue
+        stated = [re.findall(r"\d+\.\d+\.\d+", path.rpartition("/")[2])]
+        # Another provider's text may hold only the version of one of its dependencies.
+        if member.marks and own["provider"] in (None, "cuda"):
+            stated.append(sorted(member.marks.releases))
+        if member.marks and member.marks.product:
+            stated.append([member.marks.product])
+        for found in filter(None, stated):
+            if {release, release.rpartition(".")[0]}.isdisjoint(found):
+                yield Fault("library", f"{path} is of {found[-1]}, not {release}", path)
                 break
 
 
