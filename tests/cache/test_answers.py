@@ -60,6 +60,24 @@ def test_a_write_once_server_fails_no_run_and_gets_each_archive_once(team, monke
     assert (requests.count("PUT /team/cas/"), requests.count("PUT /team/ac/")) == (1, 2)
 
 
+@pytest.mark.needs("nginx")
+@pytest.mark.parametrize("write_once", [False, True])
+def test_a_read_only_login_is_not_taken_for_a_write_once_server(team, monkeypatch, write_once):
+    rules = """set $again ""; if (-f $request_filename) { set $again $request_method; }
+        if ($again = PUT) { return 403; }"""
+    with behind_nginx(team, monkeypatch, rules if write_once else ""):
+        team.push(body=small)
+        (file,) = (team.folder / "server/files").rglob("ac/*")
+        withdrawn = shared.RemoteStore(backend_for(str(file.parents[1]), "", Network()))
+        withdrawn.withdraw(withdrawn.look_up(file.name), lambda: None)
+        if not write_once:
+            monkeypatch.setenv("CACHE_TOKEN", "only-for-reading")
+        again = team.push(body=small)
+    assert again.status == ("passed" if write_once else "failed")
+    assert ("does not replace" in "".join(again.record.warnings)) == write_once
+    assert ("Give credentials that may write" in (again.record.error or "")) != write_once
+
+
 def test_a_withdrawn_pass_that_the_server_keeps_serves_no_new_reader(team):
     team.push(body=small)
     (file,) = Path(team.remote).rglob("ac/*")

@@ -244,9 +244,8 @@ class SharedCache:
             if self.pushing:
                 try:
                     self.store.put(name, io.BytesIO(), self._cancel.check)
-                except WrittenOnce:  # A read-only login is refused alike, so try a new file.
-                    data = os.urandom(16)
-                    self.store.put(f"cas/{_sha256(data)}", io.BytesIO(data), self._cancel.check)
+                except WrittenOnce:
+                    self.store.check_writable(self._cancel.check)
             with backend.get(name) as found:
                 if self.pushing and found is None:
                     raise Refused("it does not return the file that it accepted")
@@ -377,6 +376,11 @@ class RemoteStore:
                 raise WrittenOnce(f"the cache does not replace what it has ({error})") from None
             raise
 
+    def check_writable(self, tick: Callable[[], None]) -> None:
+        """Store a tiny new file, which a write-once server takes but a read-only login cannot."""
+        data = os.urandom(16)
+        self.put(f"cas/{_sha256(data)}", io.BytesIO(data), tick)
+
     def _surely_has(self, name: str, tick: Callable[[], None]) -> bool:
         try:
             return self.has(name, tick)
@@ -419,6 +423,7 @@ class RemoteStore:
                 there = _transfer(lambda _: self.look_up(entry.key), 1, tick)
                 if there and (there.archive, there.found) == (sha256, entry.found):
                     return
+            self.check_writable(tick)
             raise
 
     def withdraw(self, entry: CacheEntry, tick: Callable[[], None]) -> None:
