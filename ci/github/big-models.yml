@@ -56,7 +56,6 @@ jobs:
         with:
           path: ${{ runner.tool_cache }}/noxyard/folders/vcpkg
           key: noxyard-big-models-build-vcpkg-${{ hashFiles('cmake/vcpkg.json') }}
-          restore-keys: noxyard-big-models-build-vcpkg-
       - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
         with:
           run: nox -s build_wheel_cuda -- --profile full
@@ -84,7 +83,6 @@ jobs:
         with:
           path: ${{ runner.tool_cache }}/noxyard/folders/clip_model
           key: noxyard-big-models-stable_diffusion-clip_model-${{ hashFiles('onnxruntime/python/tools/transformers/models/stable_diffusion/test/check_image.py') }}
-          restore-keys: noxyard-big-models-stable_diffusion-clip_model-
       - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
         with:
           run: nox -s stable_diffusion -- --profile full --wheel .noxyard/incoming/drop-ort-linux-gpu

@@ -25,9 +25,12 @@ jobs:
         with: {persist-credentials: false, submodules: recursive}
       - uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         with:
-          path: ${{ runner.tool_cache }}/noxyard/folders
-          key: noxyard-webgpu-native-webgpu_native-folders-${{ hashFiles('.ci/scripts/setup-webgpu-linux-deps.sh') }}
-          restore-keys: noxyard-webgpu-native-webgpu_native-folders-
+          path: ${{ runner.tool_cache }}/noxyard/folders/dawn-*
+          key: noxyard-webgpu-native-webgpu_native-dawn-${{ hashFiles('.ci/scripts/setup-webgpu-linux-deps.sh') }}
+      - uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
+        with:
+          path: ${{ runner.tool_cache }}/noxyard/folders/swiftshader-*
+          key: noxyard-webgpu-native-webgpu_native-swiftshader-${{ hashFiles('.ci/scripts/setup-webgpu-linux-deps.sh') }}
       - uses: ./ci/github/noxyard # zizmor: ignore[self-repository]
         with:
           run: nox -s webgpu_native -- --profile full

@@ -81,4 +81,4 @@ def test_a_job_s_call(file, name, yard):
         if artifact := path.partition(".noxyard/artifacts/")[2]:
             assert re.search(rf'artifact:{artifact}"', steps)
         if cache := path.partition("/noxyard/folders/")[2]:
-            assert re.search(rf"folders/{cache}\b", steps)
+            assert re.search(rf"folders/{cache.replace('*', '[0-9a-f]+')}\b", steps)

@@ -75,6 +75,26 @@ def test_ccaches_share_their_part_of_github_s_cache(tmp_path, toml, size):
     ]
 
 
+def test_a_job_that_carries_every_folder_has_its_ccache_limited(tmp_path):
+    job = generate(tmp_path, OURS, ours(caches=[Cache()]))["github/ours"]["jobs"]["one"]
+    assert nox_step(job)["env"]["NOXYARD_BUILD_CCACHE_GIB"] == "4"
+
+
+def test_github_carries_only_the_current_dawn_and_swiftshader(tmp_path):
+    files = generate(tmp_path, '[ci]\npipelines = ["webgpu-native"]')
+    steps = files["github/webgpu-native"]["jobs"]["webgpu_native"]["steps"]
+    caches = [step["with"] for step in steps if step["uses"].startswith("actions/cache@")]
+    assert [each["path"].partition("/noxyard/")[2] for each in caches] == [
+        "folders/dawn-*",
+        "folders/swiftshader-*",
+    ]
+    # A copy that was restored for other pins would be saved again with the new ones.
+    assert not any("restore-keys" in each for each in caches)
+    # Azure's task takes no pattern.
+    (cache,) = nox_step(jobs_of(files["azure/webgpu-native"])["webgpu_native"])["before"]
+    assert cache["inputs"]["path"] == "$(Agent.ToolsDirectory)/noxyard/folders"
+
+
 def test_windows_for_arm_gets_a_native_python():
     assert python_request("3.12", "win32", "ARM64") == "cpython-3.12-windows-aarch64-none"
     assert python_request("3.12", "win32", "X64") == python_request("3.12", "linux", "ARM64")

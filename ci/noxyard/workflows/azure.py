@@ -8,7 +8,7 @@ from typing import Any
 from noxyard.core.records import FETCHED, FETCHED_FROM, REPORTS_ARTIFACT, RESULTS_FOLDER
 from noxyard.errors import NoxyardError
 from noxyard.workflows import jobs
-from noxyard.workflows.declaration import Job, Parameter, Trigger, Workflow
+from noxyard.workflows.declaration import Cache, Job, Parameter, Trigger, Workflow
 from noxyard.workflows.jobs import as_text, filled_in, fixed_legs, output_name
 from noxyard.workflows.project import CACHE_DIR, CACHE_PUSH, SHARED_INPUTS, JobCall, Project
 from noxyard.workflows.site import (
@@ -58,6 +58,13 @@ def cache_step(path: str, owner: str, name: str, key_files: Sequence[str] = ()) 
     inputs = {"key": " | ".join([start, *end]), "restoreKeys": start, "path": path}
     # The task fails at the job's end when the session had no reason to make the folder.
     return task("Cache@2", f"Cache {name}", inputs) | {"continueOnError": True}
+
+
+def _without_patterns(caches: Sequence[Cache]) -> list[Cache]:
+    """Replace the caches whose names are patterns with one for all folders."""
+    plain = [each for each in caches if "*" not in each.name]
+    files = {file: None for each in caches if each not in plain for file in each.key_files}
+    return plain if len(plain) == len(caches) else [*plain, Cache(key_files=list(files))]
 
 
 def upload_step(name: str, folder: str, on_failure: bool) -> Native:
@@ -317,7 +324,7 @@ class _AzureJob:
     def _template_parameters(self, parameters: Native) -> Native:
         job, project, site, call = self.job, self.project, self.site, self.call
         before = [download_step(project, name, self.from_run) for name in call.other_takes]
-        for cache in job.caches if site.caches else ():
+        for cache in _without_patterns(job.caches) if site.caches else ():
             path = jobs.cache_path(call.cache_dir or DEFAULT_CACHE_DIR, cache)
             name = jobs.cache_name(cache)
             before.append(cache_step(path, call.label, name, cache.key_files))

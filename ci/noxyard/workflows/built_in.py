@@ -11,6 +11,7 @@ from noxyard.workflows.declaration import Artifact, Cache, Job, Parameter, Pool,
 
 _WHEEL = "drop-ort-linux-gpu"
 _DIFFUSION = "onnxruntime/python/tools/transformers/models/stable_diffusion"
+_DAWN_PINS = ".ci/scripts/setup-webgpu-linux-deps.sh"
 _NATIVE_CHANGES = Trigger(
     branches=["main", "rel-*"],
     ignore_paths=[
@@ -206,7 +207,7 @@ WEBGPU_NATIVE = Workflow(
             profile="full",
             submodules="recursive",
             timeout_minutes=150,
-            caches=[Cache(key_files=[".ci/scripts/setup-webgpu-linux-deps.sh"])],
+            caches=[Cache(name, key_files=[_DAWN_PINS]) for name in ("dawn-*", "swiftshader-*")],
         )
     ],
 )

@@ -67,7 +67,10 @@ class Cache:
     """A folder of `plan.cache(name)`, which the CI system carries from run to run."""
 
     name: str = ""
-    """The folder's name. Empty means all such folders, for a session that works out the names."""
+    """The folder's name, or a pattern such as `dawn-*`. Empty means all such folders.
+
+    Azure's cache takes no pattern, so there a pattern means all folders too.
+    """
     _: KW_ONLY
     key_files: Sequence[str] = ()
     """The folder is saved when one of these files changes; with none, after every run."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from ruamel.yaml.scalarstring import FoldedScalarString
 
@@ -54,7 +55,7 @@ DEFAULT_CACHE_DIR = "${{ runner.tool_cache }}/noxyard"
 THIS_ATTEMPT = "${{ github.run_id }}-${{ github.run_attempt }}"
 
 
-# A repository has 10 GB of cache. What these parts leave is for folders with no size limit.
+# A repository has 10 GB of cache. What these parts leave is for folders with `key_files`.
 _CCACHES_GIB, _RESULTS_MIB = 4, 3072
 
 
@@ -69,7 +70,7 @@ def ccache_share(legs: Sequence[Job]) -> int:
 
 
 def _carries_ccache(job: Job) -> bool:
-    return any(each.name == "ccache" and not each.large for each in job.caches)
+    return any(fnmatchcase("ccache", each.name or "*") for each in job.caches if not each.large)
 
 
 class GithubSteps:
@@ -390,12 +391,13 @@ class GithubJob:
 
     def _restores(self) -> Iterator[Native]:
         for path, name, key_files in self._caches():
-            step = self.steps.restore(path, name)
-            if key_files:
-                # actions/cache saves only after a success, which suits a key that is written once.
-                digest = expression(f"hashFiles({', '.join(map(quoted, key_files))})")
-                step = self.steps.uses("cache", step["with"] | {"key": f"noxyard-{name}-{digest}"})
-            yield step
+            if not key_files:
+                yield self.steps.restore(path, name)
+                continue
+            # actions/cache saves only after a success, which suits a key that is written once.
+            # With restore-keys, each new copy would also hold all of the older ones.
+            digest = expression(f"hashFiles({', '.join(map(quoted, key_files))})")
+            yield self.steps.uses("cache", {"path": path, "key": f"noxyard-{name}-{digest}"})
 
     def _saves(self) -> Iterator[Native]:
         return (self.steps.save(path, name) for path, name, files in self._caches() if not files)

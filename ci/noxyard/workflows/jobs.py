@@ -230,7 +230,7 @@ def has_switch(workflow: Workflow, name: str) -> bool:
 
 
 def cache_name(cache: Cache) -> str:
-    return cache.name or "folders"
+    return cache.name.replace("*", "").strip("-") or "folders"
 
 
 def cache_path(cache_dir: str, cache: Cache) -> str:
