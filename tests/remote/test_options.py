@@ -2,8 +2,14 @@ import pytest
 
 from noxyard.cli.options import parse
 from noxyard.core.secrets import Secrets
+from noxyard.errors import NoxyardError
 from noxyard.tools.remote.call import settings_as_options, split_off_secrets
 from noxyard.tools.remote.connection import RemoteMachine
+
+
+def test_no_patience_is_refused_since_it_would_end_every_connection():
+    with pytest.raises(NoxyardError, match="patience_s is 0"):
+        RemoteMachine(patience_s=0)
 
 
 def test_typing_one_entry_does_not_send_the_secret_in_another():

@@ -41,6 +41,12 @@ class RemoteMachine(Settings, shorthand="host"):
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Settings for that machine. They outrank the file and the variables, but not `--set`."""
 
+    def __post_init__(self) -> None:
+        if self.patience_s <= 0:
+            raise NoxyardError(
+                f"A machine's patience_s is {self.patience_s:g}.", "It must be more than 0."
+            )
+
     def flat_settings(self) -> dict[str, Any]:
         """Return the settings by dotted key, whether they were written so or as tables."""
 
