@@ -55,7 +55,7 @@ def directml_deps(plan: Plan, cfg: DirectML) -> None:
 
 @pipeline(DirectML())
 def directml(plan: Plan, cfg: DirectML) -> None:
-    """Build onnxruntime-genai for DirectML, import its wheel and run its unit tests."""
+    """Build onnxruntime-genai for DirectML, run its tests and generate tokens."""
     source = plan.checkout(genai.GENAI).writable("build")  # The preset builds inside it.
     refuse_characters(";", "CMake would split it there", source.path, plan.inputs.workdir)
     genai.check_machine(plan, source, cfg.cmake_args)
