@@ -100,9 +100,8 @@ def steps_template(project: Project) -> Native:
 def _template_steps(project: Project) -> Iterator[object]:
     results = project.path("results")
     yield {"checkout": "self", "clean": True, "submodules": _given("submodules")}
-    either = " || ".join(
-        map(project.python_command, ("python3", "python"))
-    )  # Windows has no python3.
+    # Windows has no python3.
+    either = " || ".join(map(project.python_command, ("python3", "python")))
     python = {"script": either, "displayName": "Set up Python"}
     yield _when("python", [{**python, "env": {"CI_PYTHON": _given("python")}}])
     yield _given("before")
