@@ -5,6 +5,7 @@ import math
 import os
 import re
 import subprocess
+import sys
 import threading
 from pathlib import Path
 from typing import Literal
@@ -379,3 +380,58 @@ def test_what_a_functions_children_print_is_masked(yard):
     assert "child ***" in result.stderr
     assert result.stdout.count("native") == (50_000 if os.name == "posix" else 0)
     assert "the steps have ended" not in result.output
+
+
+@pytest.mark.parametrize("length", [58, 93, 114, 400])
+def test_a_long_secret_is_masked_in_the_lines_of_the_base64_command(length):
+    secrets = Secrets({})
+    secrets.add(value := hashlib.shake_128().hexdigest(length)[:length])
+    shown = secrets.mask(base64.encodebytes(f"{value}\n".encode()).decode())
+    assert len(shown.replace("***", "").strip()) <= 12
+
+
+def with_a_function(yard, body):
+    yard.write(
+        "noxfile.py",
+        f"""
+        import ctypes, os, subprocess
+        import nox, noxyard
+
+        def talks(ctx):
+            {body}
+
+        @noxyard.pipeline()
+        def job(plan):
+            plan.call("talk", talks, pass_env=["API_TOKEN"])
+
+        noxyard.register(job)
+
+        @nox.session(python=False)
+        def plain(session):
+            session.run("echo", "later", external=True)
+        """,
+    )
+    return {"API_TOKEN": "t0ken-0123456789", "PYTHONUNBUFFERED": ""}
+
+
+def test_what_native_code_leaves_in_its_buffer_is_masked(yard):
+    library = "ucrtbase" if os.name == "nt" else None
+    body = f"ctypes.CDLL({library!r}).puts(b'native ' + os.environ['API_TOKEN'].encode())"
+    assert "native ***" in yard.passes("job", env=with_a_function(yard, body)).stdout
+
+
+@pytest.mark.needs("posix")
+def test_a_childs_output_and_errors_stay_in_order_in_one_log(yard):
+    child = "for i in $(seq 200); do echo out; echo err >&2; done"
+    env = os.environ | with_a_function(yard, f"subprocess.run({child!r}, shell=True)")
+    call = [sys.executable, "-m", "nox", "-s", "job", "--", "--cache-dir", yard.cache]
+    log = subprocess.check_output(call, cwd=yard.folder, env=env, stderr=subprocess.STDOUT)
+    assert b"out\nerr\n" * 200 in log
+
+
+@pytest.mark.needs("posix")
+def test_a_reader_that_has_gone_does_not_fail_a_later_session(yard):
+    with_a_function(yard, "pass")
+    with yard.start("job plain", env={"PYTHONUNBUFFERED": ""}) as process:
+        process.stdout.close()
+        assert process.wait() == 0, process.stderr.read()

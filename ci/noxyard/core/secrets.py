@@ -209,12 +209,16 @@ def _in_base64(value: str) -> Iterator[str]:
     """Yield what Base64 makes of `value` after any text, as in a header for basic authentication.
 
     Three bytes become four characters, so there are three forms. Each leaves out the characters at
-    its ends that depend on the neighbouring text.
+    its ends that depend on the neighbouring text. The `base64` command also breaks a long value
+    into lines of 57 bytes each.
     """
     data = _bytes(value)
     for before in range(3) if len(data) >= 8 else ():
         text = binascii.b2a_base64(bytes(before) + data).decode()
         yield text[-(-before * 4 // 3) : (before + len(data)) * 4 // 3]
+    for start in range(0, len(data) - 7, 57) if len(data) > 57 else ():
+        line = data[start : start + 57]
+        yield binascii.b2a_base64(line).decode()[: len(line) * 4 // 3]
 
 
 class StreamMask:

@@ -49,7 +49,8 @@ class Stream:
         except (OSError, ValueError):
             # Python flushes once more as it exits, and would turn the failure into status 120.
             with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
-                os.dup2(null.fileno(), self._file.fileno())
+                for descriptor in (self._file.fileno(), self.fileno()):
+                    os.dup2(null.fileno(), descriptor)
             self._file = None
 
 
@@ -173,15 +174,32 @@ def still_masking(display: contextlib.AbstractContextManager[object]) -> Iterato
 @contextlib.contextmanager
 def masked_descriptors(secrets: Secrets) -> Iterator[None]:
     """Also mask what child processes and native code write to standard output and error."""
+    # Two descriptors that lead to one place share a mask, which keeps their lines in order.
+    places: dict[object, list[int]] = {}
+    for descriptor in _copies if secrets.masks else ():
+        found = os.fstat(descriptor)
+        place = (found.st_dev, found.st_ino) if found.st_ino else descriptor
+        places.setdefault(place, []).append(descriptor)
     with contextlib.ExitStack() as held:
-        for descriptor, direct in _copies.items() if secrets.masks else ():
-            held.enter_context(_through_mask(descriptor, direct, secrets))
+        for descriptors in places.values():
+            held.enter_context(_through_mask(descriptors, secrets))
+        if places:
+            held.callback(_flush_buffers)
         yield
 
 
+def _flush_buffers() -> None:
+    """Write what Python's and C's buffers hold, which would otherwise leave unmasked at exit."""
+    import ctypes
+
+    for file in (sys.__stdout__, sys.__stderr__):
+        Stream(file).write(b"")
+    ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
+
+
 @contextlib.contextmanager
-def _through_mask(descriptor: int, direct: TextIO, secrets: Secrets) -> Iterator[None]:
-    """Lead a descriptor through a process that masks it.
+def _through_mask(descriptors: list[int], secrets: Secrets) -> Iterator[None]:
+    """Lead descriptors through a process that masks them.
 
     A thread would not do. Native code that holds the GIL would fill the pipe and wait for ever, and
     the last words of a crash would be lost.
@@ -191,18 +209,20 @@ def _through_mask(descriptor: int, direct: TextIO, secrets: Secrets) -> Iterator
     process = subprocess.Popen(
         [sys.executable, "-I", "-S", program],
         stdin=subprocess.PIPE,
-        stdout=direct,
+        stdout=_copies[descriptors[0]],
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C must not end it before the writers.
     )
     assert process.stdin
     process.stdin.write(json.dumps([_END, masks]).encode() + b"\n")
     process.stdin.flush()
-    os.dup2(process.stdin.fileno(), descriptor)
+    for descriptor in descriptors:
+        os.dup2(process.stdin.fileno(), descriptor)
     try:
         yield
     finally:
-        os.dup2(direct.fileno(), descriptor)
+        for descriptor in descriptors:
+            os.dup2(_copies[descriptor].fileno(), descriptor)
         # A daemon may still hold the pipe, so closing it would not end the input.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.communicate(_END.encode(), GRACE_S)
