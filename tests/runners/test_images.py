@@ -215,3 +215,11 @@ def test_an_image_follows_a_base_that_only_the_builder_had(desk, engine, name, r
     build_base("two")
     assert in_container(desk, "cat", "/word", image=image).log("step") == "two"
     engine.images.remove(base)
+
+
+@docker
+@pytest.mark.needs("docker-registry")
+def test_a_base_that_cannot_be_pulled_does_not_matter_to_an_unused_stage(desk, name, registry):
+    text = f"FROM {registry()}/{name} AS gpu\nFROM {BASE}\nRUN echo -n {name} > /word\n"
+    image = Image(dockerfile=desk.write(f"image/{name}.Dockerfile", text))
+    assert in_container(desk, "cat", "/word", image=image).log("step") == name

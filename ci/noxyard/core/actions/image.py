@@ -249,7 +249,10 @@ class ImageAction(StepAction[MakeImage]):
         plan = execution.paths.plan
         for base in images.read_usage(dockerfile, self.wanted.build_args).bases:
             if not images.find(plan.facts, base):
-                self._pull(execution, base)
+                try:
+                    self._pull(execution, base)
+                except NoxyardError as error:  # BuildKit needs no base for a stage that is unused.
+                    execution.warn(f"{error.message} {error.remedy}")
         spec = self._spec(execution.paths, execution.active.inputs)
         self._build(execution, spec, dockerfile)
         built = images.find(plan.facts, spec.tag)
