@@ -16,6 +16,7 @@ from noxyard.core.actions.found import FoundInputs
 from noxyard.core.cancel import CancelToken, Task
 from noxyard.core.files import shipped_folder
 from noxyard.core.runners import watching
+from noxyard.core.store.hashing import installed_software
 from tests.support.desk import PYTHON, Desk
 from tests.support.repositories import git, repository
 
@@ -245,6 +246,18 @@ def test_an_upgrade_is_noticed_where_nothing_can_be_watched(desk, tmp_path, monk
     again = desk.run(job)
     assert "the installed software changed" in again["step"].reason
     assert again.log("step") == "another"
+
+
+@pytest.mark.needs("posix")
+def test_an_upgrade_that_only_moves_a_folders_link_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    for folder in ("bin", "include", "Cellar/eigen/3.3", "Cellar/eigen/3.4"):
+        (tmp_path / folder).mkdir(parents=True)
+    (link := tmp_path / "include/eigen3").symlink_to("../Cellar/eigen/3.3")
+    before = installed_software()
+    link.unlink()
+    link.symlink_to("../Cellar/eigen/3.4")
+    assert installed_software() != before
 
 
 def test_a_server_that_works_for_the_step_makes_all_files_count(desk):

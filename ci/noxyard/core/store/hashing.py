@@ -233,13 +233,13 @@ def installed_software() -> str:
     for programs in map(Path, filter(os.path.isabs, os.get_exec_path())):
         with contextlib.suppress(OSError):
             folders |= {programs, *(f for each in _BESIDE_PROGRAMS for f in programs.glob(each))}
-    found: dict[str, tuple[int, int] | None] = {}
+    found: dict[str, object] = {}
     for folder in set(map(os.path.realpath, folders)):
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in (each for each in entries if each.name != "__pycache__"):
                 with contextlib.suppress(OSError):
-                    if entry.is_dir():
-                        found[entry.path] = None  # A package's folder has its version in its name.
+                    if entry.is_dir():  # A package's version is in its name, or its link's target.
+                        found[entry.path] = entry.is_symlink() and str(Path(entry.path).resolve())
                     elif re.fullmatch(_SOFTWARE, entry.name):
                         found[entry.path] = entry.stat().st_size, entry.stat().st_mtime_ns
     return digest_of(sorted(found.items()))[:32]
