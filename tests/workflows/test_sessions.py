@@ -29,7 +29,7 @@ def test_the_manual_s_workflow_is_written_and_checked(yard):
     assert "+    needs: [build]" in yard.passes("ci", "--dry-run").output
     assert not (yard.folder / "ci").exists()
 
-    yard.passes("ci")
+    assert "GitHub does not run the files in" in yard.passes("ci").output
     assert load(file)["jobs"]["test"]["needs"] == ["build"]
     edited = file.read_text().replace("180", "5")
     file.write_text(edited)

@@ -87,6 +87,13 @@ def ci(call: Invocation) -> None:
     _refuse_copies(call, changes)
     if not changes:
         print("The CI wrappers are up to date.")
+    cfg = call.config.apply(Ci())
+    folder = Layout.of(cfg, call.request.noxfile).folders["github"]
+    if not cfg.github_dir and folder.parent.name != ".github" and any(folder.glob("*.yml")):
+        print(
+            f"GitHub does not run the files in {_label(call, folder)}. To have them run,"
+            ' set ci.github_dir = ".github/workflows".'
+        )
 
 
 @tool(Ci)
