@@ -248,6 +248,23 @@ def test_an_upgrade_is_noticed_where_nothing_can_be_watched(desk, tmp_path, monk
     assert again.log("step") == "another"
 
 
+def test_installing_a_build_does_not_empty_its_own_folder(desk, tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "unsupported", lambda: "the system is macOS")
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:/usr/bin:/bin")
+    (tmp_path / "bin").mkdir()
+
+    def job(plan):
+        tree = plan.state("tree")
+        make = '[ -f "$0/made" ] || date +%N | tee "$0/made"'
+        built = plan.run("build", "sh", "-c", make, tree)
+        plan.run("install", "sh", "-c", f'cp "$0/made" {tmp_path}/bin/tool', tree, after=[built])
+
+    assert desk.run(job).log("build")
+    assert desk.run(job).log("build") == ""
+    (tmp_path / "bin/other").touch()
+    assert desk.run(job).log("build")
+
+
 @pytest.mark.needs("posix")
 def test_an_upgrade_that_only_moves_a_folders_link_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))

@@ -438,6 +438,7 @@ class Attempts:
                     record.error, record.failure = verdict.summary, "verdict"
                     return
                 self.inputs.forget()
+                self._accept_installed(step, watch.software_before)
                 if action_of(step).cached:
                     entry = self._entry(
                         step, decision, execution, verdict, time.monotonic() - began
@@ -454,6 +455,12 @@ class Attempts:
                     self._keep_failure(step, key, execution.out)
                     if not execution.cancel.due:
                         self.outputs.withdraw(step, key)
+
+    def _accept_installed(self, step: Step, before: str) -> None:
+        if before and (now := self.inputs.of_installed_software()) != before:
+            from noxyard.core.engine.kept import accept_installed
+
+            accept_installed(self.results.made_from(step), before, now)
 
     def shown(self, verdict: Verdict | None, out: Path, step: Step) -> Verdict | None:
         """Return the verdict for this run's record, and copy its pictures to the run's folder."""

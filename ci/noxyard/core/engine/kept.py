@@ -272,6 +272,20 @@ class Guard:
         return {"declared": {}, "steps": {}, **read_own_json(self._file)}
 
 
+def accept_installed(earlier: Iterable[Step], before: str, now: str) -> None:
+    """Note that a step changed the installed software, after the `earlier` steps that it uses.
+
+    Their work was not made from it. Otherwise a build that is installed would always start again.
+    """
+    for step in earlier:
+        for file in (folder / _RECORD for folder in step.states):
+            record = read_own_json(file)
+            tools = record.get("steps", {}).get(step.name, {}).get("tools", {})
+            if tools.get(_SOFTWARE) == before:
+                tools[_SOFTWARE] = now
+                write_json(file, record)
+
+
 def _is_machine_code(path: str) -> bool:
     with contextlib.suppress(OSError):
         if Path(path).is_file():

@@ -100,6 +100,11 @@ class Watch:
         return self._known_obstacle or (accesses.obstacle if accesses else "")
 
     @property
+    def software_before(self) -> str:
+        """The digest of the installed software as the step began, or "" if the step was watched."""
+        return self._software_before.get(INSTALLED, "")
+
+    @property
     def _unwatched(self) -> str:
         return self._execution.accesses.unwatched if self._execution.accesses else ""
 
