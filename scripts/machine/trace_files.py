@@ -44,7 +44,8 @@ class Findings:
     def __init__(self, ignored_process: int) -> None:
         self.seen: dict[bytes, bool] = {}
         """The paths that were read or looked for, and whether each was there at first."""
-        self.listed: set[bytes] = set()
+        self.listed: dict[bytes, list[str]] = {}
+        """The folders that were listed, and the names that each had at first."""
         self.written: set[bytes] = set()
         self.made: set[bytes] = set()
         """The paths whose whole content is the step's own work."""
@@ -79,7 +80,7 @@ class Findings:
         if kind == OBSTACLE:
             self.obstacle = "it uses a debugger, a leak checker or another processor's program"
         elif kind == LIST:
-            self.listed.add(os.readlink(b"/proc/%d/fd/%d" % (thread, arguments[0] & 0xFFFFFFFF)))
+            self._list(os.readlink(b"/proc/%d/fd/%d" % (thread, arguments[0] & 0xFFFFFFFF)))
         elif kind == CONNECT:
             if (address := _memory(thread, arguments[1], 110))[:3] == b"\1\0/":
                 self.sockets.add(address[2:].partition(b"\0")[0])
@@ -112,6 +113,11 @@ class Findings:
         if path not in self.seen and path not in self.made:
             self.seen[path] = os.access(path, os.F_OK)
 
+    def _list(self, folder: bytes) -> None:
+        if folder not in self.listed:
+            self.listed[folder] = []
+            self.listed[folder] = os.listdir(os.fsdecode(folder))
+
     def _write(self, path: bytes, *, replaced: bool) -> None:
         self.written.add(path)
         if replaced and path not in self.seen:
@@ -120,7 +126,8 @@ class Findings:
     def report(self) -> None:
         found: dict[str, object] = {"obstacle": self.obstacle}
         found["seen"] = {os.fsdecode(path): there for path, there in self.seen.items()}
-        for name in ("listed", "written", "made", "sockets"):
+        found["listed"] = {os.fsdecode(path): names for path, names in self.listed.items()}
+        for name in ("written", "made", "sockets"):
             found[name] = list(map(os.fsdecode, getattr(self, name)))
         self.ended = False
         print(json.dumps(found), flush=True)

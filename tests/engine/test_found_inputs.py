@@ -205,6 +205,15 @@ def test_an_edit_just_before_the_states_are_taken_is_not_remembered(desk, monkey
     assert desk.run(job).log("step") == "new"
 
 
+@pytest.mark.parametrize(("other", "warnings"), [("touch d/lock; rm d/lock", 0), (": > d/new", 1)])
+def test_a_listed_folder_changes_meanwhile_only_if_its_names_do(desk, other, warnings):
+    job = shell(desk, 'ls "$P/d"; : > "$P/read"; until [ -s "$P/read" ]; do sleep 0.02; done')
+    desk.write("d/old", "")
+    editor = f"until [ -e read ]; do sleep 0.02; done; {other}; echo go > read"
+    with subprocess.Popen(["sh", "-c", editor], cwd=desk.folder):
+        assert len(desk.run(job).record.warnings) == warnings
+
+
 def test_signals_disturb_no_call_of_a_watched_step(desk):
     looks = 'for j in 1 2 3 4 5 6 7 8; do [ -f "$0" ] || exit 1; done'
     job = shell(desk, f"for i in $(seq 150); do /bin/true & {looks}; done; wait")

@@ -333,9 +333,14 @@ class _Relevance:
         listed = listed - self._wrote_in
         stats = stat_all(None, [*others, *listed])
         timed = (path for path in stats if path in listed or not stat.S_ISDIR(stats[path][0]))
-        touched = (path for path in timed if stats[path][3] > since_ns)
+        touched = (p for p in timed if stats[p][3] > since_ns and not self._has_its_names(p))
         gone = (p for p in others if seen[p] and p not in stats and not self._wrote_above(p))
         return next(touched, "") or next(gone, "")
+
+    def _has_its_names(self, path: str) -> bool:
+        """Whether a listed folder is as the step saw it, as after a lock file came and went."""
+        names = self._accesses.listed.get(path)
+        return names is not None and os.path.isdir(path) and set(os.listdir(path)) == set(names)
 
     def made(self, path: str) -> bool:
         """Return whether the step itself may have created this path."""

@@ -89,7 +89,8 @@ class Accesses:
     def __init__(self) -> None:
         self.seen: dict[str, bool] = {}
         """The paths that it read or looked for, and whether each was there at first."""
-        self.listed: set[str] = set()
+        self.listed: dict[str, list[str]] = {}
+        """The folders that it listed, and the names that each had at first."""
         self.written: set[str] = set()
         self.made: set[str] = set()
         """The paths whose whole content is its own work."""
@@ -123,7 +124,8 @@ class Accesses:
             return
         found = json.loads(line)
         self.seen = found["seen"] | self.seen
-        for name in ("listed", "written", "made", "sockets"):
+        self.listed = found["listed"] | self.listed
+        for name in ("written", "made", "sockets"):
             getattr(self, name).update(found[name])
         self.obstacle = self.obstacle or found["obstacle"]
 
