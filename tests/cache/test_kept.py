@@ -142,9 +142,9 @@ def test_a_library_counts_after_a_run_that_did_not_open_it(project, tmp_path):
     assert project.run() == "4"
 
 
-def test_what_a_killed_run_made_is_guarded(yard):
+def copying_project(yard, makefile):
     yard.write("number", "1")
-    yard.write("Makefile", "copy: $(SRC)/number\n\tcp $< $@\n\ttest `cat $@` = 2 || kill -9 $(NOX)")
+    yard.write("Makefile", makefile)
     yard.write(
         "noxfile.py",
         """
@@ -162,6 +162,22 @@ def test_what_a_killed_run_made_is_guarded(yard):
         noxyard.register(go)
         """,
     )
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_a_stopped_build_goes_on_where_it_was_and_is_still_guarded(yard, name):
+    stop = f"test -f stopped || (touch stopped; kill -{name} $(NOX); sleep 60)"
+    copying_project(yard, f"all: copy\n\t@{stop}\ncopy: $(SRC)/number\n\tcp $< $@")
+    assert "cancelled" in yard.fails("go").output
+    assert "cp " not in yard.passes("go").output
+    yard.write("number", "2")
+    os.utime(yard.folder / "number", (1e9, 1e9))
+    yard.nox("go")
+    assert [each.read_text() for each in yard.workdir.glob("state/*/copy")] == ["2"]
+
+
+def test_what_a_killed_run_made_is_guarded(yard):
+    copying_project(yard, "copy: $(SRC)/number\n\tcp $< $@\n\ttest `cat $@` = 2 || kill -9 $(NOX)")
     yard.nox("go")
     [copy] = eventually(lambda: list(yard.workdir.glob("state/*/copy")))
     yard.write("number", "2")

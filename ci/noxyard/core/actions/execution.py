@@ -323,7 +323,7 @@ class Execution(msgspec.Struct):
     private: str = ""
     accesses: Accesses | None = None
     """The file accesses of the step's programs and functions; None if they are not traced."""
-    _is_watching: bool = False
+    is_watching: bool = False
 
     @property
     def out(self) -> Path:
@@ -434,7 +434,7 @@ class Execution(msgspec.Struct):
                 noted.enter_context(lease.container())
             runner = runner_for(spec, self.paths.plan.facts, active.record.id)
             work = functools.partial(runner.run, spec, self.cancel, output, stdout)
-            if spec.image or self.accesses is None or self._is_watching:
+            if spec.image or self.accesses is None or self.is_watching:
                 return work()
             return Task(self._watched(work, only_children=True)).result(CancelToken())
 
@@ -442,11 +442,11 @@ class Execution(msgspec.Struct):
         def watch() -> T:
             if self.accesses is None:
                 return work()
-            self._is_watching = True
+            self.is_watching = True
             try:
                 return self.accesses.watch(work, only_children=only_children)
             finally:
-                self._is_watching = False
+                self.is_watching = False
 
         return watch
 

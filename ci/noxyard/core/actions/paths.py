@@ -6,7 +6,8 @@ import bisect
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -159,14 +160,28 @@ class InputFiles:
     """Digests the files that steps read. Each result is cached until `forget` is called."""
 
     def __init__(self, plan: Plan, cancel: CancelToken, *, read_only: bool = False) -> None:
-        self._plan = plan
+        self._plan, self._cancel = plan, cancel
         self._seen: dict[Any, Any] = {}
+        self._patient_until = 0.0
         self.hasher = Hasher(
             plan.inputs.cache_dir / "hashes",
             read_only=read_only,
-            check=cancel.check,
+            check=self._check_cancelled,
             left_out={*self.own_folders, *NEVER_INPUTS},
         )
+
+    @contextlib.contextmanager
+    def despite_cancellation(self, seconds: float) -> Iterator[None]:
+        """Go on digesting during the block, for at most this long, although the run is stopping."""
+        self._patient_until = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._patient_until = 0.0
+
+    def _check_cancelled(self) -> None:
+        if time.monotonic() > self._patient_until:
+            self._cancel.check()
 
     def forget(self) -> None:
         self._seen = {}

@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from noxyard.core.store.shared import SharedCache
 
 BACKGROUND_STEPS = 4
+_RECORDING_S = 10
+"""How long a stopped run may take to record a build's inputs, so that its tree can be kept."""
 
 _FAILURES: dict[type[Exception], Failure] = {
     ProgramFailed: "exit status",
@@ -620,10 +622,11 @@ def _guarded(guards: list[Guard], watch: Watch, execution: Execution) -> Iterato
         yield inherited
     finally:
         # If what it read is unknown, the attempt stays open, like one that was killed.
-        if guards and (read := watch.read_so_far()) is not None:
-            written = execution.accesses.written if execution.accesses else ()
-            for guard in guards:
-                inherited |= guard.end(read, written)
+        with execution.active.inputs.despite_cancellation(_RECORDING_S):
+            if guards and (read := watch.read_so_far()) is not None:
+                written = execution.accesses.written if execution.accesses else ()
+                for guard in guards:
+                    inherited |= guard.end(read, written)
 
 
 def _with_copied_pictures(

@@ -135,6 +135,10 @@ class Watch:
 
     def read_so_far(self) -> Found | None:
         """Return what the step has read, even if it failed. None means that nobody can say."""
+        accesses = self._execution.accesses
+        # An abandoned function, or a watcher that was killed, has reported nothing.
+        if self._execution.is_watching or (accesses and accesses.obstacle and not self._unwatched):
+            return None
         with contextlib.suppress(ChangedMeanwhile, NoxyardError, OSError):
             return self._read(2**63)
         return None
