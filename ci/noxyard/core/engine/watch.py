@@ -64,7 +64,8 @@ class Watch:
         # A step that could not be watched last time runs unwatched at once, and not twice.
         self._known_obstacle = last.obstacle if last and not afresh else ""
         self._before: Found = {}
-        self._software_before: Found = {}
+        self.software_before = ""
+        """The digest of the installed software as the step began, or "" if it is watched."""
 
     def during(self, work: Callable[[], T]) -> T:
         """Do the step's work. If watching it got in its way, do it again unwatched."""
@@ -100,11 +101,6 @@ class Watch:
         return self._known_obstacle or (accesses.obstacle if accesses else "")
 
     @property
-    def software_before(self) -> str:
-        """The digest of the installed software as the step began, or "" if the step was watched."""
-        return self._software_before.get(INSTALLED, "")
-
-    @property
     def _unwatched(self) -> str:
         return self._execution.accesses.unwatched if self._execution.accesses else ""
 
@@ -125,8 +121,10 @@ class Watch:
             return None
         if why := self._unwatched if self._counts_all_files else spoke_to_a_server(accesses):
             self._execution.active.note(_UNWATCHED.format(why))
-            after |= self._found.states([*self._found.unseen("all"), INSTALLED])
-        return found | watched | after | self._software_before
+            after |= self._found.states(self._found.unseen("all"))
+            inputs = self._execution.active.inputs
+            after[INSTALLED] = self.software_before or inputs.of_installed_software()
+        return found | watched | after
 
     @property
     def finds(self) -> bool:
@@ -175,7 +173,7 @@ class Watch:
         names = self._found.unseen("ignored") if self._step.image else []
         if self._counts_all_files:
             names += self._found.unseen("all")
-            self._software_before = dict(self._found.states([INSTALLED]))
+            self.software_before = self._execution.active.inputs.of_installed_software()
         self._before = dict(self._found.states(names))
 
     @property
