@@ -1,19 +1,17 @@
-"""Finds the names of a wheel's optimizers and config entries, and checks the user's against them.
+"""Lists the names of a wheel's optimizers and config entries.
 
-ONNX Runtime ignores a name that it does not know, and has no way to list them. The texts in its
-library are not a complete list either, so only a name that is close to another one is refused.
+ONNX Runtime has no way to list them, so they come from its log and from the texts in its library.
 """
 
 from __future__ import annotations
 
 import argparse
-import difflib
 import functools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import onnxruntime
@@ -28,8 +26,6 @@ _RULES = """
     GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination
     NotWhereFusion Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination
 """
-# These differ in one letter, and a wheel runs only the one that suits its processor.
-_LAYOUTS = ("NchwcTransformer", "NhwcTransformer")
 
 
 def transformers(
@@ -68,48 +64,18 @@ def _library() -> bytes:
     return Path(onnxruntime.capi.onnxruntime_pybind11_state.__file__).read_bytes()
 
 
-def meant(typed: str, known: Iterable[str]) -> str:
-    """Return the known name that differs from `typed` in only a few letters, or ""."""
-    spellings = {_letters(each): each for each in sorted(known)}
-    letters = _letters(typed)
-    for near in difflib.get_close_matches(letters, spellings, n=1, cutoff=0.75):
-        blocks = difflib.SequenceMatcher(None, letters, near).get_matching_blocks()
-        different = max(len(letters), len(near)) - sum(each.size for each in blocks)
-        # Real names come close too, such as MatMulNBitsFusion and DQMatMulNBitsFusion.
-        if different <= (2 if "." in typed else 1):
-            return spellings[near]
-    return ""
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-def unknown(setting: str, given: list[str], known: set[str]) -> list[dict[str, str]]:
-    """Return a row for each name that the wheel lacks, with the name that was likely meant."""
-    # One who gives two spellings means two releases.
-    others = known - set(given)
-    return [
-        {"setting": setting, "name": name, "meant": meant(name, others)}
-        for name in given
-        if name not in known
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", help="any model that loads")
     parser.add_argument("result", type=Path)
-    sessions.add_options(parser)
     args = parser.parse_args()
     load = functools.partial(onnxruntime.InferenceSession, args.model, providers=[sessions.CPU])
-    optimizers = {*transformers(load, onnxruntime.SessionOptions()), *possible_rules(), *_LAYOUTS}
-    keys = [
-        key for key, _, _ in (each.partition("=") for each in args.session_option) if "." in key
-    ]
-    rows = unknown("disabled_optimizers", args.disable_optimizer, optimizers)
-    rows += unknown("session_options", keys, config_entries())
-    found = {"version": onnxruntime.__version__, "unknown": rows}
+    optimizers = {*transformers(load, onnxruntime.SessionOptions()), *possible_rules()}
+    found = {
+        "version": onnxruntime.__version__,
+        "disabled_optimizers": sorted(optimizers),
+        "session_options": sorted(config_entries()),
+    }
     args.result.write_text(json.dumps(found), encoding="utf-8")
 
 

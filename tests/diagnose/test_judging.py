@@ -104,22 +104,24 @@ def test_session_options_reach_the_session_and_its_saved_graph(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "passes", "said"),
+    ("name", "passes", "said"),
     [
-        ("--disable-optimizer=PadFusion", False, "Did you mean Pad_Fusion?"),
-        ("--disable-optimizer=level1_RuleBasedTransformer", False, "mean Level1_RuleBased"),
-        ("--session-option=sesion.disable_prepackin=1", False, "mean session.disable_prepacking?"),
-        ("--disable-optimizer=Pad_Fusion", True, "No name"),
-        ("--disable-optimizer=MatMulNBitsFusion", True, "No name"),
-        ("--disable-optimizer=NhwcTransformer", True, "No name"),
-        ("--session-option=session.disable_prepacking=1", True, "No name"),
-        ("--session-option=ep.mine.threads=1", True, "does not name ep.mine.threads"),
+        ("PadFusion", False, "Did you mean Pad_Fusion?"),
+        ("level1_RuleBasedTransformer", False, "mean Level1_RuleBased"),
+        ("sesion.disable_prepackin", False, "mean session.disable_prepacking?"),
+        ("ReluQuantFusion", False, "has ReluQuantFusion"),  # Its rule is ReluQuantRewrite.
+        ("ep.mine.threads", False, "run_model.unchecked_names"),
+        ("Pad_Fusion", True, "No name"),
+        ("MatMulNBitsFusion", True, "No name"),
+        ("NhwcTransformer", True, "No name"),
+        ("session.disable_prepacking", True, "No name"),
     ],
 )
-def test_a_misspelt_name_that_the_runtime_would_ignore_fails(real, tmp_path, option, passes, said):
+def test_a_name_that_the_runtime_would_ignore_fails(real, tmp_path, name, passes, said):
     file = tmp_path / "names.json"
-    real.python(SCRIPTS / "run_model/names.py", SCRIPTS / "smoke/model.onnx", file, option)
-    verdict = gates.judge_option_names(file)
+    real.python(SCRIPTS / "run_model/names.py", SCRIPTS / "smoke/model.onnx", file)
+    setting = "session_options" if "." in name else "disabled_optimizers"
+    verdict = gates.judge_option_names(file, [(setting, name)])
     assert verdict.passed == passes
     assert said in verdict.summary
 

@@ -69,6 +69,8 @@ def test_the_model_runs_only_after_the_names_of_its_options_are_checked(tmp_path
     (tmp_path / "a.onnx").touch()
     assert "option-names" in planned(tmp_path, "file=a.onnx", setting)["run"].follows
     assert "option-names" not in planned(tmp_path, "file=a.onnx").steps
+    accepted = planned(tmp_path, "file=a.onnx", setting, "unchecked_names=A,session.a")
+    assert "option-names" not in accepted.steps
 
 
 @pytest.mark.parametrize("name", ["script", "reference", "packages", "session_options"])

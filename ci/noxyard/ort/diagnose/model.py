@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from noxyard.core.settings import Image, Location, Recorded, Settings
 from noxyard.core.steps import call
 from noxyard.core.text import plural
 from noxyard.core.verdict import Case, Measure, Table, Verdict, read_findings
-from noxyard.errors import NoxyardError
+from noxyard.errors import NoxyardError, did_you_mean
 
 # onnx reads the data sets. Before 1.19 it gives the bits of bfloat16 and float8, not their values.
 ONNX_REQUIREMENT = "onnx>=1.19"
@@ -58,6 +58,8 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """The graph transformers and rewrite rules to turn off, such as `Pad_Fusion`."""
     session_options: Mapping[str, str] = field(default_factory=dict)
     """Attributes of `SessionOptions`, and config entries such as `session.disable_prepacking`."""
+    unchecked_names: tuple[str, ...] = ()
+    """The optimizers and config entries to accept although they are not found in the wheel."""
     reference: Path | None = None
     """A second model whose outputs are the expected ones, such as the unquantised one."""
     script: Path | None = None
@@ -75,7 +77,7 @@ class RunModel(Settings, table="run_model", shorthand="file"):
     """The container image. It defaults to Debian with Python, or NVIDIA's for a CUDA wheel."""
 
     _recorded = Recorded(
-        texts={"disabled_optimizers": r"\w+"},
+        texts={"disabled_optimizers": r"\w+", "unchecked_names": r"[\w.]+"},
         files=("file", "data", "baseline"),
     )
 
@@ -125,32 +127,33 @@ class RunModel(Settings, table="run_model", shorthand="file"):
 
 
 def check_option_names(runtime: ort.Runtime, cfg: RunModel) -> None:
-    """Add a step that fails on a misspelt optimizer or config entry, which the runtime ignores."""
-    if cfg.disabled_optimizers or any("." in key for key in cfg.session_options):
+    """Add a step that fails on an optimizer or a config entry that the runtime would ignore."""
+    given = [("disabled_optimizers", name) for name in cfg.disabled_optimizers]
+    given += [("session_options", key) for key in cfg.session_options if "." in key]
+    if given := [(setting, name) for setting, name in given if name not in cfg.unchecked_names]:
         step = runtime.environment.run(
             "option-names",
             *(script("run_model/names.py"), script("smoke/model.onnx"), OUT / "names.json"),
-            *cfg.session_arguments(),
-            check=call(judge_option_names, OUT / "names.json"),
+            check=call(judge_option_names, OUT / "names.json", given),
         )
         runtime.environment.plan.guard(step)
 
 
-def judge_option_names(result: Path) -> Verdict:
-    """Fail on a name that is close to one of the wheel's. Any other may be a provider's."""
-    found = read_findings(result, "version", "unknown")
-    who = f"ONNX Runtime {found['version']}"
-    if misspelt := [
-        f"{who} would ignore {row['name']} in run_model.{row['setting']}. "
-        f"Did you mean {row['meant']}?"
-        for row in found["unknown"]
-        if row["meant"]
-    ]:
-        return Verdict(False, "\n".join(misspelt))
-    if names := ", ".join(row["name"] for row in found["unknown"]):
-        effect = "It has no effect unless a provider reads it."
-        return Verdict(True, f"The library of {who} does not name {names}. {effect}")
-    return Verdict(True, "No name of an optimizer or a config entry is misspelt.")
+def judge_option_names(result: Path, given: Sequence[tuple[str, str]]) -> Verdict:
+    """Pass if the wheel has every name in `given`, where each is paired with its setting."""
+    known = read_findings(result, "version", "disabled_optimizers", "session_options")
+    unknown = [
+        f"run_model.{setting} has {name}, which was not found in ONNX Runtime {known['version']} "
+        f"and would be ignored. {did_you_mean(name, known[setting])}".rstrip()
+        for setting, name in given
+        if name not in known[setting]
+    ]
+    if not unknown:
+        return Verdict(True, "No name of an optimizer or a config entry is unknown to the wheel.")
+    remedy = (
+        "If it is right, as a provider's or another release's, add it to run_model.unchecked_names."
+    )
+    return Verdict(False, "\n".join((*unknown, remedy)))
 
 
 @dataclass(frozen=True)
